@@ -1,0 +1,1 @@
+"""Kubernetes operators in async Python that serve changes ahead of backlog."""

@@ -1,0 +1,1 @@
+"""Keeps watched objects in memory, and says what changed."""

@@ -1,0 +1,1 @@
+"""Resources, their wire form and their CRDs. No I/O."""

@@ -1,0 +1,31 @@
+"""Reads YAML, and says where it is broken."""
+
+from typing import Any
+
+import yaml
+
+from reconcilekit.model.errors import SetupError
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves dates and a bare `=` as the text that they are to Kubernetes."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)
+
+
+def load_documents(data: bytes | str, *, source: str) -> list[Any]:
+    """The documents in `data` that are not empty. `source` names it in errors."""
+    try:
+        return [doc for doc in yaml.load_all(data, _Loader) if doc is not None]
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): that quotes the line, which may hold a secret.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(
+            f"{source}{line}: broken YAML: {error.problem}. Check the indentation and quotes there."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        raise SetupError(
+            f"{source}: not YAML text at byte {error.position}: {error.reason}. Save it as UTF-8."
+        ) from None
