@@ -1,0 +1,184 @@
+"""The local control plane, as its users see it."""
+
+import base64
+import json
+import os
+import secrets
+import subprocess
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import anyio
+import anyio.to_thread
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.telemetry.logs import get_logger
+from reconcilekit.testing import servers
+from reconcilekit.testing.binaries import Binaries, find_binaries
+from reconcilekit.testing.extra import require_local_extra
+from reconcilekit.testing.sandbox import Program, Sandbox
+
+_DEFAULT_VERSION = "1.34"
+
+
+class KubectlError(RuntimeError):
+    """kubectl failed. The message is what it wrote to stderr."""
+
+
+class ControlPlane:
+    """Real etcd, kube-apiserver and kube-controller-manager, for a `with` or `async with` block.
+
+    Each block starts empty, and leaves no process or file behind. There is no kubelet and there
+    are no workload controllers, so a Deployment makes no Pods.
+
+    `version` defaults to RECONCILEKIT_KUBERNETES_VERSION, or else 1.34. The programs are fetched
+    on first use, unless KUBEBUILDER_ASSETS names a folder that holds them.
+    """
+
+    url: str
+    token: str
+    """A bearer token that may do everything."""
+    ca_file: Path
+    kubeconfig: Path
+    """Holds `url`, `token` and the authority."""
+
+    def __init__(self, *, version: str | None = None) -> None:
+        self._version = (
+            version or os.environ.get("RECONCILEKIT_KUBERNETES_VERSION") or _DEFAULT_VERSION
+        )
+        self._running: Sandbox | None = None
+        self._controller_manager: Program | None = None
+        self._installing = threading.Lock()
+
+    def __enter__(self) -> Self:
+        binaries = find_binaries(self._version)
+        sandbox = self._open_sandbox()
+        try:
+            self._start(sandbox, binaries)
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    async def __aenter__(self) -> Self:
+        binaries = await anyio.to_thread.run_sync(
+            find_binaries, self._version, abandon_on_cancel=True
+        )
+        sandbox = self._open_sandbox()
+        try:
+            # An abandoned start ends by itself, once its servers are killed.
+            await anyio.to_thread.run_sync(self._start, sandbox, binaries, abandon_on_cancel=True)
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stop()
+
+    def kubectl(self, *args: str | os.PathLike[str], input: str | None = None) -> str:  # noqa: A002
+        """Runs the real kubectl as administrator and returns its output, or raises KubectlError."""
+        cache = self._sandbox.folder / "kubectl-cache"
+        done = subprocess.run(
+            [self._binaries.kubectl, *args],
+            input=input or "",
+            capture_output=True,
+            encoding="utf-8",
+            env={
+                **os.environ,
+                "KUBECONFIG": str(self.kubeconfig),
+                "KUBECACHEDIR": str(cache),
+                "KUBERC": "off",
+            },
+        )
+        if done.returncode:
+            raise KubectlError(done.stderr.strip() or f"kubectl ended with code {done.returncode}")
+        return done.stdout
+
+    def client_certificate(self, user: str, *, groups: Iterable[str] = ()) -> tuple[str, str]:
+        """A certificate and its key, as PEM, for a user who has only what RBAC grants."""
+        return self._authority.issue_client(user, groups)
+
+    def kubeconfig_for(self, user: str, *, groups: Iterable[str] = ()) -> Path:
+        """A kubeconfig file for a user who has only what RBAC grants."""
+        certificate, key = self.client_certificate(user, groups=groups)
+        return self._write_kubeconfig(
+            f"kubeconfig-{secrets.token_hex(4)}",
+            {"client-certificate-data": _base64(certificate), "client-key-data": _base64(key)},
+        )
+
+    @property
+    def _sandbox(self) -> Sandbox:
+        if self._running is None:
+            raise SetupError("This ControlPlane is not running. Use it inside its `with` block.")
+        return self._running
+
+    def _open_sandbox(self) -> Sandbox:
+        if self._running is not None:
+            raise SetupError("This ControlPlane is already running. Make another for a second one.")
+        require_local_extra("cryptography")
+        self._running = Sandbox()
+        return self._running
+
+    def _start(self, sandbox: Sandbox, binaries: Binaries) -> None:
+        from reconcilekit.testing.certificates import Authority, new_signing_key
+
+        etcd = servers.start_etcd(sandbox, binaries.etcd)
+        self._binaries = binaries
+        self._authority = Authority()
+        self.token = secrets.token_hex(32)
+        self.ca_file = sandbox.write("ca.crt", self._authority.certificate)
+        self.url = servers.start_api_server(
+            sandbox,
+            binaries.api_server,
+            etcd=etcd,
+            token=self.token,
+            ca_file=self.ca_file,
+            serving_pair=self._authority.issue_server(),
+            signing_key=new_signing_key(),
+        )
+        self.kubeconfig = self._write_kubeconfig("kubeconfig", {"token": self.token})
+        self._restart_controller_manager()
+        if binaries.controller_manager is None:
+            get_logger().warning(
+                "KUBEBUILDER_ASSETS holds no kube-controller-manager, so children outlive their "
+                "owners, deleted namespaces stay, and no default ServiceAccount is made. "
+                "Add it to that folder, or unset the variable to have everything fetched."
+            )
+
+    def _restart_controller_manager(self) -> None:
+        if self._controller_manager is not None:
+            self._controller_manager.kill()
+        if self._binaries.controller_manager is not None:
+            self._controller_manager = servers.start_controller_manager(
+                self._sandbox, self._binaries.controller_manager, kubeconfig=self.kubeconfig
+            )
+
+    def _stop(self) -> None:
+        sandbox, self._running = self._running, None
+        if sandbox is not None:
+            sandbox.close()
+
+    def _write_kubeconfig(self, name: str, credentials: dict[str, str]) -> Path:
+        cluster = {
+            "server": self.url,
+            "certificate-authority-data": _base64(self._authority.certificate),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "local", "cluster": cluster}],
+            "users": [{"name": "local", "user": credentials}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
+            "current-context": "local",
+        }
+        return self._sandbox.write(name, json.dumps(config, indent=2))
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
