@@ -1,0 +1,264 @@
+"""HTTP to one API server: deadlines, credentials, and which requests may be sent again."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Self, cast
+from urllib.parse import urlencode
+
+import aiohttp
+import aiohttp.connector
+import anyio
+import attrs
+from yarl import URL
+
+from reconcilekit.api.credentials import Identity, credentials_for
+from reconcilekit.api.errors import ApiError, Unauthorized, Unreachable
+from reconcilekit.api.proxies import proxy_for
+from reconcilekit.api.refusals import refusal
+from reconcilekit.api.settings import Settings
+from reconcilekit.model.errors import SetupError
+
+Guard = Callable[[], None]
+
+JSON = "application/json"
+
+_MAX_RETRIES = 10
+# Shorter than the idle timeouts of the API server and of common load balancers.
+_IDLE_SECONDS = 30.0
+_TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class _Dropped(Unreachable):
+    """The connection broke after the request may have been sent."""
+
+
+class _GuardedRequest(aiohttp.ClientRequest):
+    """Asks its guard once it has a connection, because getting one can take seconds."""
+
+    guard: Guard | None = None
+
+    async def send(self, conn: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        if self.guard:
+            self.guard()
+        return await super().send(conn)
+
+
+@attrs.frozen(repr=False)
+class _Call:
+    method: str
+    path: str
+    params: Mapping[str, str] | None
+    accept: str | None
+    body: bytes | None = None
+    content_type: str | None = None
+    guard: Guard | None = None
+    is_watch: bool = False
+
+
+class Connection:
+    """Sends requests to one cluster as one user. Every failure is an `ApiError`."""
+
+    def __init__(self, session: aiohttp.ClientSession, settings: Settings, timeout: float) -> None:
+        cluster = settings.cluster
+        self.server = cluster.server.rstrip("/")
+        self.default_namespace = settings.namespace
+        self._session = session
+        self._timeout = timeout
+        self._base_url = str(URL(self.server)).rstrip("/")
+        self._credentials = credentials_for(settings)
+        self._proxy = proxy_for(cluster, os.environ)
+        is_tls = self._base_url.startswith("https:")
+        self._server_name = cluster.tls_server_name if is_tls else ""
+        self._encoding = "identity" if cluster.disable_compression else "gzip"
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings, *, timeout: float = 30.0) -> AsyncIterator[Self]:
+        """Nothing is sent before the first request."""
+        if not timeout > 0:
+            raise SetupError(f"timeout must be a positive number of seconds, not {timeout}.")
+        session = aiohttp.ClientSession(
+            # With a limit, watches and slow writes would make other requests wait.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            request_class=_GuardedRequest,
+            timeout=aiohttp.ClientTimeout(),
+        )
+        try:
+            yield cls(session, settings, timeout)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        content_type: str | None = None,
+        accept: str | None = None,
+        timeout: float | None = None,
+        retry: bool = True,
+        guard: Guard | None = None,
+    ) -> bytes:
+        """The reply's body. `path` is already escaped, and `timeout` covers all attempts.
+
+        `guard` is called just before each attempt is sent, and may raise to stop it.
+        """
+        call = _Call(method, path, params, accept, body, content_type, guard)
+        seconds = self._timeout if timeout is None else timeout
+        retries = 0
+        with anyio.move_on_after(seconds) as scope:
+            while True:
+                try:
+                    return await self._body(await self._start(call))
+                except ApiError as error:
+                    wait = _wait_before_retry(error, method, retries) if retry else None
+                    if wait is None or anyio.current_time() + wait >= scope.deadline:
+                        raise
+                retries += 1
+                await anyio.sleep(wait)
+        raise self._too_slow(seconds)
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, *, params: Mapping[str, str], accept: str | None, timeout: float
+    ) -> AsyncIterator[Callable[[], Awaitable[bytes]]]:
+        """Starts a watch, without retries. Gives a function that reads on, or `b""` at the end."""
+        deadline = anyio.current_time() + timeout
+        seconds_to_start = min(timeout, self._timeout)
+        with anyio.move_on_after(seconds_to_start) as scope:
+            response = await self._start(_Call("GET", path, params, accept, is_watch=True))
+        if scope.cancelled_caught:
+            raise self._too_slow(seconds_to_start)
+
+        async def read() -> bytes:
+            # A scope around the whole stream would cancel the consumer's own work too.
+            with anyio.CancelScope(deadline=deadline):
+                try:
+                    return await response.content.readany()
+                except _TRANSPORT_ERRORS as error:
+                    raise self._broken(error) from None
+            raise self._unreachable(f"a watch went silent and did not end within {timeout:g} s")
+
+        try:
+            yield read
+        finally:
+            response.release()
+
+    async def _start(self, call: _Call) -> aiohttp.ClientResponse:
+        """A successful response whose body is still unread."""
+        identity = await self._identity()
+        try:
+            return await self._send(call, identity)
+        except Unauthorized:
+            renewed = await self._identity(rejected=identity)
+            if renewed == identity:
+                raise
+        # A 401 comes before any handler runs, so even a write is safe to send again.
+        return await self._send(call, renewed)
+
+    async def _identity(self, *, rejected: Identity | None = None) -> Identity:
+        try:
+            return await self._credentials.current(rejected=rejected)
+        except SetupError as error:
+            raise Unreachable(f"No credentials for {self.server}. {error}") from None
+
+    async def _send(self, call: _Call, identity: Identity) -> aiohttp.ClientResponse:
+        async def send_once(
+            request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+        ) -> aiohttp.ClientResponse:
+            cast(_GuardedRequest, request).guard = call.guard
+            try:
+                return await handler(request)
+            except _TRANSPORT_ERRORS as error:
+                # If aiohttp saw this error, it would send a PUT or DELETE a second time.
+                raise self._broken(error) from None
+
+        headers = [
+            *identity.headers,
+            ("Accept", call.accept or JSON),
+            ("Accept-Encoding", self._encoding),
+            ("User-Agent", "reconcilekit"),
+        ]
+        if call.body is not None:
+            headers.append(("Content-Type", call.content_type or JSON))
+        query = f"?{urlencode(call.params)}" if call.params else ""
+        try:
+            response = await self._session.request(
+                call.method,
+                URL(f"{self._base_url}{call.path}{query}", encoded=True),
+                headers=headers,
+                data=call.body,
+                allow_redirects=False,
+                ssl=identity.tls,
+                server_hostname=self._server_name or None,
+                proxy=self._proxy,
+                middlewares=(send_once,),
+            )
+        except _TRANSPORT_ERRORS as error:
+            raise self._broken(error) from None
+        if 200 <= response.status < 300:
+            return response
+        raise refusal(
+            await self._body(response),
+            method="WATCH" if call.is_watch else call.method,
+            path=call.path,
+            status=response.status,
+            retry_after=response.headers.get("Retry-After", ""),
+        )
+
+    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
+        try:
+            return await response.read()
+        except _TRANSPORT_ERRORS as error:
+            raise self._broken(error) from None
+
+    def _too_slow(self, seconds: float) -> Unreachable:
+        return self._unreachable(f"no answer within {seconds:g} s")
+
+    def _broken(self, error: Exception) -> Unreachable:
+        # aiohttp's errors hold the request's headers, so they are neither quoted nor chained.
+        if isinstance(error, aiohttp.ClientSSLError):
+            cause = error.__cause__
+            detail = getattr(cause, "verify_message", None) or getattr(cause, "reason", "refused")
+            return self._unreachable(
+                f"TLS failed: {str(detail).rstrip('.')}",
+                way_out="Check the kubeconfig's server, certificate-authority and tls-server-name.",
+            )
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return self._unreachable(
+                f"the proxy answered {error.status}",
+                way_out="Check proxy-url in the kubeconfig, or HTTPS_PROXY and NO_PROXY.",
+            )
+        if isinstance(error, aiohttp.ClientConnectorError):
+            number = error.errno or 0
+            text = os.strerror(number) if number > 0 else error.strerror
+            return self._unreachable(text or "no connection could be made")
+        if isinstance(error, aiohttp.ClientResponseError):
+            return self._unreachable("the reply was not valid HTTP")
+        return _Dropped(self._unreachable("the connection was cut").message, reason="Unreachable")
+
+    def _unreachable(
+        self,
+        cause: str,
+        *,
+        way_out: str = "Check that the cluster is up, and that the kubeconfig names the right one.",
+    ) -> Unreachable:
+        via = f" through the proxy {self._proxy.origin()}" if self._proxy else ""
+        return Unreachable(f"Cannot reach the API server at {self.server}{via}: {cause}. {way_out}")
+
+
+def _wait_before_retry(error: ApiError, method: str, retries: int) -> float | None:
+    """None when the request must not be sent again."""
+    if retries >= _MAX_RETRIES:
+        return None
+    if error.status == 429 or error.status >= 500:
+        return error.retry_after
+    if isinstance(error, _Dropped) and method == "GET":
+        # The first time it is most likely just a pooled connection that had died.
+        return 1.0 if retries else 0.0
+    return None

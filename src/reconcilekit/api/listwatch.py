@@ -1,0 +1,155 @@
+"""Lists and watches a collection, leaving each object as undecoded JSON."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+
+import attrs
+import msgspec
+
+from reconcilekit.api.connection import JSON, Connection
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import ApiError, Gone, Unreachable
+from reconcilekit.api.lines import LineSplitter, LineTooLong
+from reconcilekit.api.refusals import refusal
+from reconcilekit.api.replies import decode_reply
+from reconcilekit.model.selector import Selector
+
+_METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
+_METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+# A collection that outlasted a continue token is large. The server itself gives up after 60 s.
+_UNPAGED_TIMEOUT = 65.0
+# How long past its own timeout the server gets to end a watch, before we call it dead.
+WATCH_GRACE_SECONDS = 5.0
+
+
+@attrs.frozen
+class Page:
+    """Part of a list. When `first` is set, drop the pages that came before."""
+
+    resource_version: str
+    items: list[msgspec.Raw] = attrs.field(repr=False)
+    first: bool
+
+
+class WatchEvent(msgspec.Struct, frozen=True, gc=False):
+    """`type` is ADDED, MODIFIED, DELETED or BOOKMARK."""
+
+    type: str
+    object: msgspec.Raw
+
+
+class _ListMeta(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _List(msgspec.Struct):
+    metadata: _ListMeta
+    items: list[msgspec.Raw] | None = None
+
+
+class _TypeMeta(msgspec.Struct):
+    kind: str | None = None
+
+
+async def list_pages(
+    connection: Connection,
+    resource: ApiResource,
+    *,
+    namespace: str = "",
+    selector: Selector | None = None,
+    metadata_only: bool = False,
+    page_size: int = 500,
+) -> AsyncIterator[Page]:
+    """A consistent list, whose items all state their apiVersion and kind."""
+    scope = {"labelSelector": str(selector)} if selector else {}
+    paging = {"limit": str(page_size)}
+    while True:
+        try:
+            body = await connection.request(
+                "GET",
+                resource.path(namespace),
+                params=scope | paging,
+                accept=_METADATA_LIST if metadata_only else None,
+                timeout=None if paging else _UNPAGED_TIMEOUT,
+            )
+        except Gone:
+            if "continue" not in paging:
+                raise
+            # Paging again could expire again, for ever.
+            paging = {}
+            continue
+        reply = decode_reply(body, _List, connection.server)
+        items = _with_type(reply.items or [], resource, connection.server)
+        yield Page(reply.metadata.resource_version, items, first="continue" not in paging)
+        if not reply.metadata.next_page:
+            return
+        paging = {"limit": str(page_size), "continue": reply.metadata.next_page}
+
+
+def _with_type(items: list[msgspec.Raw], resource: ApiResource, server: str) -> list[msgspec.Raw]:
+    """The items of a built-in kind lack these two fields, all of them alike."""
+    if not items or decode_reply(bytes(items[0]), _TypeMeta, server).kind is not None:
+        return items
+    fields = msgspec.json.encode({"kind": resource.kind, "apiVersion": resource.api_version})
+    opening = fields[:-1] + b","
+    return [msgspec.Raw(opening + memoryview(item)[1:]) for item in items]
+
+
+@asynccontextmanager
+async def watch(
+    connection: Connection,
+    resource: ApiResource,
+    *,
+    resource_version: str,
+    namespace: str = "",
+    selector: Selector | None = None,
+    metadata_only: bool = False,
+    timeout_seconds: int,
+) -> AsyncIterator[AsyncIterator[list[WatchEvent]]]:
+    """One watch request, entered once the server accepts it. Gives the events of each read.
+
+    The iteration ends when the server ends the watch, and raises an ApiError on any other end.
+    Nothing is retried: resuming, backing off and Retry-After are the caller's.
+    """
+    path = resource.path(namespace)
+    params = {
+        "watch": "true",
+        "allowWatchBookmarks": "true",
+        "resourceVersion": resource_version,
+        "timeoutSeconds": str(timeout_seconds),
+    }
+    if selector:
+        params["labelSelector"] = str(selector)
+    accept = _METADATA if metadata_only else None
+    timeout = timeout_seconds + WATCH_GRACE_SECONDS
+    async with (
+        connection.stream(path, params=params, accept=accept, timeout=timeout) as read,
+        aclosing(_batches(read, path, connection.server)) as batches,
+    ):
+        yield batches
+
+
+async def _batches(
+    read: Callable[[], Awaitable[bytes]], path: str, server: str
+) -> AsyncGenerator[list[WatchEvent]]:
+    splitter = LineSplitter()
+    while chunk := await read():
+        events: list[WatchEvent] = []
+        failure: ApiError | None = None
+        try:
+            for line in splitter.feed(chunk):
+                event = decode_reply(line, WatchEvent, server)
+                if event.type == "ERROR":
+                    raise refusal(bytes(event.object), method="WATCH", path=path)
+                events.append(event)
+        except LineTooLong as error:
+            failure = Unreachable(f"Cannot read the watch of {path} from {server}: {error}.")
+        except ApiError as error:
+            failure = error
+        if events:
+            yield events
+        if failure:
+            raise failure
+    if splitter.is_mid_line:
+        raise Unreachable(f"The watch of {path} from {server} was cut in the middle of an event.")

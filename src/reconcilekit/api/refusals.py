@@ -1,0 +1,129 @@
+"""Turns the API server's refusals into errors that name the cause and the way out."""
+
+import re
+from http.client import responses
+
+import attrs
+import msgspec
+
+from reconcilekit.api import errors
+
+_BY_STATUS: dict[int, type[errors.ApiError]] = {
+    409: errors.Conflict,
+    410: errors.Gone,
+    422: errors.Invalid,
+}
+_VERBS = {"GET": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_RESOURCE_PATH = re.compile(
+    r"/(?:api|apis/(?P<group>[^/]+))/[^/]+"
+    r"(?:/namespaces/(?P<namespace>[^/]+)(?!/(?:status|finalize)$))?"
+    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+)(?:/(?P<subresource>[^/]+))?)?"
+)
+_MISSING_PERMISSION = re.compile(r' cannot (\w+) resource "([^"]*)" in API group "([^"]*)"')
+# A rejected patch is quoted back whole, merged with the stored object.
+_QUOTED_VALUE = re.compile(r'(?<=Invalid value: )"(?:[^"\\]|\\.)*"|(?<=, got )&.*', re.DOTALL)
+
+
+class _Cause(msgspec.Struct):
+    reason: str = ""
+
+
+class _Details(msgspec.Struct, rename="camel"):
+    name: str = ""
+    causes: list[_Cause] | None = None
+    retry_after_seconds: int | None = None
+
+
+class _Status(msgspec.Struct):
+    code: int = 500
+    reason: str = ""
+    message: str = ""
+    details: _Details | None = None
+
+
+@attrs.frozen
+class _Action:
+    """A request in the words that RBAC uses for it."""
+
+    verb: str
+    path: str
+    group: str = ""
+    namespace: str = ""
+    plural: str = ""
+    name: str = ""
+    subresource: str = ""
+
+    @classmethod
+    def of(cls, method: str, path: str) -> "_Action":
+        match = _RESOURCE_PATH.fullmatch(path)
+        parts = match.groupdict("") if match else {}
+        listing = method == "GET" and match and not parts["name"]
+        return cls("list" if listing else _VERBS.get(method, method.lower()), path, **parts)
+
+    def __str__(self) -> str:
+        if not self.plural:
+            return f"{self.verb} {self.path}"
+        resource = f"{self.plural}/{self.subresource}" if self.subresource else self.plural
+        group = f"API group {self.group}" if self.group else "the core API group"
+        scope = f"in namespace {self.namespace}" if self.namespace else "at cluster scope"
+        return f"{self.verb} {resource} of {group} {scope}"
+
+
+def refusal(
+    body: bytes, *, method: str, path: str, status: int | None = None, retry_after: str = ""
+) -> errors.ApiError:
+    """The error for a reply. `method` is "WATCH" for a watch, whose ERROR events lack `status`."""
+    try:
+        parsed = msgspec.json.decode(body, type=_Status)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # A gateway's page. It is not shown: some of them repeat the request's headers.
+        parsed = _Status()
+    parsed.code = status or parsed.code
+    details = parsed.details or _Details()
+    cls, message = _explain(parsed, _Action.of(method, path), about_object=bool(details.name))
+    wait = int(retry_after) if retry_after.isdecimal() else details.retry_after_seconds
+    return cls(
+        message,
+        status=parsed.code,
+        reason=parsed.reason,
+        retry_after=None if wait is None else float(wait),
+        causes=tuple(cause.reason for cause in details.causes or () if cause.reason),
+    )
+
+
+def _explain(
+    status: _Status, action: _Action, *, about_object: bool
+) -> tuple[type[errors.ApiError], str]:
+    said = status.message.rstrip(".") or f"HTTP {status.code} {responses.get(status.code, '')}"
+    if action.plural == "secrets":
+        said = _QUOTED_VALUE.sub("(hidden)", said)
+    message = f"Cannot {action}: {said.strip()}."
+    if status.code == 401:
+        return errors.Unauthorized, (
+            f"{message} The server does not accept the credentials. "
+            "Log in again, or check the user in your kubeconfig."
+        )
+    if status.code == 403:
+        return errors.Forbidden, message + _permission_advice(status, action)
+    if status.code == 404:
+        if about_object or action.subresource or not action.plural:
+            return errors.NotFound, message
+        return errors.KindNotServed, (
+            f"Cannot {action}: the cluster does not serve that resource. Install its CRD."
+        )
+    if status.code == 409 and status.reason == "AlreadyExists":
+        return errors.AlreadyExists, message
+    return _BY_STATUS.get(status.code, errors.ApiError), message
+
+
+def _permission_advice(status: _Status, action: _Action) -> str:
+    # The server's words count: an apply that would create the object needs "create" too.
+    if missing := _MISSING_PERMISSION.search(status.message):
+        verb, resource, group = missing.groups()
+        role = f"a Role in {action.namespace}" if action.namespace else "a ClusterRole"
+        return (
+            f' Bind this user to {role} with the rule {{apiGroups: ["{group}"], '
+            f'resources: ["{resource}"], verbs: ["{verb}"]}}.'
+        )
+    # A quota, a webhook or a terminating namespace gives its own reason, and no Role would help.
+    return "" if status.message else " Check this user's permissions with: kubectl auth can-i"
