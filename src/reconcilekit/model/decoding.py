@@ -1,0 +1,229 @@
+"""Turns JSON data into typed values, strictly, and says where it does not fit."""
+
+import base64
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import attrs
+import cattrs
+from cattrs.gen import make_dict_structure_fn_from_attrs
+
+from reconcilekit.model import hints
+from reconcilekit.model.builtin import blank_state, is_model, model_fields
+
+Reader = Callable[[Any], Any]
+
+_JSON_NAMES = {
+    str: "a string",
+    int: "an integer",
+    float: "a number",
+    bool: "a boolean",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
+
+
+class Misfit(Exception):
+    """A value does not fit. Never holds the value, which may be a secret."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.path = ""
+
+    def under(self, step: str) -> "Misfit":
+        self.path = step + self.path
+        return self
+
+
+def _expected(what: str, value: Any) -> Misfit:
+    return Misfit(f"must be {what}, but is {_JSON_NAMES[type(value)]}")
+
+
+def _exactly(*classes: type) -> Reader:
+    def read(value: Any) -> Any:
+        if type(value) in classes:
+            return value
+        raise _expected(" or ".join(_JSON_NAMES[cls] for cls in classes), value)
+
+    return read
+
+
+def _read_float(value: Any) -> float:
+    if type(value) in (float, int):
+        return float(value)
+    raise _expected("a number", value)
+
+
+def _read_time(value: Any) -> datetime:
+    try:
+        # RFC 3339 allows a lowercase "z", and Python does not.
+        time = datetime.fromisoformat(str.upper(value))
+        if time.tzinfo:
+            return time
+    except (TypeError, ValueError):
+        pass
+    raise Misfit("must be a time with a zone, such as 2030-01-02T03:04:05Z")
+
+
+def _read_bytes(value: Any) -> bytes:
+    try:
+        return base64.b64decode(value, validate=True)
+    except (TypeError, ValueError):
+        raise Misfit("must be base64 text") from None
+
+
+_SCALARS: dict[Any, Reader] = {
+    Any: lambda value: value,
+    str: _exactly(str),
+    int: _exactly(int),
+    bool: _exactly(bool),
+    int | str: _exactly(int, str),
+    float: _read_float,
+    datetime: _read_time,
+    bytes: _read_bytes,
+}
+
+
+class Readers:
+    """Builds the readers for one type and all the types in it."""
+
+    def __init__(self, scope: hints.Scope | None = None) -> None:
+        self._scope = scope or hints.Scope()
+        self._classes: dict[type, Reader] = {}
+
+    def reader(self, hint: Any, where: str) -> Reader:
+        hint, optional = hints.unwrap(hint)
+        read = self._present(hint, where)
+        return (lambda value: None if value is None else read(value)) if optional else read
+
+    def _present(self, hint: Any, where: str) -> Reader:
+        if read := _SCALARS.get(hint) or self._classes.get(hint):
+            return read
+        if choices := hints.choices_of(hint):
+            return _choice_reader(choices)
+        if collection := hints.collection_of(hint):
+            container, key, item = collection
+            if container is not dict:
+                return _array_reader(container, self.reader(item, where))
+            if hints.has_text_values(key):
+                return _map_reader(self.reader(key, where), self.reader(item, where))
+        elif isinstance(hint, type) and attrs.has(hint):
+            return self._attrs_reader(hint)
+        elif is_model(hint):
+            return self._model_reader(hint)
+        raise hints.unsupported(where, hint)
+
+    def _attrs_reader(self, cls: type) -> Reader:
+        def read(data: Any) -> Any:
+            if type(data) is not dict:
+                raise _expected("an object", data)
+            if None in data.values():
+                data = {name: value for name, value in data.items() if value is not None}
+            try:
+                return structure(implied | data if implied else data, cls)
+            except cattrs.ClassValidationError as errors:
+                raise _first_misfit(errors, members) from None
+
+        self._classes[cls] = read  # before its fields, which may refer back to it
+        members = hints.members_of(cls, self._scope)
+        # None is left off the wire, so an optional field may be absent even without a default.
+        implied = dict.fromkeys(
+            m.name for m in members if m.attribute.default is attrs.NOTHING and not m.required
+        )
+        overrides: dict[str, Any] = {
+            m.attribute.name: cattrs.override(
+                rename=m.name, struct_hook=_as_hook(self.reader(m.hint, m.where))
+            )
+            for m in members
+        }
+        structure = make_dict_structure_fn_from_attrs(
+            [m.attribute.evolve(type=Any) for m in members], cls, _CONVERTER, **overrides
+        )
+        return read
+
+    def _model_reader(self, cls: type) -> Reader:
+        def read(data: Any) -> Any:
+            if type(data) is not dict:
+                raise _expected("an object", data)
+            state = blank.copy()
+            for name, value in data.items():
+                if value is not None and name in fields:
+                    slot, read_field = fields[name]
+                    try:
+                        state[slot] = read_field(value)
+                    except Misfit as misfit:
+                        raise misfit.under(f".{name}") from None
+            # Not through __init__, which is slow and refuses some of what the server sends.
+            model: Any = object.__new__(cls)
+            model.__dict__ = state
+            return model
+
+        self._classes[cls] = read
+        blank = blank_state(cls)
+        fields = {f.name: (f.slot, self.reader(f.hint, f.name)) for f in model_fields(cls)}
+        return read
+
+
+_CONVERTER = cattrs.Converter(detailed_validation=True)
+
+
+def _as_hook(read: Reader) -> Callable[[Any, Any], Any]:
+    return lambda value, _: read(value)
+
+
+def _first_misfit(errors: cattrs.ClassValidationError, members: list[hints.Member]) -> Misfit:
+    names = {member.attribute.name: member.name for member in members}
+    in_fields, in_init = errors.group_exceptions()
+    if not in_fields:
+        # The text of a validator's error usually quotes the value.
+        refusal = type(in_init[0]).__name__
+        return Misfit(
+            f"was refused by a validator or converter of {errors.cl.__name__} ({refusal})"
+        )
+    error, note = in_fields[0]
+    if not isinstance(error, Misfit):
+        error = Misfit("is required" if isinstance(error, KeyError) else "cannot be read")
+    return error.under(f".{names[note.name]}")
+
+
+def _choice_reader(choices: dict[Any, Any]) -> Reader:
+    classes = {type(value) for value in choices}
+
+    def read(value: Any) -> Any:
+        if type(value) in classes and value in choices:
+            return choices[value]
+        raise Misfit(f"must be one of {', '.join(map(repr, choices))}")
+
+    return read
+
+
+def _array_reader(container: type, read_item: Reader) -> Reader:
+    def read(data: Any) -> Any:
+        if type(data) is not list:
+            raise _expected("a list", data)
+        items = []
+        try:
+            for item in data:
+                items.append(read_item(item))
+        except Misfit as misfit:
+            raise misfit.under(f"[{len(items)}]") from None
+        return items if container is list else container(items)
+
+    return read
+
+
+def _map_reader(read_key: Reader, read_item: Reader) -> Reader:
+    def read(data: Any) -> Any:
+        if type(data) is not dict:
+            raise _expected("an object", data)
+        items = {}
+        for key, item in data.items():
+            try:
+                items[read_key(key)] = read_item(item)
+            except Misfit as misfit:
+                raise misfit.under(f"[{key!r}]") from None
+        return items
+
+    return read

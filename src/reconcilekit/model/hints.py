@@ -1,0 +1,170 @@
+"""Resolves the annotations of attrs classes, for decoding and for CRDs alike."""
+
+import enum
+import functools
+import inspect
+import operator
+import sys
+import types
+import typing
+from collections import abc
+from typing import Any, Literal, Self
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.fields import wire_name
+
+SUPPORTED = (
+    "Use str, int, float, bool, bytes, datetime, int | str, an Enum, a Literal, "
+    "an attrs class, a list or dict of those, or Any."
+)
+_COLLECTIONS: dict[Any, type] = {
+    list: list,
+    abc.Sequence: list,
+    abc.MutableSequence: list,
+    tuple: tuple,
+    set: set,
+    frozenset: frozenset,
+    dict: dict,
+    abc.Mapping: dict,
+    abc.MutableMapping: dict,
+}
+
+
+@attrs.frozen(eq=False)
+class Scope:
+    """The names around a class statement, which annotations held as text refer to.
+
+    `sys.modules` is not enough: it lacks a function's classes, and files run with `runpy`.
+    """
+
+    module_names: dict[str, Any] = attrs.Factory(dict)
+    local_names: dict[str, Any] = attrs.Factory(dict)
+
+    @classmethod
+    def of(cls, frame: types.FrameType) -> Self:
+        # Keep only what an annotation can name, so that a function's data can be freed.
+        local_names = {
+            name: value
+            for name, value in frame.f_locals.items()
+            if isinstance(value, type | types.ModuleType | types.UnionType | types.GenericAlias)
+            or type(value).__module__ == "typing"
+        }
+        return cls(frame.f_globals, local_names)
+
+    def resolve(self, annotation: Any, owner: type) -> Any:
+        if owner.__module__ == self.module_names.get("__name__"):
+            module_names = self.module_names
+            local_names = self.local_names if "<locals>" in owner.__qualname__ else {}
+        else:
+            module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+            local_names = {}
+        nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
+        holder = types.SimpleNamespace(__annotations__={"it": annotation})
+        names = {**local_names, owner.__name__: owner, **nested}
+        return typing.get_type_hints(holder, module_names, names)["it"]
+
+
+@attrs.frozen
+class Member:
+    """A field of an attrs class. `where` names it in errors."""
+
+    attribute: "attrs.Attribute[Any]"
+    name: str
+    hint: Any
+    where: str
+
+    @property
+    def required(self) -> bool:
+        return self.attribute.default is attrs.NOTHING and not unwrap(self.hint)[1]
+
+
+def members_of(cls: type, scope: Scope) -> list[Member]:
+    """The fields of an attrs class that go on the wire."""
+    members: dict[str, Member] = {}
+    for attribute in attrs.fields(cls):
+        if not attribute.init:
+            continue
+        where, name = f"{cls.__name__}.{attribute.name}", wire_name(attribute)
+        if name in members:
+            raise SetupError(
+                f"{members[name].where} and {where} are both {name!r} on the wire. "
+                "Rename one with field(name=...)."
+            )
+        if not isinstance(attribute.default, abc.Hashable | attrs.Factory):  # type: ignore[operator]
+            raise SetupError(
+                f"{where} has a mutable default, which all objects would share. "
+                f"Use attrs.Factory({type(attribute.default).__name__})."
+            )
+        members[name] = Member(attribute, name, _hint_of(cls, attribute, scope, where), where)
+    return list(members.values())
+
+
+def _hint_of(cls: type, attribute: "attrs.Attribute[Any]", scope: Scope, where: str) -> Any:
+    if attribute.type is None:
+        raise SetupError(f"{where} has no type annotation. {SUPPORTED}")
+    owners = (base for base in cls.__mro__ if attribute.name in inspect.get_annotations(base))
+    try:
+        return scope.resolve(attribute.type, next(owners, cls))
+    except (NameError, AttributeError, TypeError, SyntaxError) as error:
+        raise SetupError(
+            f"The annotation of {where} cannot be resolved: {error}. Define or import the type "
+            "at the top level of its module, outside `if TYPE_CHECKING`."
+        ) from None
+
+
+def unwrap(hint: Any) -> tuple[Any, bool]:
+    """The type behind aliases and `| None`, and whether None was allowed."""
+    if isinstance(hint, typing.NewType):
+        return unwrap(hint.__supertype__)
+    if type(hint).__name__ == "TypeAliasType":
+        return unwrap(hint.__value__)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Annotated:
+        return unwrap(arguments[0])
+    if origin is Literal and None in arguments:
+        return Literal[tuple(value for value in arguments if value is not None)], True
+    if origin not in (typing.Union, types.UnionType):
+        return (Any if hint is object else hint), False
+    options, nullable = zip(*(unwrap(a) for a in arguments if a is not types.NoneType), strict=True)
+    optional = types.NoneType in arguments or any(nullable)
+    if all(typing.get_origin(option) is Literal for option in options):
+        return Literal[tuple(v for option in options for v in typing.get_args(option))], optional
+    union = functools.reduce(operator.or_, options)
+    return (float if union == int | float else union), optional
+
+
+def collection_of(hint: Any) -> tuple[type, Any, Any] | None:
+    """The container, key type and item type, if `hint` is a JSON array or map."""
+    container = _COLLECTIONS.get(typing.get_origin(hint) or hint)
+    arguments = typing.get_args(hint)
+    if container is None or (container is tuple and arguments and arguments[1:] != (...,)):
+        return None
+    if container is dict:
+        key, item = arguments or (str, Any)
+        return dict, key, item
+    return container, None, arguments[0] if arguments else Any
+
+
+def has_text_values(hint: Any) -> bool:
+    """Whether values of this type can be the keys of a JSON object."""
+    hint, optional = unwrap(hint)
+    choices = choices_of(hint)
+    return not optional and (hint is str or {type(value) for value in choices or ()} == {str})
+
+
+def choices_of(hint: Any) -> dict[Any, Any] | None:
+    """For an Enum or Literal, each wire value with its Python value."""
+    if isinstance(hint, enum.EnumType):
+        choices: tuple[Any, ...] = tuple(hint)
+    elif typing.get_origin(hint) is Literal:
+        choices = typing.get_args(hint)
+    else:
+        return None
+    return {c.value if isinstance(c, enum.Enum) else c: c for c in choices}
+
+
+def unsupported(where: str, hint: Any) -> SetupError:
+    name = hint.__name__ if isinstance(hint, type) else str(hint)
+    return SetupError(f"{where} uses the type {name}, which a CRD cannot express. {SUPPORTED}")

@@ -1,0 +1,35 @@
+"""The metadata that every object has."""
+
+from datetime import datetime
+
+import attrs
+
+
+@attrs.define(kw_only=True)
+class OwnerReference:
+    """Names an owner. An object is garbage-collected once all its owners are gone."""
+
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+    block_owner_deletion: bool = False
+
+
+@attrs.define(kw_only=True)
+class ObjectMeta:
+    """An object's identity, labels and lifecycle. Empty values are left off the wire."""
+
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generate_name: str = ""
+    generation: int = 0
+    labels: dict[str, str] = attrs.Factory(dict)
+    annotations: dict[str, str] = attrs.Factory(dict)
+    finalizers: list[str] = attrs.Factory(list)
+    owner_references: list[OwnerReference] = attrs.Factory(list)
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None

@@ -1,0 +1,167 @@
+"""Replays the changes of one pass on what the server holds, as a JSON merge patch."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+_ABSENT: Any = object()
+_NATURAL_KEYS = ("name", "type", "uid")
+_SHARED_METADATA: dict[str, Any] = {
+    "labels": {},
+    "annotations": {},
+    "finalizers": [],
+    "ownerReferences": [],
+}
+
+
+def merge_patch(
+    before: dict[str, Any], after: dict[str, Any], stored: dict[str, Any]
+) -> dict[str, Any]:
+    """The patch that makes on `stored` only the changes from `before` to `after`.
+
+    `stored` may have fields that the others lack, lack their defaults, and be newer. A patch
+    replaces lists whole, so lock it on the resourceVersion of `stored`.
+    """
+    before, after, stored = map(_with_shared_metadata, (before, after, stored))
+    return _difference(stored, _rebase(before, after, stored))
+
+
+def _with_shared_metadata(obj: dict[str, Any]) -> dict[str, Any]:
+    # Removing the last label removes `labels` from the wire. That must not take others' labels.
+    metadata = obj.get("metadata") or {}
+    shared = {name: metadata.get(name) or empty for name, empty in _SHARED_METADATA.items()}
+    return {**obj, "metadata": {**metadata, **shared}}
+
+
+def _difference(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    patch: dict[str, Any] = {name: None for name in old if name not in new}
+    for name, value in new.items():
+        previous = old.get(name, _ABSENT)
+        if not _same(previous, value):
+            nested = isinstance(previous, dict) and isinstance(value, dict)
+            patch[name] = _difference(previous, value) if nested else value
+    return patch
+
+
+def _rebase(before: Any, after: Any, stored: Any) -> Any:
+    """What `stored` should become."""
+    if _same(before, after):
+        return stored
+    if isinstance(after, dict) and isinstance(stored, dict):
+        return _rebase_fields(before if isinstance(before, dict) else {}, after, stored)
+    if isinstance(after, list) and isinstance(stored, list):
+        return _rebase_list(before if isinstance(before, list) else [], after, stored)
+    return after
+
+
+def _rebase_fields(
+    before: dict[Any, Any], after: dict[Any, Any], stored: dict[Any, Any]
+) -> dict[Any, Any]:
+    merged = {
+        name: _rebase(*(side.get(name, _ABSENT) for side in (before, after, stored)))
+        for name in stored | after
+    }
+    return {name: value for name, value in merged.items() if value is not _ABSENT}
+
+
+def _rebase_list(before: list[Any], after: list[Any], stored: list[Any]) -> list[Any]:
+    if key := _natural_key(before, after, stored):
+        old, new, held = ({item[key]: item for item in side} for side in (before, after, stored))
+    else:
+        old = dict(enumerate(before))
+        new = _traced(after, before, edited_in_place=len(after) == len(before))
+        held = _traced(stored, before, edited_in_place=False)
+    merged = _rebase_fields(old, new, held)
+    return [merged[identity] for identity in _order(old, new, held, merged)]
+
+
+def _order(
+    old: dict[Any, Any], new: dict[Any, Any], held: dict[Any, Any], merged: dict[Any, Any]
+) -> list[Any]:
+    """The stored order, with the moves and insertions of the pass."""
+    order = [identity for identity in held if identity in merged]
+    if [i for i in old if i in new] != [i for i in new if i in old]:
+        moved = (identity for identity in new if identity in held)
+        order = [next(moved) if identity in new else identity for identity in order]
+    position = len(order)
+    for identity in reversed(new):
+        if identity in held:
+            position = order.index(identity)
+        elif identity in merged:
+            order.insert(position, identity)
+    return order
+
+
+def _natural_key(*sides: list[Any]) -> str | None:
+    def identifies(key: str, items: list[Any]) -> bool:
+        values = [item.get(key) if isinstance(item, dict) else None for item in items]
+        return all(isinstance(value, str) for value in values) and len(set(values)) == len(values)
+
+    return next((k for k in _NATURAL_KEYS if all(identifies(k, side) for side in sides)), None)
+
+
+def _traced(items: list[Any], originals: list[Any], *, edited_in_place: bool) -> dict[Any, Any]:
+    """`items` by the index of the original that each came from, or by content if it is new."""
+    origins = _equal_originals(items, originals)
+    unclaimed = {i for i, item in enumerate(originals) if isinstance(item, dict)}
+    unclaimed -= set(origins.values())
+    strays = [i for i, item in enumerate(items) if isinstance(item, dict) and i not in origins]
+    candidates = [
+        (-agreeing, differing, abs(index - origin), index, origin)
+        for index in strays
+        for origin in unclaimed
+        for agreeing, differing in [_compare(items[index], originals[origin])]
+        if agreeing or (index == origin and (edited_in_place or not differing))
+    ]
+    for *_, index, origin in sorted(candidates):
+        if index not in origins and origin in unclaimed:
+            origins[index] = origin
+            unclaimed.remove(origin)
+
+    traced: dict[Any, Any] = {}
+    repeats: Counter[Hashable] = Counter()
+    for index, item in enumerate(items):
+        if index in origins:
+            traced[origins[index]] = item
+        else:
+            content = _fingerprint(item)
+            repeats[content] += 1
+            traced[content, repeats[content]] = item
+    return traced
+
+
+def _equal_originals(items: list[Any], originals: list[Any]) -> dict[int, int]:
+    """For each item that equals an original, the index of that one; its own index if it can."""
+    origins = {i: i for i, pair in enumerate(zip(items, originals, strict=False)) if _same(*pair)}
+    spare: dict[Hashable, list[int]] = {}
+    for index, original in enumerate(originals):
+        if index not in origins:
+            spare.setdefault(_fingerprint(original), []).append(index)
+    for index, item in enumerate(items):
+        if index not in origins and (equals := spare.get(_fingerprint(item))):
+            origins[index] = equals.pop(0)
+    return origins
+
+
+def _compare(one: Any, other: Any) -> tuple[int, int]:
+    """How many of the values that both have agree, and how many differ."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        counts = [_compare(one[name], other[name]) for name in one.keys() & other.keys()]
+    elif isinstance(one, list) and isinstance(other, list):
+        counts = [_compare(*pair) for pair in zip(one, other, strict=False)]
+    else:
+        return (1, 0) if one == other else (0, 1)
+    return sum(count[0] for count in counts), sum(count[1] for count in counts)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (one == other and _fingerprint(one) == _fingerprint(other))
+
+
+def _fingerprint(value: Any) -> Hashable:
+    """Equal for equal JSON, in which true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((name, _fingerprint(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_fingerprint, value))
+    return (bool, value) if isinstance(value, bool) else value

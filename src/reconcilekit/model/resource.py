@@ -1,0 +1,146 @@
+"""Declares a custom resource as a class."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar, dataclass_transform
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.fields import Rule, field, wire_name
+from reconcilekit.model.hints import Scope
+from reconcilekit.model.metadata import ObjectMeta
+
+__all__ = ["Column", "Definition", "Resource", "Rule", "definition_of", "field", "resource"]
+
+T = TypeVar("T")
+R = TypeVar("R", bound="Resource")
+
+_LABEL = r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
+_DOMAIN = r"(?=.{1,253}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+"
+
+
+@attrs.frozen
+class Column:
+    """A column of `kubectl get`. `path` is a JSONPath of wire names, such as `.spec.size`.
+
+    `type` defaults to that of the field. A `priority` above 0 shows only with `-o wide`.
+    """
+
+    name: str
+    path: str
+    type: Literal["string", "integer", "number", "boolean", "date"] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    description: str | None = attrs.field(default=None, kw_only=True)
+    priority: int = attrs.field(default=0, kw_only=True)
+
+
+@attrs.frozen(kw_only=True)
+class Definition:
+    """What `@resource` was told about a class."""
+
+    group: str
+    version: str
+    kind: str
+    plural: str
+    namespaced: bool
+    short_names: tuple[str, ...]
+    columns: tuple[Column, ...]
+    rules: tuple[Rule, ...]
+    scope: Scope
+
+
+# Type checkers inherit fields only from a base that was itself made by a dataclass transform.
+@dataclass_transform(kw_only_default=True, field_specifiers=(attrs.field, field))
+def _define(cls: type[T]) -> type[T]:
+    return cls if "__attrs_attrs__" in vars(cls) else attrs.define(cls, kw_only=True)
+
+
+@_define
+class Resource:
+    """The base of `@resource` classes."""
+
+    metadata: ObjectMeta = attrs.field(factory=ObjectMeta)
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(attrs.field, field))
+def resource(
+    *,
+    group: str,
+    version: str,
+    kind: str | None = None,
+    plural: str | None = None,
+    namespaced: bool = True,
+    short_names: Sequence[str] = (),
+    columns: Sequence[Column] = (),
+    rules: Sequence[Rule] = (),
+) -> Callable[[type[R]], type[R]]:
+    """Makes a subclass of `Resource` a keyword-only attrs class, and names its kind.
+
+    `kind` defaults to the name of the class, and `plural` to its regular English plural.
+    """
+
+    def decorate(cls: type[R]) -> type[R]:
+        if not issubclass(cls, Resource):
+            raise SetupError(f"{cls.__name__} has no metadata. Derive it from Resource.")
+        if isinstance(short_names, str):
+            raise SetupError(f"{cls.__name__}: short_names= takes a list: [{short_names!r}].")
+        definition = Definition(
+            group=group,
+            version=version,
+            kind=kind or cls.__name__,
+            plural=plural or plural_of(kind or cls.__name__),
+            namespaced=namespaced,
+            short_names=tuple(short_names),
+            columns=tuple(columns),
+            rules=tuple(rules),
+            scope=Scope.of(sys._getframe(1)),
+        )
+        _check_names(cls, definition)
+        cls = _define(cls)
+        _check_fields(cls)
+        cls.__resource__ = definition  # type: ignore[attr-defined]
+        return cls
+
+    return decorate
+
+
+def definition_of(cls: object) -> Definition | None:
+    """The definition of a `@resource` class. Its subclasses do not inherit it."""
+    return vars(cls).get("__resource__") if isinstance(cls, type) else None
+
+
+def plural_of(kind: str) -> str:
+    word = kind.lower()
+    if re.search("[^aeiou]y$", word):
+        return word[:-1] + "ies"
+    return word + ("es" if word.endswith(("s", "x", "z", "ch", "sh")) else "s")
+
+
+def _check_names(cls: type, definition: Definition) -> None:
+    checks = [
+        ("group", definition.group, _DOMAIN, "a lowercase domain with a dot, like 'example.com'"),
+        ("version", definition.version, _LABEL, "a lowercase word, like 'v1' or 'v1alpha1'"),
+        ("kind", definition.kind, f"(?ai){_LABEL}", "letters and digits, like 'Widget'"),
+        ("plural", definition.plural, _LABEL, "a lowercase word, like 'widgets'"),
+        *(("short name", name, _LABEL, "a lowercase word") for name in definition.short_names),
+    ]
+    for what, value, pattern, advice in checks:
+        if not re.fullmatch(pattern, value):
+            raise SetupError(f"{cls.__name__}: {value!r} is not a valid {what}. Use {advice}.")
+
+
+def _check_fields(cls: type) -> None:
+    for attribute in attrs.fields(cls):
+        name = wire_name(attribute)
+        if name in ("apiVersion", "kind"):
+            raise SetupError(
+                f"{cls.__name__}.{attribute.name} is filled in from @resource. Remove the field."
+            )
+        if name == "status" and attribute.default is attrs.NOTHING:
+            raise SetupError(
+                f"{cls.__name__}.{attribute.name} needs a default, because a new object has no "
+                "status. Add `= attrs.Factory(YourStatus)`."
+            )

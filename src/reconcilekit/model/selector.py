@@ -1,0 +1,198 @@
+"""Label selectors, read and matched as the API server does."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+
+_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+_VALUE = re.compile(f"({_NAME})?")
+_NAME_ADVICE = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
+_TOKEN = re.compile(r"==|!=|[=!(),<>]|[^=!(),<> \t\r\n]+")
+_SYMBOLS = frozenset(["==", "!=", *"=!(),<>", ""])
+_OPERATORS = {"=": "in", "==": "in", "!=": "notin", "<": "<", ">": ">"}
+
+
+class _Term(NamedTuple):
+    key: str
+    operator: str  # in, notin, exists, absent, < or >
+    values: tuple[str, ...] = ()
+
+    def accepts(self, value: str | None) -> bool:
+        match self.operator:
+            case "in":
+                return value in self.values
+            case "notin":
+                return value not in self.values
+            case "exists":
+                return value is not None
+            case "absent":
+                return value is None
+        number, bound = _integer(value), int(self.values[0])
+        return number is not None and (number < bound if self.operator == "<" else number > bound)
+
+    def implies(self, other: "_Term") -> bool:
+        if self.key != other.key:
+            return False
+        match self.operator, other.operator:
+            case "in", _:
+                return all(map(other.accepts, self.values))
+            case "absent", _:
+                return other.accepts(None)
+            case _, "notin":
+                return not any(map(self.accepts, other.values))
+            case _, "exists":
+                return not self.accepts(None)
+        return self == other
+
+    def __str__(self) -> str:
+        match self.operator, self.values:
+            case "exists", _:
+                return self.key
+            case "absent", _:
+                return f"!{self.key}"
+            case operator, (value,):
+                return self.key + {"in": "=", "notin": "!="}.get(operator, operator) + value
+        return f"{self.key} {self.operator} ({','.join(self.values)})"
+
+
+@attrs.frozen(repr=False)
+class Selector:
+    """Picks objects by their labels. An empty selector is falsy, and matches everything."""
+
+    _terms: frozenset[_Term] = frozenset()
+
+    @staticmethod
+    def parse(value: "str | Mapping[str, str] | Selector | None") -> "Selector":
+        """Reads kubectl's syntax, or labels that must all be equal."""
+        if value is None or isinstance(value, Selector):
+            return value or Selector()
+        if isinstance(value, str):
+            return Selector(frozenset(_Parser(value).terms()))
+        if isinstance(value, Mapping):
+            return Selector(frozenset(_equality(key, text) for key, text in value.items()))
+        raise SetupError(
+            f"A selector cannot be a {type(value).__name__}. "
+            "Give text such as 'app=web,tier in (a,b)', or a dict of labels."
+        )
+
+    def matches(self, labels: Mapping[str, str] | None) -> bool:
+        labels = labels or {}
+        return all(term.accepts(labels.get(term.key)) for term in self._terms)
+
+    def implies(self, other: "Selector") -> bool:
+        """True only if `other` matches all that this does. False may also mean "cannot tell"."""
+        return all(any(mine.implies(term) for mine in self._terms) for term in other._terms)
+
+    def __and__(self, other: "Selector") -> "Selector":
+        return Selector(self._terms | other._terms)
+
+    def __bool__(self) -> bool:
+        return bool(self._terms)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, sorted(self._terms)))
+
+    def __repr__(self) -> str:
+        return f"Selector.parse({str(self)!r})"
+
+
+def _integer(text: str | None) -> int | None:
+    if text and re.fullmatch("[0-9]{1,63}", text) and int(text) < 2**63:
+        return int(text)
+    return None
+
+
+def _equality(key: object, value: object) -> _Term:
+    if not isinstance(key, str) or not _KEY.fullmatch(key):
+        raise SetupError(
+            f"Bad selector: {key!r} is not a label key. "
+            f"Use {_NAME_ADVICE}, after an optional prefix such as 'example.com/'."
+        )
+    if not isinstance(value, str) or not _VALUE.fullmatch(value):
+        raise SetupError(
+            f"Bad selector: {value!r}, given for {key!r}, is not a label value. "
+            f"Use a string of {_NAME_ADVICE}."
+        )
+    return _Term(key, "in", (value,))
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._tokens = _TOKEN.finditer(text)
+        self._advance()
+
+    def terms(self) -> Iterator[_Term]:
+        if not self._token:
+            return
+        yield self._term()
+        while self._skip(","):
+            yield self._term()
+        if self._token:
+            raise self._fault("a comma or the end")
+
+    def _term(self) -> _Term:
+        if self._skip("!"):
+            return _Term(self._key(), "absent")
+        key = self._key()
+        operator = self._token
+        if operator in ("", ","):
+            return _Term(key, "exists")
+        if self._skip("in") or self._skip("notin"):
+            return _Term(key, operator, self._value_set())
+        if operator not in _OPERATORS:
+            raise self._fault("one of =, ==, !=, in, notin, < and >")
+        self._advance()
+        if operator in ("<", ">") and _integer(self._token) is None:
+            raise self._fault("a whole number")
+        return _Term(key, _OPERATORS[operator], (self._value(),))
+
+    def _key(self) -> str:
+        key = self._token
+        if not _KEY.fullmatch(key):
+            raise self._fault(f"a label key (an optional 'example.com/', then {_NAME_ADVICE})")
+        self._advance()
+        return key
+
+    def _value(self) -> str:
+        value = self._token
+        if value in _SYMBOLS:
+            return ""
+        if not _VALUE.fullmatch(value):
+            raise self._fault(f"a label value ({_NAME_ADVICE})")
+        self._advance()
+        return value
+
+    def _value_set(self) -> tuple[str, ...]:
+        if not self._skip("("):
+            raise self._fault("'('")
+        values = {self._value()}
+        while self._skip(","):
+            values.add(self._value())
+        if not self._skip(")"):
+            raise self._fault("a comma or ')'")
+        return tuple(sorted(values))
+
+    def _skip(self, token: str) -> bool:
+        found = self._token == token
+        if found:
+            self._advance()
+        return found
+
+    def _advance(self) -> None:
+        match = next(self._tokens, None)
+        self._token: str = match[0] if match else ""
+        self._position: int = match.start() if match else len(self._text)
+
+    def _fault(self, expected: str) -> SetupError:
+        found = repr(self._token) if self._token else "the end"
+        return SetupError(
+            f"Bad selector {self._text!r}: found {found} at character {self._position + 1}, "
+            f"but expected {expected}. A selector looks like 'app=web,tier in (a,b),!legacy'."
+        )
