@@ -6,17 +6,20 @@ import os
 import secrets
 import subprocess
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import anyio.to_thread
 
+from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.resource import Resource
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.testing import servers
 from reconcilekit.testing.binaries import Binaries, find_binaries
+from reconcilekit.testing.crds import install_crds
 from reconcilekit.testing.extra import require_local_extra
 from reconcilekit.testing.sandbox import Program, Sandbox
 
@@ -81,6 +84,11 @@ class ControlPlane:
     async def __aexit__(self, *_: object) -> None:
         self._stop()
 
+    async def install(self, *resource_classes: type[Resource]) -> None:
+        """Installs or updates the CRDs of these classes, and waits until they can be used."""
+        crds = [crd_for(cls) for cls in resource_classes]
+        await anyio.to_thread.run_sync(self._install_crds, crds)
+
     def kubectl(self, *args: str | os.PathLike[str], input: str | None = None) -> str:  # noqa: A002
         """Runs the real kubectl as administrator and returns its output, or raises KubectlError."""
         cache = self._sandbox.folder / "kubectl-cache"
@@ -130,6 +138,7 @@ class ControlPlane:
 
         etcd = servers.start_etcd(sandbox, binaries.etcd)
         self._binaries = binaries
+        self._installed: dict[str, dict[str, Any]] = {}
         self._authority = Authority()
         self.token = secrets.token_hex(32)
         self.ca_file = sandbox.write("ca.crt", self._authority.certificate)
@@ -150,6 +159,16 @@ class ControlPlane:
                 "owners, deleted namespaces stay, and no default ServiceAccount is made. "
                 "Add it to that folder, or unset the variable to have everything fetched."
             )
+
+    def _install_crds(self, crds: Sequence[dict[str, Any]]) -> None:
+        with self._installing:
+            new = [crd for crd in crds if self._installed.get(crd["metadata"]["name"]) != crd]
+            if crds:
+                install_crds(self.kubectl, crds)
+            if new:
+                self._installed |= {crd["metadata"]["name"]: crd for crd in new}
+                # A running garbage collector looks for new kinds only every 30 s.
+                self._restart_controller_manager()
 
     def _restart_controller_manager(self) -> None:
         if self._controller_manager is not None:
