@@ -111,7 +111,7 @@ def model_fields(cls: Any) -> tuple[ModelField, ...]:
 
 def blank_state(cls: Any) -> dict[str, Any]:
     """`vars()` of a model with nothing set."""
-    return vars(cls(local_vars_configuration=_without_validation()))
+    return dict(vars(cls(local_vars_configuration=_without_validation())))
 
 
 @functools.cache

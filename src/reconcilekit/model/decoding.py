@@ -28,13 +28,13 @@ _JSON_NAMES = {
 class Misfit(Exception):
     """A value does not fit. Never holds the value, which may be a secret."""
 
-    def __init__(self, problem: str) -> None:
+    def __init__(self, problem: str, path: str = "") -> None:
         self.problem = problem
-        self.path = ""
+        self.path = path
 
     def under(self, step: str) -> "Misfit":
-        self.path = step + self.path
-        return self
+        # A new one, because cattrs leaves a note on each exception that passes through it.
+        return Misfit(self.problem, step + self.path)
 
 
 def _expected(what: str, value: Any) -> Misfit:
@@ -138,7 +138,7 @@ class Readers:
             )
             for m in members
         }
-        structure = make_dict_structure_fn_from_attrs(
+        structure: Callable[[Any, Any], Any] = make_dict_structure_fn_from_attrs(
             [m.attribute.evolve(type=Any) for m in members], cls, _CONVERTER, **overrides
         )
         return read

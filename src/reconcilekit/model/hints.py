@@ -92,7 +92,7 @@ def members_of(cls: type, scope: Scope) -> list[Member]:
                 f"{members[name].where} and {where} are both {name!r} on the wire. "
                 "Rename one with field(name=...)."
             )
-        if not isinstance(attribute.default, abc.Hashable | attrs.Factory):  # type: ignore[operator]
+        if not isinstance(attribute.default, abc.Hashable | attrs.Factory):
             raise SetupError(
                 f"{where} has a mutable default, which all objects would share. "
                 f"Use attrs.Factory({type(attribute.default).__name__})."
