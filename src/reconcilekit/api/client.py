@@ -3,8 +3,6 @@
 import builtins
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from datetime import datetime
-from enum import Enum
 from typing import Any, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -16,6 +14,7 @@ from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
 from reconcilekit.api.listwatch import list_pages
 from reconcilekit.api.write import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, STRATEGIC_PATCH, Write
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
+from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
@@ -183,10 +182,10 @@ class Client:
         strategy: Strategy = "merge",
         subresource: str | None = None,
     ) -> Any:
-        """Patches an object, or a type and name. The patch is plain JSON data, with wire names."""
+        """Patches an object, or a type and name. The keys in a patch are wire names."""
         name, patch = (None, name_or_patch) if patch is None else (name_or_patch, patch)
         codec, resource, key = await self._locate(target, name, namespace)
-        body = _plain(patch)
+        body = _patch_json(patch)
         content_type = _patch_type(resource, strategy, body)
         write = Write(resource, key, "patch", body, content_type, subresource or "")
         reply = await self._write(write)
@@ -335,15 +334,10 @@ def _patch_type(resource: ApiResource, strategy: str, body: object) -> str:
     return _PATCH_TYPES[strategy]
 
 
-def _plain(value: object) -> Any:
-    """Refuses class instances: their fields would go out under Python names, and be pruned."""
-    if value is None or isinstance(value, str | int | float | bytes | datetime | Enum):
-        return value
+def _patch_json(value: object) -> Any:
+    """Like `to_json`, but a None in a dict stays: in a patch it means "remove"."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence):
-        return [_plain(item) for item in value]
-    raise SetupError(
-        f"A patch holds plain JSON data, not a {type(value).__name__}. "
-        "Write it as a dict with the field names of the API."
-    )
+        return {key: _patch_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_patch_json(item) for item in value]
+    return to_json(value)

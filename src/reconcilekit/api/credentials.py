@@ -171,10 +171,10 @@ def _headers(user: User, token: str) -> tuple[tuple[str, str], ...]:
 
 
 def _tls_context(cluster: Cluster, pems: _Pems) -> ssl.SSLContext:
+    # Comments between the certificates may be in any encoding, but ssl takes only ASCII.
+    authority = pems.authority.decode("ascii", "backslashreplace")
     try:
-        context = ssl.create_default_context(
-            cadata=pems.authority.decode("ascii", "ignore") or None
-        )
+        context = ssl.create_default_context(cadata=authority or None)
     except ssl.SSLError:
         raise SetupError(
             f"The certificate-authority for {cluster.server} is not a PEM certificate. "
