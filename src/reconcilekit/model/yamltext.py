@@ -11,8 +11,8 @@ class _Loader(yaml.SafeLoader):
     """Leaves dates and a bare `=` as the text that they are to Kubernetes."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_yaml_str)
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def load_documents(data: bytes | str, *, source: str) -> list[Any]:

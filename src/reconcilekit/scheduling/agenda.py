@@ -1,0 +1,362 @@
+"""What is wanted for each key, in which lane and when.
+
+The agenda merges causes, runs the timers and wears urgency off. It sorts keys that are ready into
+their group's lanes, and leaves the choice between groups and lanes to its owner.
+"""
+
+import enum
+import math
+import random
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import attrs
+
+from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay
+from reconcilekit.scheduling.heap import Heap, Member
+from reconcilekit.scheduling.lanes import (
+    Cause,
+    Lane,
+    LanePolicy,
+    lane_after_failures,
+    lane_after_unfinished,
+)
+from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
+
+K = TypeVar("K", bound=Hashable)
+
+# Passes that feed on their own echoes raise no error, so only this slows them down.
+RUNAWAY_ECHO_DELAY = 1.0
+
+
+class State(enum.Enum):
+    NEW = enum.auto()
+    TIMED = enum.auto()
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    HALTED = enum.auto()
+
+
+# Reading an enum's attribute is slow enough to show in a dispatch.
+_NEW, _TIMED, _READY, _RUNNING, _HALTED = State
+_CHANGE = Lane.CHANGE
+
+# How much a request may override. Only an outside change cuts a backoff short; after a terminal
+# error, the write of some other pass counts as well.
+_ROUTINE, _OTHER_PASS, _OUTSIDE = range(3)
+
+
+class Group(Generic[K]):
+    """The keys of one tenant or batch."""
+
+    __slots__ = ("keys", "name", "ready", "running_changes")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.keys = 0
+        self.running_changes = 0
+        self.ready: tuple[Heap[Item[K]], ...] = (Heap(), Heap(), Heap())
+
+    def changed(self, now: float) -> None:
+        """Called when the group may have work to offer that it did not have before."""
+
+    def emptied(self) -> None:
+        """Called when the group's last key has gone, and the agenda has dropped the group."""
+
+
+class Item(Member, Generic[K]):
+    """One key. While it runs, the fields describe the next pass, if one is `wanted`."""
+
+    __slots__ = (
+        "burst_began",
+        "cause",
+        "due",
+        "failures",
+        "force",
+        "forgotten",
+        "group",
+        "key",
+        "lane",
+        "place",
+        "state",
+        "unfinished",
+        "wanted",
+    )
+
+    cause: Cause
+    lane: Lane
+    due: float
+    force: int
+    place: int
+    unfinished: int
+    burst_began: float | None
+
+    def __init__(self, key: K, group: Group[K]) -> None:
+        self.key = key
+        self.group = group
+        self.slot = None
+        self.state = _NEW
+        self.wanted = False
+        self.forgotten = False
+        self.failures = 0
+
+
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Job(Generic[K]):
+    """One run of one key."""
+
+    key: K
+    cause: Cause
+    lane: Lane
+    group: str
+    failures: int
+    """How many runs in a row failed before this one."""
+    _unfinished: int = attrs.field(repr=False)
+    _place: int = attrs.field(repr=False)
+    _group: Group[K] = attrs.field(repr=False)
+    _agenda: object = attrs.field(repr=False)
+
+
+@attrs.define(eq=False)
+class Agenda(Generic[K]):
+    new_group: Callable[[str], Group[K]]
+    policy: LanePolicy
+    backoff: Backoff
+    debounce: Debounce | None
+    rng: random.Random
+    items: dict[K, Item[K]] = attrs.field(factory=dict, init=False)
+    groups: dict[str, Group[K]] = attrs.field(factory=dict, init=False)
+    timers: Heap[Item[K]] = attrs.field(factory=Heap, init=False)
+    _places: int = attrs.field(default=0, init=False)
+
+    def add(
+        self, key: K, cause: Cause, lane: Lane, group: str | None, after: float, now: float
+    ) -> None:
+        """Asks for a run. A request in the `CHANGE` lane is a change from outside."""
+        force = _OUTSIDE if lane is _CHANGE else _ROUTINE
+        self._request(self._item(key, group, now), cause, lane, now + after, force, 0, now)
+
+    def add_echo(self, key: K, cause: Cause, origin: Job[K], group: str | None, now: float) -> None:
+        """Asks for a run because of something that `origin`, of any agenda, wrote."""
+        passes = origin._unfinished + 1
+        lane = lane_after_unfinished(self.policy, origin.lane, passes)
+        delay = RUNAWAY_ECHO_DELAY if passes >= self.policy.background_after_passes else 0
+        force = _ROUTINE if origin._agenda is self and origin.key == key else _OTHER_PASS
+        self._request(self._item(key, group, now), cause, lane, now + delay, force, passes, now)
+
+    def forget(self, key: K, now: float) -> None:
+        """Drops all that is wanted for a key. If it is running, its outcome is dropped too."""
+        item = self.items.get(key)
+        if item is None:
+            return
+        if item.state is _RUNNING:
+            item.wanted, item.forgotten = False, True
+            return
+        self._unfile(item)
+        del self.items[key]
+        self.leave(item.group, now)
+
+    def regroup(self, key: K, group: str, now: float) -> None:
+        """Moves what is wanted for a key, if anything, to another group."""
+        if key in self.items:
+            self._item(key, group, now)
+
+    def next_due(self) -> float:
+        return self.timers.top().due if self.timers.size else math.inf
+
+    def release_due(self, now: float) -> None:
+        timers = self.timers
+        while timers.size and (item := timers.top()).due <= now:
+            timers.remove(item)
+            self._file(item, now)
+
+    def start(self, group: Group[K], lane: Lane) -> Job[K]:
+        """Starts the first ready key in one of a group's lanes."""
+        ready = group.ready[lane]
+        item = ready.top()
+        ready.remove(item)
+        item.state, item.wanted = _RUNNING, False
+        # The job holds the group, even if the key moves to another meanwhile.
+        group.keys += 1
+        if lane is _CHANGE:
+            group.running_changes += 1
+        return Job(
+            item.key,
+            item.cause,
+            lane,
+            group.name,
+            item.failures,
+            item.unfinished,
+            item.place,
+            group,
+            self,
+        )
+
+    def finish(self, job: Job[K], outcome: Outcome, now: float) -> None:
+        item = self.items[job.key]
+        item.failures = 0
+        if item.forgotten:
+            item.forgotten, outcome = False, None
+        if outcome is not None:
+            self._follow_up(item, job, outcome, now)
+
+        if item.wanted:
+            self._file(item, now)
+        elif isinstance(outcome, TerminalError):
+            item.state = _HALTED
+        else:
+            del self.items[job.key]
+            if item.group is job._group:
+                item.group.keys -= 1
+            else:
+                self.leave(item.group, now)
+        if job.lane is _CHANGE:
+            job._group.running_changes -= 1
+        self.leave(job._group, now)
+
+    def is_settled(self) -> bool:
+        """Whether every key that is left only polls, or waits after a failure."""
+        return all(self._is_at_rest(item) for item in self.items.values())
+
+    def _is_at_rest(self, item: Item[K]) -> bool:
+        if item.state is _HALTED:
+            return True
+        if item.state is _RUNNING and item.wanted:
+            return False
+        keeps_failing = item.failures >= self.policy.background_after_failures
+        return keeps_failing or item.cause in (Cause.POLL, Cause.RESYNC)
+
+    def _follow_up(
+        self, item: Item[K], job: Job[K], outcome: Requeue | Poll | Exception, now: float
+    ) -> None:
+        if isinstance(outcome, Poll):
+            due = now + outcome.after * self.rng.uniform(1, 1.1)
+            self._merge(item, Cause.POLL, Lane.BACKGROUND, due, _ROUTINE, 0, now)
+        elif isinstance(outcome, Requeue):
+            passes = job._unfinished + 1
+            lane = lane_after_unfinished(self.policy, job.lane, passes)
+            self._merge(item, Cause.REQUEUE, lane, now + outcome.after, _ROUTINE, passes, now)
+            # Not for ever: a key that never finishes would keep the head of its lane.
+            if item.lane is job.lane and passes < self.policy.catch_up_after_passes:
+                item.place = job._place
+        elif isinstance(outcome, TerminalError):
+            item.wanted = item.wanted and item.force >= _OTHER_PASS
+        elif not (item.wanted and item.force == _OUTSIDE):
+            item.wanted, item.failures = False, job.failures + 1
+            lane = lane_after_failures(self.policy, job.lane, item.failures)
+            due = now + backoff_delay(self.backoff, item.failures, self.rng)
+            self._merge(item, Cause.RETRY, lane, due, _ROUTINE, job._unfinished, now)
+
+    def _request(
+        self,
+        item: Item[K],
+        cause: Cause,
+        lane: Lane,
+        due: float,
+        force: int,
+        unfinished: int,
+        now: float,
+    ) -> None:
+        state = item.state
+        if state is _RUNNING:
+            self._merge(item, cause, lane, due, force, unfinished, now)
+            return
+        if force == _OUTSIDE:
+            item.failures = 0
+        elif item.failures or (state is _HALTED and force == _ROUTINE):
+            return
+        if state is _READY and lane >= item.lane:
+            self._merge(item, cause, lane, due, force, unfinished, now)
+            return
+        self._unfile(item)
+        self._merge(item, cause, lane, due, force, unfinished, now)
+        self._file(item, now)
+
+    def _merge(
+        self,
+        item: Item[K],
+        cause: Cause,
+        lane: Lane,
+        due: float,
+        force: int,
+        unfinished: int,
+        now: float,
+    ) -> None:
+        """A second request can only raise the lane, or bring the run forward."""
+        if not item.wanted:
+            item.wanted = True
+            item.cause, item.lane, item.due, item.force = cause, lane, due, force
+            item.unfinished, item.place, item.burst_began = unfinished, 0, None
+            if force == _OUTSIDE and self.debounce and due <= now:
+                self._debounce(item, self.debounce, now)
+            return
+
+        if _outranks(cause, lane, force, item):
+            item.cause = cause
+        if lane < item.lane:
+            item.lane, item.place = lane, 0
+        item.force = max(item.force, force)
+        item.unfinished = 0 if item.force == _OUTSIDE else max(item.unfinished, unfinished)
+        if force == _OUTSIDE and self.debounce and due <= now and item.state is not _READY:
+            self._debounce(item, self.debounce, now)
+        elif item.burst_began is None:
+            item.due = min(item.due, due)
+
+    @staticmethod
+    def _debounce(item: Item[K], debounce: Debounce, now: float) -> None:
+        if item.burst_began is None:
+            item.burst_began = now
+        item.due = min(now + debounce.quiet, item.burst_began + debounce.longest)
+
+    def _file(self, item: Item[K], now: float) -> None:
+        if item.due > now:
+            item.state = _TIMED
+            self.timers.push(item.due, item)
+            return
+        if not item.place:
+            item.place = self._places = self._places + 1
+        item.state = _READY
+        item.group.ready[item.lane].push(item.place, item)
+        item.group.changed(now)
+
+    def _unfile(self, item: Item[K]) -> None:
+        if item.state is _READY:
+            item.group.ready[item.lane].remove(item)
+        elif item.state is _TIMED:
+            self.timers.remove(item)
+
+    def _item(self, key: K, group: str | None, now: float) -> Item[K]:
+        item = self.items.get(key)
+        if item is None:
+            item = self.items[key] = Item(key, self._join(group or ""))
+        elif group is not None and group != item.group.name:
+            was_ready, old = item.state is _READY, item.group
+            if was_ready:
+                self._unfile(item)
+            item.group = self._join(group)
+            if was_ready:
+                self._file(item, now)
+            self.leave(old, now)
+        return item
+
+    def _join(self, name: str) -> Group[K]:
+        group = self.groups.get(name)
+        if group is None:
+            group = self.groups[name] = self.new_group(name)
+        group.keys += 1
+        return group
+
+    def leave(self, group: Group[K], now: float) -> None:
+        group.keys -= 1
+        if group.keys:
+            group.changed(now)
+        else:
+            del self.groups[group.name]
+            group.emptied()
+
+
+def _outranks(cause: Cause, lane: Lane, force: int, item: Item[K]) -> bool:
+    """Whether a new request says more about the next run than what was known."""
+    if cause is Cause.DELETE or item.cause in (Cause.POLL, Cause.RESYNC):
+        return cause is not Cause.RESYNC
+    return force > item.force or (force == item.force and lane < item.lane)

@@ -1,0 +1,212 @@
+"""Starts jobs for all the pools that draw on the same quotas.
+
+One place decides, so that when a limit has room for one more run, the most urgent work of any pool
+gets it, and not the work of whichever pool asked first.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from reconcilekit.scheduling.agenda import Job
+from reconcilekit.scheduling.heap import Heap
+from reconcilekit.scheduling.lanes import Lane
+from reconcilekit.scheduling.pool import SEATS, Account, Offer, Pool, Tenant
+from reconcilekit.scheduling.quotas import Gate, Quota
+from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.shares import LEAST_COST, LaneShares, Share, Turn
+
+
+class _Run(NamedTuple):
+    """What a running job holds and was charged."""
+
+    tenant: Tenant
+    share: Share[Tenant]
+    started: float
+    estimate: float
+    turns: list[Turn]
+    ordinary_in_pool: bool
+    ordinary_in_account: bool
+    ordinary_in_total: bool
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.clock: Callable[[], float] = time.monotonic
+        self.default = Quota()
+        self.quotas: dict[str, Quota] = {}
+        self.pools: list[Pool] = []
+        self.accounts: dict[str, Account] = {}
+        self.runs: dict[Job[Any], _Run] = {}
+        self._total = Gate()
+        self._total_lanes: LaneShares | None = None
+        # Accounts that wait for their rate: to run again, or to be dropped.
+        self._timers: Heap[Account] = Heap()
+
+    def update(
+        self, default: Quota | None, quotas: Mapping[str, Quota | None], total: Quota | None
+    ) -> None:
+        now = self.clock()
+        self.default = default or self.default
+        for name, quota in quotas.items():
+            if quota:
+                self.quotas[name] = quota
+            else:
+                self.quotas.pop(name, None)
+        if total:
+            self._total.set_quota(total, now)
+        for name in list(self.accounts if default else quotas):
+            if account := self.accounts.get(name):
+                account.set_quota(self.quotas.get(name, self.default), now)
+                self._review(account, now)
+        for pool in self.pools:
+            pool.wake()
+
+    def open_account(self, tenant: Tenant) -> Account:
+        account = self.accounts.get(tenant.name)
+        if account is None:
+            account = self.accounts[tenant.name] = Account(tenant.name)
+            account.set_quota(self.quotas.get(tenant.name, self.default), self.clock())
+        account.tenants.append(tenant)
+        return account
+
+    def close_account(self, tenant: Tenant) -> None:
+        tenant.account.tenants.remove(tenant)
+        if not tenant.account.tenants:
+            self._review(tenant.account, self.clock())
+
+    def park(self, account: Account, now: float) -> None:
+        account.parked = True
+        opens_at = account.gate.opens_at()
+        if opens_at > now:
+            if account.slot:
+                self._timers.remove(account)
+            self._timers.push(opens_at, account)
+
+    def next_due(self, now: float) -> float:
+        """When a rate will next let something through."""
+        total = self._total.opens_at()
+        first = self._timers.top().slot if self._timers.size else None
+        return min(total if total > now else math.inf, first[0] if first else math.inf)
+
+    def take(self, asker: Pool, now: float) -> Job[Any] | None:
+        while self._timers.size and (slot := self._timers.top().slot) and slot[0] <= now:
+            self._review(slot[2], now)
+        while not asker.granted:
+            turns: list[Turn] = []
+            offer = self._best_offer(asker, turns, now)
+            if offer is None:
+                return None
+            pool, job = self._start(offer, turns, now)
+            if pool is asker:
+                return job
+            pool.granted.append(job)
+            pool.wake()
+        return asker.granted.popleft()
+
+    def finish(self, job: Job[Any], outcome: Outcome, now: float) -> None:
+        tenant, share, started, estimate, turns, in_pool, in_account, in_total = self.runs.pop(job)
+        share.line.end(share, started, estimate, now)
+        for turn in turns:
+            turn[0].end(turn, max(now - started, LEAST_COST))
+        account = tenant.account
+        tenant.pool.gate.leave(in_pool)
+        account.gate.leave(in_account)
+        self._total.leave(in_total)
+        if account.parked:
+            account.unpark(now)
+        tenant.pool.agenda.finish(job, outcome, now)
+        if share.owner is not tenant:
+            share.owner.pool.agenda.leave(share.owner, now)
+        for pool in self.pools:
+            pool.wake()
+
+    def _review(self, account: Account, now: float) -> None:
+        if account.slot:
+            self._timers.remove(account)
+        if account.tenants:
+            account.unpark(now)
+        elif account.gate.rested_at > now:
+            # Dropped now, a group could beat its rate by emptying between runs.
+            self._timers.push(account.gate.rested_at, account)
+        else:
+            del self.accounts[account.name]
+
+    def _best_offer(self, asker: Pool, turns: list[Turn], now: float) -> Offer | None:
+        total = self._total
+        if total.limited and not total.admits(now, True):
+            for pool in self.pools:
+                pool.agenda.release_due(now)
+            return None
+        seats_only = total.limited and not total.admits(now, False)
+        if len(self.pools) == 1:
+            return asker.offer(now, seats_only=seats_only)
+
+        offers = [offer for pool in self.pools if (offer := pool.offer(now, seats_only=seats_only))]
+        if not offers:
+            return None
+        self._total_lanes = self._total_lanes or LaneShares(asker.policy.lower_share)
+        lane = self._total_lanes.pick(sum({1 << lane for _, lane in offers}))
+        turns.append(self._total_lanes.begin(lane))
+        offer = next(offer for offer in offers if offer[1] is lane)
+        _send_to_back(self.pools, offer[0].owner.pool)
+        return offer
+
+    def _start(self, offer: Offer, turns: list[Turn], now: float) -> tuple[Pool, Job[Any]]:
+        share, lane = offer
+        tenant = share.owner
+        pool, account = tenant.pool, tenant.account
+        usual_cost = pool.lanes.estimates[lane]
+        # A run counts where it started: one on a seat is outside the lanes' shares.
+        if share.line is not pool.lines[SEATS]:
+            turns.append(pool.lanes.begin(lane))
+        estimate = share.line.begin(share, usual_cost, now)
+        if account.gate.limited and account.gate.is_scarce(now):
+            tenant, lane = self._groups_own_choice(tenant, turns, now)
+            if tenant is not share.owner:
+                share.owner.keys += 1  # The share that was charged must outlive the run.
+                pool = tenant.pool
+        job = pool.agenda.start(tenant, lane)
+        self.runs[job] = _Run(
+            tenant,
+            share,
+            now,
+            estimate,
+            turns,
+            pool.gate.enter(now),
+            account.gate.enter(now),
+            self._total.enter(now),
+        )
+        return pool, job
+
+    def _groups_own_choice(
+        self, turn_holder: Tenant, turns: list[Turn], now: float
+    ) -> tuple[Tenant, Lane]:
+        """At its limit, a group spends its turn by its own lanes' shares.
+
+        Otherwise other groups' work would decide whether its changes or its polls ever run.
+        """
+        account = turn_holder.account
+        choices = [
+            (tenant, lane)
+            for tenant in account.tenants
+            for lane in Lane
+            if tenant.ready[lane].size and self._could_start(tenant, lane, now)
+        ]
+        account.lanes = account.lanes or LaneShares(turn_holder.pool.policy.lower_share)
+        lane = account.lanes.pick(sum({1 << lane for _, lane in choices}))
+        turns.append(account.lanes.begin(lane))
+        choice = next(choice for choice in choices if choice[1] is lane)
+        _send_to_back(account.tenants, choice[0])
+        return choice
+
+    def _could_start(self, tenant: Tenant, lane: Lane, now: float) -> bool:
+        seat = lane is Lane.CHANGE and tenant.may_take_seat()
+        gates = (tenant.pool.gate, tenant.account.gate, self._total)
+        return all(gate.admits(now, seat) for gate in gates)
+
+
+def _send_to_back(line: list[Any], member: object) -> None:
+    line.remove(member)
+    line.append(member)

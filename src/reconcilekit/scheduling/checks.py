@@ -1,0 +1,57 @@
+"""Refuses impossible numbers at set-up, by name."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+
+Check = Callable[[str, object], None]
+
+
+def positive(name: str, value: object) -> None:
+    if not _number(value) > 0:
+        raise SetupError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
+def not_negative(name: str, value: object) -> None:
+    if not _number(value) >= 0:
+        raise SetupError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+
+
+def whole(least: int) -> Check:
+    def check(name: str, value: object) -> None:
+        if type(value) is not int or value < least:
+            raise SetupError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+    return check
+
+
+def instance_of(cls: type) -> Check:
+    def check(name: str, value: object) -> None:
+        if not isinstance(value, cls):
+            raise SetupError(f"{name} must be an rk.{cls.__name__}, not {value!r}.")
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def checked(check: Check, default: Any = attrs.NOTHING) -> Any:
+    """An attrs field whose error names the class and the field."""
+
+    def validate(owner: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        check(f"{type(owner).__name__}({field.name}=)", value)
+
+    return attrs.field(default=default, validator=validate)
+
+
+def _number(value: object) -> float:
+    """NaN, which fails every comparison, for all but finite numbers."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return value
+    return math.nan

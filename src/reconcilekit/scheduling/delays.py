@@ -1,0 +1,42 @@
+"""How long work is held back: after a failure, and during a burst of changes."""
+
+import random
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.scheduling.checks import checked, positive
+
+
+@attrs.frozen(kw_only=True)
+class Backoff:
+    """The wait after a failure doubles from `first` up to `cap` seconds, less up to a quarter."""
+
+    first: float = checked(positive, 0.1)
+    cap: float = checked(positive, 300.0)
+
+    def __attrs_post_init__(self) -> None:
+        if self.first > self.cap:
+            raise SetupError(f"Backoff(first={self.first}) must not be above cap={self.cap}.")
+
+
+def backoff_delay(backoff: Backoff, failures: int, rng: random.Random) -> float:
+    doublings = min(failures - 1, 64)
+    return min(backoff.first * 2.0**doublings, backoff.cap) * rng.uniform(0.75, 1)
+
+
+@attrs.frozen(kw_only=True)
+class Debounce:
+    """Holds a changed key until it has been `quiet` for so many seconds, but at most `longest`.
+
+    Every change then waits at least `quiet`.
+    """
+
+    quiet: float = checked(positive)
+    longest: float = checked(positive)
+
+    def __attrs_post_init__(self) -> None:
+        if self.quiet > self.longest:
+            raise SetupError(
+                f"Debounce(quiet={self.quiet}) must not be above longest={self.longest}."
+            )

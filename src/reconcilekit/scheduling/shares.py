@@ -1,0 +1,137 @@
+"""Divides worker time: between lanes, and between the groups in a lane.
+
+A run is charged an estimate when it starts, and corrected when it ends. Charged only afterwards, a
+group with long runs would take every worker before the first of them had cost it anything.
+"""
+
+from typing import Generic, TypeVar
+
+from reconcilekit.scheduling.heap import Heap, Member
+from reconcilekit.scheduling.lanes import Lane
+
+T = TypeVar("T")
+
+# No run is free, or instant ones could starve the rest.
+LEAST_COST = 1e-6
+# How far one run moves the estimate of the next.
+_LEARNING = 0.25
+
+# A set of lanes is a bit mask. Each maps to its most urgent lane, and to the others.
+_MOST_URGENT = [next((lane for lane in Lane if mask >> lane & 1), Lane.CHANGE) for mask in range(8)]
+_PASSED_OVER = [[lane for lane in Lane if mask >> lane & 1][1:] for mask in range(8)]
+
+
+class LaneShares:
+    """The most urgent lane goes first, until a lower one has earned a run by waiting."""
+
+    __slots__ = ("_earned", "_share", "_waiting", "estimates")
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._earned = [0.0, 0.0, 0.0]
+        self._waiting = 0
+        self.estimates = [LEAST_COST] * 3
+
+    def pick(self, waiting: int) -> Lane:
+        if waiting != self._waiting:
+            self._waiting = waiting
+            for lane in Lane:
+                if lane not in _PASSED_OVER[waiting]:
+                    self._earned[lane] = 0.0
+        choice, most = _MOST_URGENT[waiting], 0.0
+        for lane in _PASSED_OVER[waiting]:
+            spare = self._earned[lane] - self.estimates[lane]
+            if spare >= most:
+                choice, most = lane, spare
+        return choice
+
+    def begin(self, lane: Lane) -> "Turn":
+        """Charges a run in the lane that was just picked."""
+        estimate = self.estimates[lane]
+        self._charge(lane, self._waiting, estimate)
+        return self, lane, self._waiting, estimate
+
+    def end(self, turn: "Turn", seconds: float) -> None:
+        _, lane, waiting, estimate = turn
+        self._charge(lane, waiting & self._waiting, seconds - estimate)
+        self.estimates[lane] += (seconds - self.estimates[lane]) * _LEARNING
+
+    def _charge(self, served: Lane, waiting: int, seconds: float) -> None:
+        for lane in _PASSED_OVER[waiting]:
+            self._earned[lane] += seconds * (self._share - (lane is served))
+
+
+Turn = tuple[LaneShares, Lane, int, float]
+
+
+class Share(Member, Generic[T]):
+    """The worker time that one group has used in one line, divided by its weight."""
+
+    __slots__ = ("estimate", "line", "owner", "promised", "running", "spent", "starts", "weight")
+
+    def __init__(self, owner: T, line: "Line[T]", weight: float) -> None:
+        self.owner = owner
+        self.line = line
+        self.weight = weight
+        self.slot = None
+        self.spent = self.promised = self.starts = self.estimate = 0.0
+        self.running = 0
+
+    def used(self, now: float) -> float:
+        if not self.running:
+            return self.spent
+        return self.spent + max(self.promised, self.running * now - self.starts) / self.weight
+
+
+class Line(Heap[Share[T]]):
+    """Groups in order of least use. Use only grows as time passes, so ranks are mended lazily."""
+
+    __slots__ = ("_floor",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Where a group that was idle starts, so that idle time earns no credit.
+        self._floor = 0.0
+
+    def join(self, share: Share[T], now: float) -> None:
+        share.spent += max(0.0, self._floor - share.used(now))
+        self.push(share.used(now), share)
+
+    def first(self, now: float) -> Share[T]:
+        while True:
+            share = self.top()
+            assert share.slot is not None
+            if not share.running or (used := share.used(now)) <= share.slot[0]:
+                return share
+            self.rerank(used, share)
+
+    def begin(self, share: Share[T], usual_cost: float, now: float) -> float:
+        """Charges a run to the first group in line, and returns the estimate charged."""
+        assert share.slot is not None
+        self._floor = max(self._floor, share.slot[0])
+        estimate = share.estimate or usual_cost
+        share.running += 1
+        share.starts += now
+        share.promised += estimate
+        self.rerank(share.used(now), share)
+        return estimate
+
+    def end(self, share: Share[T], started: float, estimate: float, now: float) -> None:
+        seconds = max(now - started, LEAST_COST)
+        share.spent += seconds / share.weight
+        share.estimate += (seconds - share.estimate) * (_LEARNING if share.estimate else 1)
+        share.running -= 1
+        if share.running:
+            share.starts -= started
+            share.promised -= estimate
+        else:
+            share.starts = share.promised = 0.0
+        if share.slot is not None:
+            self.rerank(share.used(now), share)
+
+    def retire(self, share: Share[T]) -> None:
+        if share.slot is not None:
+            self.remove(share)
+        # Its use is forgotten. Were the floor to stay, a stream of short-lived groups, each
+        # starting there, would hold off for ever a group that stands above it.
+        self._floor += max(0.0, share.spent - self._floor) / (self.size + 1)
