@@ -1,0 +1,59 @@
+"""The mirrors of one program: one for each kind and scope, however many use it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from anyio.abc import TaskGroup
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.cache.mirror import Mirror
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.selector import Selector
+from reconcilekit.scheduling.signal import Signal
+
+
+class Mirrors:
+    def __init__(self, client: Client) -> None:
+        self.progress = Signal()
+        self._client = client
+        self._by_kind: dict[tuple[str, str], list[Mirror]] = {}
+
+    def __iter__(self) -> Iterator[Mirror]:
+        return (mirror for mirrors in self._by_kind.values() for mirror in mirrors)
+
+    def of(self, resource: ApiResource) -> Sequence[Mirror]:
+        return self._by_kind.get((resource.api_version, resource.kind), ())
+
+    async def get(self, codec: Codec[Any], selector: Selector, *, metadata_only: bool) -> Mirror:
+        resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
+        for mirror in self.of(resource):
+            if (mirror.selector, mirror.metadata_only) == (selector, metadata_only):
+                return mirror
+        mirror = Mirror(self._client, resource, selector, metadata_only, self.progress)
+        self._by_kind.setdefault((resource.api_version, resource.kind), []).append(mirror)
+        return mirror
+
+    def follow(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
+        for mirror in self:
+            mirror.follow(namespaces, tasks)
+        self.progress.fire()
+
+    async def wait_started(self) -> None:
+        # A list, so that a refusal is raised even while another mirror is still filling.
+        await self.progress.until(lambda: all([mirror.has_started() for mirror in self]))  # noqa: C419
+
+    async def relist(self) -> None:
+        """Returns once the mirrors hold everything that was written before the call."""
+        asked = [
+            (reflector, reflector.relist())
+            for mirror in self
+            for reflector in mirror.reflectors.values()
+            if reflector.filled
+        ]
+        await self.progress.until(
+            lambda: all(
+                reflector.lists_done >= wanted or reflector.scope.cancel_called
+                for reflector, wanted in asked
+            )
+        )

@@ -1,0 +1,166 @@
+"""Lists and watches one kind in one namespace, or in all, for ever."""
+
+import random
+from typing import Protocol
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import ApiError, Gone, NotFound
+from reconcilekit.api.listwatch import list_pages, watch
+from reconcilekit.cache.entry import Entry, version_of
+from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector
+from reconcilekit.scheduling.delays import Backoff, backoff_delay
+from reconcilekit.telemetry.logs import get_logger
+
+# The server ends each watch after this long, and the client gives up just after. That bounds how
+# long a connection can be dead without our knowing.
+WATCH_SECONDS = (60, 110)
+RETRY = Backoff(first=0.25, cap=30)
+# A watch that ends sooner than this, with nothing said, is not resumed without a pause.
+_HEALTHY_WATCH_SECONDS = 1.0
+
+
+class Sink(Protocol):
+    client: Client
+    api_version: str
+    kind: str
+    selector: Selector
+    metadata_only: bool
+
+    def begin_list(self) -> int: ...
+    def read_listed(self, data: msgspec.Raw) -> Entry | None: ...
+    async def commit_list(
+        self, reflector: "Reflector", listed: dict[Key, Entry], version: str, began: int
+    ) -> None: ...
+    def apply_event(self, data: msgspec.Raw, *, deleted: bool) -> str: ...
+    def progressed(self) -> None: ...
+
+
+class Reflector:
+    def __init__(self, sink: Sink, namespace: str) -> None:
+        self.namespace = namespace
+        # The store has every change up to this version. Empty until the first list is in.
+        self.position = ""
+        # Listed once, and allowed to watch.
+        self.filled = False
+        self.error: ApiError | None = None
+        self.scope = anyio.CancelScope()
+        self._sink = sink
+        self._lists_wanted, self.lists_done = 1, 0
+        self._watching = anyio.CancelScope()
+        self._failures = 0
+        self._log = get_logger(kind=sink.kind, **({"namespace": namespace} if namespace else {}))
+
+    def relist(self) -> int:
+        """Asks for a list that begins after now. `lists_done` reaches the result when it is in."""
+        self._lists_wanted += 1
+        self._watching.cancel()
+        return self._lists_wanted
+
+    async def run(self) -> None:
+        rng = random.Random()
+        with self.scope:
+            while True:
+                pause = 0.0
+                try:
+                    await self._list_and_watch(rng)
+                except ApiError as error:
+                    self._failed(error)
+                    pause = error.retry_after or 0.0
+                except msgspec.MsgspecError as error:
+                    self._log.warning("the server sent something unreadable", error=str(error))
+                    self._failures += 1
+                    self.relist()
+                if self._failures:
+                    await anyio.sleep(max(pause, backoff_delay(RETRY, self._failures, rng)))
+
+    async def _list_and_watch(self, rng: random.Random) -> None:
+        sink = self._sink
+        resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
+        while self.lists_done < self._lists_wanted:
+            await self._list(resource)
+        with anyio.CancelScope() as self._watching:
+            await self._watch(resource, rng.randint(*WATCH_SECONDS))
+
+    async def _list(self, resource: ApiResource) -> None:
+        sink = self._sink
+        wanted, began = self._lists_wanted, sink.begin_list()
+        listed: dict[Key, Entry] = {}
+        version = ""
+        async for page in list_pages(
+            sink.client._connection,
+            resource,
+            namespace=self.namespace,
+            selector=sink.selector,
+            metadata_only=sink.metadata_only,
+        ):
+            if page.first:
+                listed.clear()
+            version = page.resource_version
+            for count, item in enumerate(page.items, 1):
+                if entry := sink.read_listed(item):
+                    listed[entry.key] = entry
+                if count % 500 == 0:
+                    await anyio.lowlevel.checkpoint()
+        await sink.commit_list(self, listed, version, began)
+        self.lists_done = wanted
+        sink.progressed()
+
+    async def _watch(self, resource: ApiResource, seconds: int) -> None:
+        sink = self._sink
+        start = self.position
+        async with watch(
+            sink.client._connection,
+            resource,
+            resource_version=start,
+            namespace=self.namespace,
+            selector=sink.selector,
+            metadata_only=sink.metadata_only,
+            timeout_seconds=seconds,
+        ) as chunks:
+            healthy_at = anyio.current_time() + _HEALTHY_WATCH_SECONDS
+            self._opened()
+            try:
+                async for events in chunks:
+                    for event in events:
+                        if event.type == "BOOKMARK":
+                            self.position = version_of(event.object)
+                        else:
+                            deleted = event.type == "DELETED"
+                            self.position = sink.apply_event(event.object, deleted=deleted)
+                    if len(events) > 16:
+                        await anyio.lowlevel.checkpoint()
+            finally:
+                healthy = self.position != start or anyio.current_time() > healthy_at
+                if healthy:
+                    self._failures = 0
+        self._failures += not healthy
+
+    def _opened(self) -> None:
+        if self.error and self._is_reported():
+            self._log.info("watching again")
+        self.error, self.filled = None, True
+        self._sink.progressed()
+
+    def _is_reported(self) -> bool:
+        """Whoever waits for the first list reports what stops it, unless it goes on."""
+        return self.filled or self._failures > 1
+
+    def _failed(self, error: ApiError) -> None:
+        self._failures += 1
+        if isinstance(error, NotFound):
+            self._sink.client._discovery.forget(self._sink.api_version)
+        if isinstance(error, Gone | NotFound) or "ResourceVersionTooLarge" in error.causes:
+            self.relist()
+        if isinstance(error, Gone) and self._failures == 1:
+            self._log.debug("the watch's version has expired; listing again")
+            return
+        self.error = error
+        if self._is_reported():
+            self._log.warning("cannot list or watch; retrying", error=str(error))
+        self._sink.progressed()
