@@ -1,1 +1,83 @@
 """Kubernetes operators in async Python that serve changes ahead of backlog."""
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Forbidden,
+    Gone,
+    Invalid,
+    KindNotServed,
+    NotFound,
+    Unauthorized,
+    Unreachable,
+)
+from reconcilekit.cache.index import Index
+from reconcilekit.cache.informer import Change, Informer
+from reconcilekit.cache.reader import Cache
+from reconcilekit.model.conditions import Condition, find_condition, set_condition
+from reconcilekit.model.errors import DecodeError, SetupError
+from reconcilekit.model.fields import Rule, field
+from reconcilekit.model.key import Key
+from reconcilekit.model.metadata import ObjectMeta, OwnerReference
+from reconcilekit.model.resource import Column, Resource, resource
+from reconcilekit.model.untyped import Untyped
+from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.predicates import generation_changed, labels_changed
+from reconcilekit.runtime.reconciler import Reconciler
+from reconcilekit.runtime.watch import Watch
+from reconcilekit.scheduling.agenda import Job
+from reconcilekit.scheduling.delays import Backoff
+from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
+from reconcilekit.scheduling.results import Poll, Requeue, Result, TerminalError
+from reconcilekit.scheduling.workqueue import Workqueue
+
+__all__ = [
+    "AlreadyExists",
+    "ApiError",
+    "Backoff",
+    "Cache",
+    "Cause",
+    "Change",
+    "Client",
+    "Column",
+    "Condition",
+    "Conflict",
+    "Context",
+    "DecodeError",
+    "Forbidden",
+    "Gone",
+    "Index",
+    "Informer",
+    "Invalid",
+    "Job",
+    "Key",
+    "KindNotServed",
+    "Lane",
+    "LanePolicy",
+    "Manager",
+    "NotFound",
+    "ObjectMeta",
+    "OwnerReference",
+    "Poll",
+    "Reconciler",
+    "Requeue",
+    "Resource",
+    "Result",
+    "Rule",
+    "SetupError",
+    "TerminalError",
+    "Unauthorized",
+    "Unreachable",
+    "Untyped",
+    "Watch",
+    "Workqueue",
+    "field",
+    "find_condition",
+    "generation_changed",
+    "labels_changed",
+    "resource",
+    "set_condition",
+]

@@ -1,0 +1,60 @@
+"""Connects a reconciler to the mirrors that it needs."""
+
+import math
+from typing import Any
+
+import anyio
+
+from reconcilekit.api.client import Client
+from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.cache.reader import Cache
+from reconcilekit.model.selector import Selector
+from reconcilekit.runtime.context import Workplace
+from reconcilekit.runtime.controller import Controller
+from reconcilekit.runtime.declaration import Declaration
+from reconcilekit.runtime.events import Recorder
+from reconcilekit.runtime.objects import ObjectWork
+from reconcilekit.runtime.options import Options
+from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
+from reconcilekit.telemetry.logs import get_logger
+
+
+async def build_controller(
+    reconciler: BaseReconciler[Any],
+    declaration: Declaration,
+    options: Options,
+    *,
+    selector: Selector,
+    client: Client,
+    mirrors: Mirrors,
+    recorder: Recorder,
+) -> Controller:
+    primary = await mirrors.get(declaration.codec, selector & options.selector, metadata_only=False)
+    watched = [
+        (
+            watch,
+            await mirrors.get(watch._codec, watch._selector, metadata_only=watch._metadata_only),
+        )
+        for watch in declaration.watches
+    ]
+    used = list(dict.fromkeys([primary, *(mirror for _, mirror in watched)]))
+    for index in declaration.indexes:
+        kind = index._codec.api_version, index._codec.kind
+        for mirror in used:
+            if (mirror.api_version, mirror.kind) == kind and index not in mirror.indexes:
+                mirror.indexes.append(index)
+    workplace = Workplace(
+        name=declaration.name,
+        codec=declaration.codec,
+        client=client,
+        mirrors=mirrors,
+        primary=primary,
+        cache=Cache(used),
+        recorder=recorder,
+        log=get_logger(controller=declaration.name),
+        # The workers are the cap. anyio's default of 40 threads would be a hidden one.
+        threads=anyio.CapacityLimiter(math.inf),
+    )
+    assert isinstance(reconciler, Reconciler)
+    work = ObjectWork(reconciler, declaration, workplace, options)
+    return Controller(reconciler, declaration, workplace, work, options, watched)

@@ -1,0 +1,151 @@
+"""What a pass is given to work with."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import anyio
+import anyio.to_thread
+import attrs
+import msgspec
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.connection import Guard
+from reconcilekit.cache.client import CachedClient
+from reconcilekit.cache.echoes import Origin
+from reconcilekit.cache.entry import Entry
+from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.cache.reader import Cache
+from reconcilekit.model.codec import Codec, codec_of
+from reconcilekit.model.errors import SetupError
+from reconcilekit.runtime.draft import Draft
+from reconcilekit.runtime.events import Event, Recorder
+from reconcilekit.runtime.ownership import adopt
+from reconcilekit.scheduling.agenda import Job
+from reconcilekit.scheduling.lanes import Cause, Lane
+from reconcilekit.telemetry.logs import Logger
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Workplace:
+    """What all the passes of one controller share."""
+
+    name: str
+    codec: Codec[Any]
+    client: Client
+    mirrors: Mirrors
+    primary: Mirror
+    cache: Cache
+    recorder: Recorder
+    log: Logger
+    threads: anyio.CapacityLimiter
+
+
+class Context:
+    """One pass's tools. Do not keep it past the pass."""
+
+    def __init__(
+        self, workplace: Workplace, job: Job[Any], *, namespace: str, guard: Guard | None = None
+    ) -> None:
+        self._workplace = workplace
+        self._job = job
+        self._guard = guard
+        self._drafts: list[Draft[Any]] = []
+        self._client = CachedClient(
+            workplace.client,
+            workplace.mirrors,
+            field_manager=workplace.name,
+            namespace=namespace,
+            origin=Origin(workplace, job),
+            guard=guard,
+        )
+
+    @property
+    def cause(self) -> Cause:
+        """Why this pass runs. For logs, and for skipping optional work."""
+        return self._job.cause
+
+    @property
+    def lane(self) -> Lane:
+        return self._job.lane
+
+    @property
+    def client(self) -> Client:
+        """Reads from the cache where that has the answer. Defaults to the object's namespace."""
+        return self._client
+
+    @property
+    def cache(self) -> Cache:
+        """This reconciler's cached types, and its indexes."""
+        return self._workplace.cache
+
+    @functools.cached_property
+    def log(self) -> Logger:
+        """A structlog logger with controller, key, cause and lane bound."""
+        job = self._job
+        return self._workplace.log.bind(key=str(job.key), cause=str(job.cause), lane=str(job.lane))
+
+    async def apply(self, child: T, /) -> T:
+        """Applies a child of the object on the server side, and returns it as stored.
+
+        It goes in the object's namespace, and is garbage-collected with the object.
+        """
+        workplace, codec = self._workplace, codec_of(child)
+        owner = self._draft_of(None, "ctx.apply").entry
+        resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
+        document = codec.encode(child)
+        adopt(document, resource, workplace.mirrors, owner, workplace.primary.resource)
+        return codec.decode(msgspec.json.encode(await self._client.apply(document)))
+
+    async def save(self, obj: object, /) -> None:
+        """Writes the object's changed status, labels and annotations now, and refreshes it.
+
+        Raises `Conflict` if the object has changed since it was read. The end of the pass then
+        makes the same changes on its newest state.
+        """
+        self._warn_of(await self._draft_of(obj, "ctx.save").save())
+
+    async def run_blocking(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls `fn` in a thread. A timeout or shutdown waits for it; its result comes first."""
+        call = functools.partial(fn, *args, **kwargs)
+        return await anyio.to_thread.run_sync(call, limiter=self._workplace.threads)
+
+    def event(self, reason: str, message: str = "", *, warning: bool = False) -> None:
+        """Posts a Kubernetes Event about the object, in the background and best effort."""
+        if not reason or not isinstance(reason, str):
+            raise SetupError("An Event needs a reason, such as 'Deployed'.")
+        self._record(self._draft_of(None, "ctx.event").entry, reason, str(message), warning)
+
+    def _record(self, entry: Entry, reason: str, message: str, warning: bool) -> None:
+        workplace = self._workplace
+        subject = workplace.codec.api_version, workplace.codec.kind, entry.key, entry.uid
+        event = Event(workplace.name, *subject, "Warning" if warning else "Normal", reason, message)
+        workplace.recorder.record(event, self._guard)
+
+    def _check_out(self, entry: Entry) -> Draft[Any]:
+        workplace = self._workplace
+        draft = Draft(workplace.codec, entry, workplace.primary, self._client)
+        self._drafts.append(draft)
+        return draft
+
+    def _draft_of(self, obj: object, method: str) -> Draft[Any]:
+        for draft in self._drafts:
+            if obj is None or draft.obj is obj:
+                return draft
+        raise SetupError(
+            f"{method} works on the object that this pass was given, while that exists. "
+            "For any other, use ctx.client."
+        )
+
+    def _warn_of(self, unsaved: list[str]) -> None:
+        if unsaved:
+            self.log.warning(
+                "changes to the object were not saved",
+                fields=unsaved,
+                hint="Only status is saved by itself. Use ctx.save(obj) for labels and "
+                "annotations, and ctx.client.patch for the rest.",
+            )

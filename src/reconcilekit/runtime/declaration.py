@@ -1,0 +1,176 @@
+"""Reads and checks what a reconciler declares, before anything is started."""
+
+import inspect
+import re
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from reconcilekit.cache.index import Index
+from reconcilekit.model.codec import Codec, codec_for
+from reconcilekit.model.errors import SetupError
+from reconcilekit.runtime.predicates import Predicate, checked_predicates
+from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
+from reconcilekit.runtime.watch import Watch
+
+_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_FINALIZER = re.compile(rf"[a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/{_NAME.pattern}")
+
+
+@attrs.frozen(kw_only=True)
+class Declaration:
+    name: str
+    codec: Codec[Any]
+    when: tuple[Predicate, ...]
+    watches: tuple[Watch[Any], ...]
+    """Children too: those have no `to`."""
+    indexes: tuple[Index[Any], ...]
+    finalizer: str | None
+
+    def codecs(self) -> list[Codec[Any]]:
+        return [self.codec, *(watch._codec for watch in self.watches)]
+
+
+def declaration_of(reconciler: object) -> Declaration:
+    if isinstance(reconciler, type):
+        raise SetupError(f"Pass an instance, not the class: manager.add({reconciler.__name__}()).")
+    if not isinstance(reconciler, BaseReconciler):
+        raise SetupError(f"{type(reconciler).__name__} must subclass rk.Reconciler[YourType].")
+    title = type(reconciler).__name__
+    codec = codec_for(_reconciled_type(reconciler))
+    _check_methods(reconciler, title)
+    declaration = Declaration(
+        name=reconciler.name or codec.kind.lower(),
+        codec=codec,
+        # Read statically, or a function assigned in the class body would come back as a method.
+        when=checked_predicates(f"{title}.when", _unbound(reconciler, "when")),
+        watches=(*_children(reconciler, title), *_watches(reconciler, title)),
+        indexes=tuple(_items(reconciler.indexes, f"{title}.indexes", Index)),
+        finalizer=reconciler.finalizer,
+    )
+    _check_names(declaration, title)
+    _check_indexes(declaration, title)
+    return declaration
+
+
+def overrides(reconciler: object, base: type, method: str) -> bool:
+    return _unbound(reconciler, method) is not getattr(base, method)
+
+
+def _unbound(reconciler: object, name: str) -> Any:
+    value = inspect.getattr_static(reconciler, name)
+    return value if inspect.isfunction(value) else getattr(reconciler, name)
+
+
+def _reconciled_type(reconciler: BaseReconciler[Any]) -> type[Any]:
+    cls = type(reconciler)
+    # A generic subclass can be given its type as it is made: Copier[V1Secret]().
+    found = _type_argument(getattr(reconciler, "__orig_class__", cls))
+    if not isinstance(found, type):
+        raise SetupError(
+            f"{cls.__name__} does not say what it reconciles. "
+            f"Write: class {cls.__name__}(rk.Reconciler[YourType])."
+        )
+    return found
+
+
+def _type_argument(alias: Any) -> Any:
+    """What `alias` gives, through any generic bases, as the argument of BaseReconciler."""
+    cls = typing.get_origin(alias) or alias
+    if cls is BaseReconciler:
+        return next(iter(typing.get_args(alias)), None)
+    given = dict(zip(getattr(cls, "__parameters__", ()), typing.get_args(alias), strict=False))
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        origin = typing.get_origin(base) or base
+        inherits = isinstance(origin, type) and issubclass(origin, BaseReconciler)
+        if inherits and (found := _type_argument(base)):
+            return given.get(found, found)
+    return None
+
+
+def _check_methods(reconciler: BaseReconciler[Any], title: str) -> None:
+    _check_async(reconciler, Reconciler, "reconcile", "obj", required=True)
+    _check_async(reconciler, Reconciler, "finalize", "obj")
+    _check_async(reconciler, Reconciler, "deleted", "key")
+    if bool(reconciler.finalizer) != overrides(reconciler, Reconciler, "finalize"):
+        raise SetupError(
+            f'{title} needs both or neither of `finalizer = "example.com/cleanup"` and '
+            "`async def finalize(self, obj, ctx)`."
+        )
+    lifespan = reconciler.lifespan
+    if inspect.iscoroutinefunction(lifespan) or inspect.isasyncgenfunction(lifespan):
+        raise SetupError(
+            f"{title}.lifespan must give an async context manager. "
+            "Decorate it with @contextlib.asynccontextmanager, and `yield` once."
+        )
+
+
+def _check_async(
+    reconciler: object, base: type, method: str, subject: str, *, required: bool = False
+) -> None:
+    title, wanted = type(reconciler).__name__, f"async def {method}(self, {subject}, ctx)"
+    if not overrides(reconciler, base, method):
+        if required:
+            raise SetupError(f"{title} has no {method} method. Add: {wanted}")
+        return
+    function = getattr(reconciler, method)
+    if not inspect.iscoroutinefunction(function):
+        raise SetupError(
+            f"{title}.{method} is not async. Write `{wanted}`, "
+            "and call blocking code with `await ctx.run_blocking(fn, ...)`."
+        )
+    try:
+        inspect.signature(function).bind(subject, "ctx")
+    except TypeError:
+        raise SetupError(f"{title}.{method} has the wrong parameters. Write: {wanted}") from None
+
+
+def _items(value: Any, name: str, *kinds: type) -> Iterator[Any]:
+    if not isinstance(value, list | tuple):
+        raise SetupError(f"{name} must be a tuple. One item needs its comma: (item,).")
+    for item in value:
+        if not isinstance(item, kinds):
+            raise SetupError(f"{name} holds {item!r}. It takes rk.{kinds[0].__name__}(...).")
+        yield item
+
+
+def _children(reconciler: BaseReconciler[Any], title: str) -> Iterator[Watch[Any]]:
+    for item in _items(reconciler.owns, f"{title}.owns", Watch, type):
+        watch = item if isinstance(item, Watch) else Watch(item)
+        if watch._to is not None:
+            raise SetupError(f"{title}.owns: {watch!r} has a `to`. Move it to `watches`.")
+        yield watch
+
+
+def _watches(reconciler: BaseReconciler[Any], title: str) -> Iterator[Watch[Any]]:
+    for watch in _items(reconciler.watches, f"{title}.watches", Watch):
+        if watch._to is None:
+            raise SetupError(
+                f"{title}.watches: {watch!r} needs `to=`, a function (obj, cache) that gives the "
+                "keys to wake. If these are its children, move it to `owns`."
+            )
+        yield watch
+
+
+def _check_names(declaration: Declaration, title: str) -> None:
+    if not isinstance(declaration.name, str) or not _NAME.fullmatch(declaration.name):
+        raise SetupError(
+            f"{title}.name is {declaration.name!r}. Use up to 63 letters, digits, '-', '_' and '.'."
+        )
+    finalizer = declaration.finalizer
+    if finalizer is not None and not _FINALIZER.fullmatch(str(finalizer)):
+        raise SetupError(
+            f"{title}.finalizer is {finalizer!r}. Use a domain and a name: 'example.com/cleanup'."
+        )
+
+
+def _check_indexes(declaration: Declaration, title: str) -> None:
+    cached = {(codec.api_version, codec.kind) for codec in declaration.codecs()}
+    for index in declaration.indexes:
+        if (index._codec.api_version, index._codec.kind) not in cached:
+            raise SetupError(
+                f"{title}.indexes has {index!r}, but {index._codec.kind} is not cached. "
+                "Add it to `owns` or `watches`."
+            )

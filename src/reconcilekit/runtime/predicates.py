@@ -1,0 +1,59 @@
+"""Filters for updates. Creations and deletions always get through."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from reconcilekit.cache.entry import Entry
+from reconcilekit.model.codec import decode_metadata, metadata_of
+from reconcilekit.model.errors import SetupError
+
+Predicate: TypeAlias = Callable[[Any, Any], bool]
+When: TypeAlias = Predicate | Sequence[Predicate]
+
+
+@attrs.frozen(repr=False)
+class MetadataChanged:
+    """A predicate that can judge cached entries without decoding the objects."""
+
+    field: str
+
+    def __call__(self, old: Any, new: Any) -> bool:
+        return bool(getattr(metadata_of(old), self.field) != getattr(metadata_of(new), self.field))
+
+    def between(self, old: Entry, new: Entry) -> bool:
+        if self.field == "generation":
+            # Some kinds have no generation. Dropping all their updates would make us deaf.
+            return old.generation != new.generation or not new.generation
+        before, after = decode_metadata(old.body), decode_metadata(new.body)
+        return bool(getattr(before, self.field) != getattr(after, self.field))
+
+    def __repr__(self) -> str:
+        return f"{self.field}_changed"
+
+
+generation_changed: Predicate = MetadataChanged("generation")
+labels_changed: Predicate = MetadataChanged("labels")
+
+
+def checked_predicates(name: str, when: When) -> tuple[Predicate, ...]:
+    predicates = tuple(when) if isinstance(when, list | tuple) else (when,)
+    for predicate in predicates:
+        check_function(name, predicate, "old", "new")
+    return predicates
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    """Refuses what is not a synchronous function of these parameters."""
+    try:
+        inspect.signature(function).bind(*parameters)
+        fits = not inspect.iscoroutinefunction(function)
+    except TypeError:
+        fits = False
+    if not fits:
+        raise SetupError(
+            f"{name} must be a plain (not async) function of ({', '.join(parameters)}), "
+            f"not {function!r}."
+        )

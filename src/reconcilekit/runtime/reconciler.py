@@ -1,0 +1,69 @@
+"""What a user subclasses."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, TypeVar
+
+from reconcilekit.cache.index import Index
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.predicates import When
+from reconcilekit.runtime.watch import Watch
+from reconcilekit.scheduling.checks import instance_of, not_negative
+from reconcilekit.scheduling.lanes import Lane
+from reconcilekit.scheduling.results import Result
+
+T = TypeVar("T")
+
+
+class BaseReconciler(Generic[T]):
+    """What every sort of reconciler declares."""
+
+    name: str = ""
+    """Names it in logs and as field manager: keep it stable. By default the kind, lower-case."""
+    owns: Sequence[type[Any] | Watch[Any]] = ()
+    """Types of children. A change to a child wakes its owner."""
+    watches: Sequence[Watch[Any]] = ()
+    indexes: Sequence[Index[Any]] = ()
+    when: When = ()
+    """If given, an update of the object itself wakes it only when one of these is true."""
+    finalizer: str | None = None
+    """A name such as `"example.com/cleanup"`. It is stored on objects, so never change it."""
+
+    # Set while a Manager runs this reconciler.
+    _rk_enqueue: Callable[[Any, Lane, float], None] | None = None
+
+    def lifespan(self) -> AbstractAsyncContextManager[Any]:
+        """A context for connections and event sources: from before the first pass to the last."""
+        return contextlib.nullcontext()
+
+    def _rk_request(self, key: object, lane: Lane, after: float) -> None:
+        instance_of(Lane)("lane", lane)
+        not_negative("after", after)
+        # Before the start there is nothing to do: every object is about to get a pass.
+        if enqueue := self._rk_enqueue:
+            enqueue(key, lane, after)
+
+
+class Reconciler(BaseReconciler[T]):
+    """Brings the world in line with one type of object, one object at a time."""
+
+    async def reconcile(self, obj: T, ctx: Context, /) -> Result | None:
+        """Does what the object asks for. It may be called at any time, so it must be idempotent.
+
+        `obj` is a private copy. A changed `status` is saved when the pass ends, however it ends.
+        """
+        raise NotImplementedError
+
+    async def finalize(self, obj: T, ctx: Context, /) -> Result | None:
+        """Cleans up for an object that is being deleted. Returning `None` removes `finalizer`."""
+        raise NotImplementedError
+
+    async def deleted(self, key: Key, ctx: Context, /) -> None:
+        """The object is gone, or left the scope. Best effort: not retried, and lost in downtime."""
+
+    def enqueue(self, key: Key, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
+        """Asks for a pass, from a webhook, a queue or any thread. An unknown key is ignored."""
+        instance_of(Key)("key", key)
+        self._rk_request(key, lane, after)

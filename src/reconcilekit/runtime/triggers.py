@@ -1,0 +1,79 @@
+"""Turns watched changes into the keys that they concern."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.cache.echoes import Delta
+from reconcilekit.cache.entry import Entry
+from reconcilekit.cache.index import decode
+from reconcilekit.cache.reader import Cache
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.predicates import MetadataChanged, Predicate
+from reconcilekit.runtime.watch import Watch
+from reconcilekit.telemetry.logs import Logger
+
+
+@attrs.frozen
+class Triggers:
+    primary: ApiResource
+    cache: Cache
+    log: Logger
+
+    def passes(
+        self, delta: Delta, when: Sequence[Predicate], codec: Codec[Any], metadata_only: bool
+    ) -> bool:
+        old, new = delta.old, delta.new
+        if not (when and old and new) or old.deleting != new.deleting:
+            return True
+        try:
+            return any(
+                predicate.between(old, new)
+                if isinstance(predicate, MetadataChanged)
+                else predicate(decode(codec, old, metadata_only), decode(codec, new, metadata_only))
+                for predicate in when
+            )
+        except DecodeError:
+            return True
+        except Exception:
+            self.log.exception("a predicate failed; running a pass", changed=_named(codec, new))
+            return True
+
+    def keys_for(self, delta: Delta, watch: Watch[Any]) -> list[Any]:
+        """Both the old and the new state count: a child can change its owner."""
+        if not self.passes(delta, watch._when, watch._codec, watch._metadata_only):
+            return []
+        entries = [entry for entry in (delta.old, delta.new) if entry]
+        return list(dict.fromkeys(key for entry in entries for key in self._map(entry, watch)))
+
+    def _map(self, entry: Entry, watch: Watch[Any]) -> list[Any]:
+        if watch._to is None:
+            owner, primary = entry.owner, self.primary
+            if owner is None or (owner.group, owner.kind) != (primary.group, primary.kind):
+                return []
+            return [Key(entry.key.namespace if primary.namespaced else "", owner.name)]
+        try:
+            found = watch._to(decode(watch._codec, entry, watch._metadata_only), self.cache)
+            keys = [found] if isinstance(found, Key) else list(found or ())
+            return [self._checked(key) for key in keys]
+        except Exception as error:
+            self.log.error(
+                "a watch's `to` failed",
+                changed=_named(watch._codec, entry),
+                error=str(error),
+                exc_info=not isinstance(error, DecodeError),
+            )
+            return []
+
+    def _checked(self, key: object) -> Key:
+        if not isinstance(key, Key):
+            raise TypeError(f"It must give rk.Key(namespace, name), not a {type(key).__name__}.")
+        return key if self.primary.namespaced else Key("", key.name)
+
+
+def _named(codec: Codec[Any], entry: Entry) -> str:
+    return f"{codec.kind} {entry.key}"
