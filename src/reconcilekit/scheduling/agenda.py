@@ -113,7 +113,7 @@ class Job(Generic[K]):
     """How many runs in a row failed before this one."""
     _unfinished: int = attrs.field(repr=False)
     _place: int = attrs.field(repr=False)
-    _group: Group[K] = attrs.field(repr=False)
+    _group: Group[K] = attrs.field(repr=False, alias="held_group")
     _agenda: object = attrs.field(repr=False)
 
 
