@@ -23,6 +23,7 @@ from reconcilekit.testing.crds import install_crds
 from reconcilekit.testing.extra import require_local_extra
 from reconcilekit.testing.sandbox import Program, Sandbox
 
+CONTEXT = "local"
 _DEFAULT_VERSION = "1.34"
 
 
@@ -193,8 +194,8 @@ class ControlPlane:
             "kind": "Config",
             "clusters": [{"name": "local", "cluster": cluster}],
             "users": [{"name": "local", "user": credentials}],
-            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
-            "current-context": "local",
+            "contexts": [{"name": CONTEXT, "context": {"cluster": "local", "user": "local"}}],
+            "current-context": CONTEXT,
         }
         return self._sandbox.write(name, json.dumps(config, indent=2))
 

@@ -1,0 +1,120 @@
+"""The commands and their flags. Each imports what it needs only when it runs."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.runtime.settings import Settings
+from reconcilekit.telemetry.logs import LEVELS, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="reconcilekit")
+def main() -> None:
+    """Run Kubernetes operators written with reconcilekit."""
+
+
+_target = click.argument("target", metavar="FILE_OR_MODULE")
+
+
+def _manager_flags(command: F) -> F:
+    """The flags that `run` and `dev` share."""
+    flags = (
+        click.option(
+            "--namespace",
+            "-n",
+            "namespaces",
+            multiple=True,
+            metavar="NAME",
+            callback=lambda _ctx, _param, names: names or None,
+            help="Watch only this namespace. Repeatable. Default: all.",
+        ),
+        click.option(
+            "--selector",
+            "-l",
+            metavar="SELECTOR",
+            help="Reconcile only objects with these labels, such as 'tier=web,env!=test'.",
+        ),
+        click.option(
+            "--log-level",
+            type=click.Choice(LEVELS, case_sensitive=False),
+            help="Default: info.",
+        ),
+    )
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+@main.command()
+@_target
+@_manager_flags
+@click.option(
+    "--kubeconfig",
+    metavar="FILE",
+    help="Default: KUBECONFIG, else ~/.kube/config, else the pod's service account.",
+)
+@click.option("--context", metavar="NAME", help="Default: the kubeconfig's current context.")
+def run(target: str, **flags: Any) -> None:
+    """Run the operator's `manager` against a cluster.
+
+    Each flag is also a variable, such as RECONCILEKIT_LOG_LEVEL. A flag beats its variable, which
+    beats the code.
+    """
+    from reconcilekit.cli.loading import load, manager_of
+    from reconcilekit.runtime.process import run_process
+
+    run_process(manager_of(load(target), target), Settings(**flags))
+
+
+@main.command()
+@_target
+def crds(target: str) -> None:
+    """Print the CRDs of the operator's resource classes as YAML."""
+    from reconcilekit.cli.crds import as_yaml, crds_of
+    from reconcilekit.cli.loading import load
+
+    found = crds_of(load(target))
+    if not found:
+        raise SetupError(f"{target} has no resource class. Declare one with @rk.resource(...).")
+    sys.stdout.buffer.write(as_yaml(found))
+
+
+@main.command()
+@_target
+@click.option(
+    "--apply",
+    "sample_paths",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="YAML",
+    help="A file or folder of objects to start with. Repeatable.",
+)
+@click.option(
+    "--exit-when-settled",
+    is_flag=True,
+    help="Once all work is done, show the objects and exit: with 1 if any is failing.",
+)
+@_manager_flags
+def dev(target: str, sample_paths: tuple[Path, ...], exit_when_settled: bool, **flags: Any) -> None:
+    """Run the operator on a throwaway local control plane.
+
+    Your own cluster and kubeconfig are never used.
+    """
+    from reconcilekit.cli.dev import run_dev
+
+    run_dev(target, sample_paths, Settings(**flags), exit_when_settled=exit_when_settled)

@@ -1,0 +1,92 @@
+"""Runs an operator on a local control plane."""
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import attrs
+import click
+
+from reconcilekit.cli.crds import crds_of
+from reconcilekit.cli.loading import load, locate, manager_of
+from reconcilekit.cli.samples import read_samples
+from reconcilekit.cli.staging import apply_samples, describe
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.process import run_process
+from reconcilekit.runtime.settings import Settings, from_environment
+from reconcilekit.telemetry.logs import printable
+from reconcilekit.testing import ControlPlane, KubectlError
+from reconcilekit.testing.control_plane import CONTEXT
+
+
+def run_dev(
+    target: str, sample_paths: Iterable[Path], flags: Settings, *, exit_when_settled: bool
+) -> None:
+    locate(target)
+    samples = read_samples(sample_paths)
+    flags = flags.over(from_environment(os.environ))
+
+    click.echo("Starting a local control plane...", err=True)
+    with ControlPlane() as plane:
+        # Before the import, because the file may open clients of its own as it loads.
+        _point_process_at(plane)
+        module = load(target)
+        _point_process_at(plane)
+        manager = manager_of(module, target)
+        flags = attrs.evolve(flags, kubeconfig=plane.kubeconfig, context=CONTEXT)
+        namespaces = [name for name in flags.over(manager._settings).namespaces or () if name]
+
+        try:
+            plane._install_crds(crds_of(module))
+        except KubectlError as error:
+            raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
+        apply_samples(plane, samples, namespaces=namespaces)
+        click.echo(f"To use kubectl on it, in another terminal:\n  {_exports(plane)}", err=True)
+
+        if not exit_when_settled:
+            run_process(manager, flags)
+        failures = _run_until_settled(manager, flags)
+        click.echo(printable(describe(plane, samples)), nl=False)
+    if failures:
+        lines = [f"  {name} {key}: {error}" for (name, key), error in failures.items()]
+        raise click.ClickException(printable("\n".join(["Still failing:", *sorted(lines)])))
+
+
+def _point_process_at(plane: ControlPlane) -> None:
+    """Makes the local plane the default of every client in this process and its children."""
+    os.environ["KUBECONFIG"] = os.environ["RECONCILEKIT_KUBECONFIG"] = str(plane.kubeconfig)
+    os.environ["RECONCILEKIT_CONTEXT"] = CONTEXT
+    # In a pod, these lead to the cluster around it.
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+    os.environ.pop("KUBERNETES_SERVICE_PORT", None)
+
+
+def _exports(plane: ControlPlane) -> str:
+    programs = shlex.quote(str(plane._binaries.kubectl.parent))
+    return f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))} PATH={programs}:"$PATH"'
+
+
+def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key], str]:
+    """Returns the failures."""
+    failures = None
+
+    async def stop_when_settled() -> None:
+        nonlocal failures
+        with contextlib.suppress(RuntimeError):  # it stopped first, and tells why itself
+            await manager.wait_settled()
+            failures = manager.failures()
+            manager.stop()
+
+    try:
+        run_process(manager, flags, alongside=stop_when_settled)
+    except SystemExit as end:
+        if end.code:
+            raise
+    if failures is None:
+        sys.exit("Stopped before the work had settled.")
+    return failures

@@ -1,0 +1,96 @@
+"""Reads the sample objects that `dev` applies."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.yamltext import load_documents
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@attrs.frozen
+class Sample:
+    source: str
+    manifest: dict[str, Any]
+
+    @property
+    def kind(self) -> str:
+        return str(self.manifest["kind"])
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def namespace(self) -> str | None:
+        namespace = self.manifest["metadata"].get("namespace")
+        return str(namespace) if namespace else None
+
+
+def read_samples(paths: Iterable[Path]) -> list[Sample]:
+    """Every object in these files, and in the YAML and JSON files directly in these folders."""
+    samples = []
+    for path in paths:
+        try:
+            found = [sample for file in _files(path) for sample in _read(file)]
+        except OSError as error:
+            raise SetupError(
+                f"Cannot read {error.filename}: {error.strerror}. Check the path after --apply."
+            ) from None
+        if not found:
+            raise SetupError(
+                f"{path} holds no objects. Give --apply a YAML file of Kubernetes objects, "
+                f"or a folder of {', '.join(_SUFFIXES)} files."
+            )
+        samples += found
+    return samples
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # Hidden files are editors' and archivers' leftovers.
+    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
+
+
+def _read(file: Path) -> Iterator[Sample]:
+    for number, document in enumerate(load_documents(file.read_bytes(), source=str(file)), 1):
+        for manifest in _objects(document, f"{file}, document {number}"):
+            yield Sample(str(file), manifest)
+
+
+def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:
+    if not isinstance(document, dict):
+        raise SetupError(
+            f"{place} is not a Kubernetes object. Each needs apiVersion, kind and metadata at its "
+            "top level, and a line of --- before the next."
+        )
+    items = document.get("items")
+    if str(document.get("kind")).endswith("List") and isinstance(items, list):
+        for number, item in enumerate(items, 1):
+            yield from _objects(item, f"{place}, item {number}")
+        return
+    metadata = document.get("metadata")
+    required = {
+        "apiVersion": document.get("apiVersion"),
+        "kind": document.get("kind"),
+        "metadata.name": metadata.get("name") if isinstance(metadata, dict) else None,
+    }
+    for field, value in required.items():
+        if value is None or value == "":
+            raise SetupError(f"{place} has no {field}. Add it, or check its indentation.")
+        if not isinstance(value, str):
+            raise SetupError(f"{place}: {field} must be text. Put it in quotes.")
+    try:
+        json.dumps(document, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"{place} holds a value that Kubernetes cannot store ({error}). "
+            "Remove YAML tags such as !!binary, or put the value in quotes."
+        ) from None
+    yield document
