@@ -1,13 +1,6 @@
 import pytest
 
 from reconcilekit.api.client import Client
-from tests.support.proxy import FaultProxy
-
-
-@pytest.fixture
-async def proxy(control_plane):
-    async with FaultProxy(control_plane) as proxy:
-        yield proxy
 
 
 @pytest.fixture
