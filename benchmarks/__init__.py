@@ -1,0 +1,1 @@
+"""Benchmarks on the local control plane. Run them with `python -m benchmarks`."""

@@ -1,0 +1,73 @@
+"""The command: `python -m benchmarks`."""
+
+import asyncio
+import datetime
+import json
+import os
+import platform
+import random
+from pathlib import Path
+
+import attrs
+import click
+
+from benchmarks.runner import run_trials
+from benchmarks.scenario import SIZES
+from benchmarks.scenarios import SCENARIOS
+from benchmarks.table import render
+from benchmarks.verdicts import judge
+from reconcilekit import SetupError
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--size", type=click.Choice(SIZES), default="quick", help="Targets are for full.")
+@click.option("--jobs", type=click.IntRange(min=1), default=1, help="Trials to run side by side.")
+@click.option("--seed", type=int, help="Repeats the probe moments of an earlier run.")
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    default=Path(__file__).parent / "results",
+    show_default="benchmarks/results",
+    help="The folder for the JSON.",
+)
+def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output: Path) -> None:
+    """Runs scenarios (by default all) for reconcilekit and for FIFO order.
+
+    Exits with 1 if a trial fails or times out. A missed target is only reported.
+    """
+    scenarios = [SCENARIOS[name] for name in dict.fromkeys(names or SCENARIOS)]
+    seed = random.randrange(2**32) if seed is None else seed
+    began, load = datetime.datetime.now(datetime.UTC), os.getloadavg()[0]
+    click.echo(f"Size {size}, seed {seed}. Starting the control plane.", err=True)
+    try:
+        results = asyncio.run(run_trials(scenarios, size, jobs=jobs, seed=seed))
+    except* SetupError as errors:
+        raise click.ClickException(str(errors.exceptions[0])) from None
+    verdicts = [judge(each, target, results) for each in scenarios for target in each.targets]
+    click.echo(render(results, verdicts))
+
+    record = {
+        "began": began.isoformat(timespec="seconds"),
+        "size": size,
+        "jobs": jobs,
+        "seed": seed,
+        "machine": {
+            "platform": platform.platform(),
+            "python": platform.python_version(),
+            "cores": os.cpu_count(),
+            "load_at_start": load,
+        },
+        "trials": [attrs.asdict(result) for result in results],
+        "targets": [attrs.asdict(verdict) for verdict in verdicts],
+    }
+    output.mkdir(parents=True, exist_ok=True)
+    path = output / f"{began:%Y%m%dT%H%M%SZ}-{size}.json"
+    path.write_text(json.dumps(record, indent=2) + "\n")
+    click.echo(f"Saved {path}")
+    if any(result.outcome != "ok" for result in results):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")

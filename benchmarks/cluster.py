@@ -1,0 +1,97 @@
+"""The driver's view of the API server. Plain HTTP, so that the library does not time itself."""
+
+import asyncio
+import contextlib
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import aiohttp
+
+from benchmarks.scenario import TrialFailed
+from benchmarks.widget import manifest
+from reconcilekit import Key
+from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.testing import ControlPlane
+
+_CREATES_AT_ONCE = 8
+
+
+class Cluster:
+    def __init__(self, session: aiohttp.ClientSession, group: str) -> None:
+        self.group = group
+        self.created_at: dict[Key, float] = {}
+        """When each create request was sent."""
+        self.done_at: dict[Key, float] = {}
+        """When the watch first saw each status say done."""
+        self._session = session
+        self._api = f"/apis/{group}/v1"
+
+    async def create_namespace(self, prefix: str) -> str:
+        body = {"metadata": {"generateName": f"{prefix}-"}}
+        return str((await self._request("POST", "/api/v1/namespaces", body))["metadata"]["name"])
+
+    async def create(self, key: Key) -> None:
+        self.created_at[key] = time.monotonic()
+        await self._request(
+            "POST", f"{self._api}/namespaces/{key.namespace}/widgets", manifest(self.group, key)
+        )
+
+    async def create_all(self, keys: Iterable[Key]) -> None:
+        remaining = iter(keys)
+
+        async def create_remaining() -> None:
+            for key in remaining:
+                await self.create(key)
+
+        async with background_tasks(wait=True) as tasks:
+            for _ in range(_CREATES_AT_ONCE):
+                tasks.start_soon(create_remaining)
+
+    async def watch(self) -> None:
+        while True:
+            # The server ends a watch that falls behind. A list makes up for what was missed.
+            listed = await self._request("GET", f"{self._api}/widgets")
+            for widget in listed["items"]:
+                self._observe(widget)
+            query = {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
+            async with self._session.get(f"{self._api}/widgets", params=query) as response:
+                if response.ok:
+                    async for line in response.content:
+                        event = json.loads(line)
+                        if event["type"] != "ERROR":
+                            self._observe(event["object"])
+            await asyncio.sleep(0.1)
+
+    def _observe(self, widget: dict[str, Any]) -> None:
+        meta, status = widget["metadata"], widget.get("status", {})
+        if status.get("done") and status.get("observedGeneration") == meta["generation"]:
+            self.done_at.setdefault(Key(meta["namespace"], meta["name"]), time.monotonic())
+
+    async def _request(self, method: str, path: str, body: object = None) -> Any:
+        while True:
+            async with self._session.request(method, path, json=body) as response:
+                if response.ok:
+                    return await response.json()
+                # 429 is also the answer while the cache of a new kind fills.
+                if response.status != 429:
+                    raise TrialFailed(f"{method} {path}: {response.status} {await response.text()}")
+            await asyncio.sleep(0.2)
+
+
+@contextlib.asynccontextmanager
+async def watched_cluster(plane: ControlPlane, group: str) -> AsyncIterator[Cluster]:
+    async with (
+        aiohttp.ClientSession(
+            plane.url,
+            headers={"Authorization": f"Bearer {plane.token}"},
+            connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=plane.ca_file)),
+            timeout=aiohttp.ClientTimeout(),  # The trial has one deadline for everything.
+        ) as session,
+        background_tasks() as tasks,
+    ):
+        cluster = Cluster(session, group)
+        tasks.start_soon(cluster.watch)
+        yield cluster

@@ -1,0 +1,37 @@
+"""One namespace creates a burst of objects, and another creates one."""
+
+from benchmarks.scenario import (
+    DRAIN,
+    LATENCY,
+    PROMPT_DRAIN,
+    PROMPT_LATENCY,
+    Figures,
+    Scenario,
+    Setup,
+)
+from benchmarks.trial import Trial
+from benchmarks.widget import numbered_keys
+
+
+async def script(trial: Trial) -> Figures:
+    noisy = await trial.cluster.create_namespace("noisy")
+    quiet = await trial.cluster.create_namespace("quiet")
+    burst = numbered_keys(noisy, "burst", trial.setup.objects)
+    async with trial.operator() as ledger:
+        await trial.warm_up()
+        await trial.create(burst)
+        probes = await trial.send_probes(quiet, lambda: ledger.count_unstarted(burst))
+        await trial.wait_done("draining", burst)
+        return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(burst)]}
+
+
+SCENARIO = Scenario(
+    name="noisy",
+    sizes={
+        "tiny": Setup(objects=60, workers=4, pass_seconds=0.5, probes=2),
+        "quick": Setup(objects=600, workers=16, pass_seconds=0.64, probes=5),
+        "full": Setup(objects=2000, workers=16, pass_seconds=0.64, probes=9),
+    },
+    script=script,
+    targets=(PROMPT_LATENCY, PROMPT_DRAIN),
+)

@@ -1,0 +1,44 @@
+"""Periodic checks fill the queue, and a new object needs several passes."""
+
+import functools
+import time
+
+from benchmarks.scenario import LATENCY, PROMPT_LATENCY, Figures, Scenario, Setup, Target
+from benchmarks.trial import Trial
+from benchmarks.widget import numbered_keys
+
+POLL_RATE = "polls a second"
+# A poll is due up to a tenth later than it asked for.
+_MOST_JITTER = 1.1
+
+
+async def script(trial: Trial) -> Figures:
+    setup = trial.setup
+    assert setup.poll_seconds is not None
+    longest_rest = setup.poll_seconds * _MOST_JITTER
+    pollers = numbered_keys("default", "poller", setup.objects)
+    async with trial.operator() as ledger:
+        await trial.warm_up()
+        await trial.create(pollers)
+        await trial.wait_passes("until all have polled", setup.passes_needed + 1, pollers)
+
+        since = time.monotonic()
+        probes = await trial.send_probes(
+            "default", lambda: ledger.count_idle_since(time.monotonic() - longest_rest, pollers)
+        )
+        rate = ledger.passes_a_second(pollers, since, time.monotonic())
+        return {LATENCY: await trial.latencies(probes), POLL_RATE: [rate]}
+
+
+_setup = functools.partial(Setup, passes_needed=3)
+
+SCENARIO = Scenario(
+    name="polling",
+    sizes={
+        "tiny": _setup(objects=16, workers=4, pass_seconds=0.1, poll_seconds=0.05, probes=2),
+        "quick": _setup(objects=200, workers=50, pass_seconds=1, poll_seconds=1, probes=3),
+        "full": _setup(objects=500, workers=50, pass_seconds=1, poll_seconds=1, probes=9),
+    },
+    script=script,
+    targets=(PROMPT_LATENCY, Target(figure=POLL_RATE, factor=0.8, at_least=True)),
+)

@@ -1,0 +1,103 @@
+"""One contender in one scenario: the steps that a scenario's script is made of."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import attrs
+
+from benchmarks.cluster import Cluster
+from benchmarks.ledger import Ledger
+from benchmarks.process import operator_process
+from benchmarks.scenario import Setup, TrialFailed
+from benchmarks.widget import numbered_keys
+from reconcilekit import Key
+
+# In ideal latencies. A probe falls in the first one of its slot, so probes that are served at
+# once never meet, and each is the lone change that the scenarios describe.
+_PROBE_SLOT = 2.5
+_CHECK_SECONDS = 0.05
+_PROGRESS_SECONDS = 15
+
+
+def probing_seconds(setup: Setup) -> float:
+    return setup.probes * _PROBE_SLOT * setup.ideal_latency
+
+
+@attrs.define
+class Trial:
+    contender: str
+    setup: Setup
+    cluster: Cluster
+    kubeconfig: Path
+    rng: random.Random
+    say: Callable[[str], None]
+    ledger: Ledger = attrs.Factory(Ledger)
+    """Of the operator that started last."""
+    backlog_at_probes: list[int] = attrs.Factory(list)
+
+    @contextlib.asynccontextmanager
+    async def operator(self, setup: Setup | None = None) -> AsyncIterator[Ledger]:
+        group, setup = self.cluster.group, setup or self.setup
+        async with operator_process(self.contender, group, setup, self.kubeconfig) as ledger:
+            self.ledger = ledger
+            yield ledger
+
+    async def warm_up(self) -> None:
+        """Returns once the operator is watching, so that later objects reach it as live creates."""
+        key = Key("default", "warm-up")
+        await self.cluster.create(key)
+        await self.wait_done("warming up", [key])
+
+    async def create(self, keys: list[Key]) -> None:
+        self.say(f"creating {len(keys)} objects")
+        await self.cluster.create_all(keys)
+
+    async def wait(self, phase: str, count_left: Callable[[], int]) -> None:
+        next_report = 0.0
+        while left := count_left():
+            if time.monotonic() >= next_report:
+                next_report = time.monotonic() + _PROGRESS_SECONDS
+                self.say(f"{phase}: {left} left")
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def wait_done(self, phase: str, keys: list[Key]) -> None:
+        await self.wait(phase, lambda: sum(key not in self.cluster.done_at for key in keys))
+
+    async def wait_passes(self, phase: str, passes: int, keys: list[Key]) -> None:
+        await self.wait(phase, lambda: len(self.ledger.short_of(passes, keys)))
+
+    async def send_probes(self, namespace: str, count_backlog: Callable[[], int]) -> list[Key]:
+        """Creates new objects at random moments. None waits for the one before it to be done."""
+        setup, began = self.setup, time.monotonic()
+        self.say(f"sending {setup.probes} probes")
+        probes = numbered_keys(namespace, "probe", setup.probes)
+        for slot, key in enumerate(probes):
+            moment = began + (slot * _PROBE_SLOT + self.rng.random()) * setup.ideal_latency
+            await asyncio.sleep(moment - time.monotonic())
+            backlog = count_backlog()
+            if backlog < setup.workers:
+                raise TrialFailed(f"the backlog was down to {backlog} when {key.name} was due")
+            self.backlog_at_probes.append(backlog)
+            await self.cluster.create(key)
+        await asyncio.sleep(began + probing_seconds(setup) - time.monotonic())
+        return probes
+
+    async def latencies(self, probes: list[Key]) -> list[float]:
+        await self.wait_done("waiting for the probes", probes)
+        return [self.cluster.done_at[key] - self.cluster.created_at[key] for key in probes]
+
+    def check_work(self) -> None:
+        """Fails unless every object had its passes and says so, within the cap on workers."""
+        setup, keys = self.setup, self.cluster.created_at
+        if short := self.ledger.short_of(setup.passes_needed, keys):
+            raise TrialFailed(
+                f"{len(short)} of {len(keys)} objects lack a pass, as {short[0]} does"
+            )
+        if undone := [key for key in keys if key not in self.cluster.done_at]:
+            raise TrialFailed(f"{len(undone)} of {len(keys)} statuses do not say done: {undone[0]}")
+        if self.ledger.most_at_once > setup.workers:
+            raise TrialFailed(f"{self.ledger.most_at_once} passes ran on {setup.workers} workers")

@@ -1,0 +1,44 @@
+"""Holds results against their targets."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Literal
+
+import attrs
+
+from benchmarks.runner import Result
+from benchmarks.scenario import FIFO, RECONCILEKIT, Scenario, Target
+
+
+@attrs.frozen
+class Verdict:
+    scenario: str
+    figure: str
+    target: str
+    ratio: float | None
+    outcome: Literal["met", "missed", "not measured"]
+
+
+def median(result: Result | None, figure: str) -> float | None:
+    samples = result.figures.get(figure) if result else None
+    return statistics.median(samples) if samples else None
+
+
+def results_by_contender(results: Sequence[Result], scenario: str) -> dict[str, Result]:
+    return {result.contender: result for result in results if result.scenario == scenario}
+
+
+def judge(scenario: Scenario, target: Target, results: Sequence[Result]) -> Verdict:
+    contenders = results_by_contender(results, scenario.name)
+    ours = median(contenders[RECONCILEKIT], target.figure)
+    if target.ideal:
+        baseline: float | None = target.ideal(contenders[RECONCILEKIT].setup)
+        baseline_name = f"{baseline:g} (ideal)"
+    else:
+        baseline, baseline_name = median(contenders.get(FIFO), target.figure), FIFO
+    wording = f"{'>=' if target.at_least else '<='} {target.factor} x {baseline_name}"
+    if ours is None or not baseline:
+        return Verdict(scenario.name, target.figure, wording, None, "not measured")
+    ratio = ours / baseline
+    is_met = ratio >= target.factor if target.at_least else ratio <= target.factor
+    return Verdict(scenario.name, target.figure, wording, ratio, "met" if is_met else "missed")
