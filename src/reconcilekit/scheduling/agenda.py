@@ -78,6 +78,7 @@ class Item(Member, Generic[K]):
         "key",
         "lane",
         "place",
+        "place_kept",
         "state",
         "unfinished",
         "wanted",
@@ -88,6 +89,7 @@ class Item(Member, Generic[K]):
     due: float
     force: int
     place: int
+    place_kept: int
     unfinished: int
     burst_began: float | None
 
@@ -236,8 +238,11 @@ class Agenda(Generic[K]):
             passes = job._unfinished + 1
             lane = lane_after_unfinished(self.policy, job.lane, passes)
             self._merge(item, Cause.REQUEUE, lane, now + outcome.after, _ROUTINE, passes, now)
-            # Not for ever: a key that never finishes would keep the head of its lane.
-            if item.lane is job.lane and passes < self.policy.catch_up_after_passes:
+            # Not for ever: a key that never finishes would keep the head of its lane. That has a
+            # count of its own, because each outside change resets `passes`.
+            item.place_kept += 1
+            kept = max(passes, item.place_kept)
+            if item.lane is job.lane and kept < self.policy.catch_up_after_passes:
                 item.place = job._place
         elif isinstance(outcome, TerminalError):
             item.wanted = item.wanted and item.force >= _OTHER_PASS
@@ -315,6 +320,7 @@ class Agenda(Generic[K]):
             return
         if not item.place:
             item.place = self._places = self._places + 1
+            item.place_kept = 0
         item.state = _READY
         item.group.ready[item.lane].push(item.place, item)
         item.group.changed(now)

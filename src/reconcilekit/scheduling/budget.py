@@ -84,13 +84,14 @@ class Budget:
                 self._timers.remove(account)
             self._timers.push(opens_at, account)
 
-    def next_due(self, now: float) -> float:
-        """When a rate will next let something through."""
+    def next_due(self, asker: Pool) -> float:
+        """When a rate will next let something through. That may be since the pool last asked."""
         total = self._total.opens_at()
         first = self._timers.top().slot if self._timers.size else None
-        return min(total if total > now else math.inf, first[0] if first else math.inf)
+        return min(total if total > asker.last_asked else math.inf, first[0] if first else math.inf)
 
     def take(self, asker: Pool, now: float) -> Job[Any] | None:
+        asker.last_asked = now
         while self._timers.size and (slot := self._timers.top().slot) and slot[0] <= now:
             self._review(slot[2], now)
         while not asker.granted:
@@ -143,13 +144,20 @@ class Budget:
         if len(self.pools) == 1:
             return asker.offer(now, seats_only=seats_only)
 
-        offers = [offer for pool in self.pools if (offer := pool.offer(now, seats_only=seats_only))]
+        # Pools compete by urgency, not by the lane that they offer. Otherwise a pool that owes
+        # its background a turn would have its changes wait behind that turn.
+        offers: dict[Lane, Offer] = {}
+        for pool in self.pools:
+            if pool.has_asked() and (offer := pool.offer(now, seats_only=seats_only)):
+                offers.setdefault(pool.urgency(offer), offer)
         if not offers:
             return None
-        self._total_lanes = self._total_lanes or LaneShares(asker.policy.lower_share)
-        lane = self._total_lanes.pick(sum({1 << lane for _, lane in offers}))
-        turns.append(self._total_lanes.begin(lane))
-        offer = next(offer for offer in offers if offer[1] is lane)
+        lane = Lane.CHANGE
+        if not seats_only:
+            self._total_lanes = self._total_lanes or LaneShares(asker.policy.lower_share)
+            lane = self._total_lanes.pick(sum(1 << lane for lane in offers))
+            turns.append(self._total_lanes.begin(lane))
+        offer = offers[lane]
         _send_to_back(self.pools, offer[0].owner.pool)
         return offer
 
@@ -159,10 +167,12 @@ class Budget:
         pool, account = tenant.pool, tenant.account
         usual_cost = pool.lanes.estimates[lane]
         # A run counts where it started: one on a seat is outside the lanes' shares.
-        if share.line is not pool.lines[SEATS]:
+        on_seat = share.line is pool.lines[SEATS]
+        if not on_seat:
             turns.append(pool.lanes.begin(lane))
         estimate = share.line.begin(share, usual_cost, now)
-        if account.gate.limited and account.gate.is_scarce(now):
+        gate = account.gate
+        if gate.limited and not on_seat and gate.admits(now, False) and gate.is_scarce(now):
             tenant, lane = self._groups_own_choice(tenant, turns, now)
             if tenant is not share.owner:
                 share.owner.keys += 1  # The share that was charged must outlive the run.
@@ -175,7 +185,7 @@ class Budget:
             estimate,
             turns,
             pool.gate.enter(now),
-            account.gate.enter(now),
+            gate.enter(now),
             self._total.enter(now),
         )
         return pool, job
@@ -204,7 +214,7 @@ class Budget:
     def _could_start(self, tenant: Tenant, lane: Lane, now: float) -> bool:
         seat = lane is Lane.CHANGE and tenant.may_take_seat()
         gates = (tenant.pool.gate, tenant.account.gate, self._total)
-        return all(gate.admits(now, seat) for gate in gates)
+        return tenant.pool.has_asked() and all(gate.admits(now, seat) for gate in gates)
 
 
 def _send_to_back(line: list[Any], member: object) -> None:

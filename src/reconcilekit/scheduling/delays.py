@@ -29,7 +29,7 @@ def backoff_delay(backoff: Backoff, failures: int, rng: random.Random) -> float:
 class Debounce:
     """Holds a changed key until it has been `quiet` for so many seconds, but at most `longest`.
 
-    Every change then waits at least `quiet`.
+    A change then waits at least `quiet`, unless its key was already waiting for a worker.
     """
 
     quiet: float = checked(positive)

@@ -1,6 +1,7 @@
 """One queue's workers, and the groups that line up for them."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -103,7 +104,12 @@ class Pool:
         self.lines: tuple[Line[Tenant], ...] = (Line(), Line(), Line(), Line())
         # Jobs that were started for this pool while another was asking.
         self.granted: collections.deque[Job[Any]] = collections.deque()
+        self.last_asked = -math.inf
         self.wake: Callable[[], None] = lambda: None
+
+    def has_asked(self) -> bool:
+        """Until it has, it is granted nothing: jobs that nobody takes would hold the budget."""
+        return self.last_asked > -math.inf
 
     def offer(self, now: float, *, seats_only: bool) -> Offer | None:
         """Whose turn it is, and in which lane."""
@@ -121,6 +127,10 @@ class Pool:
         lane = self.lanes.pick(waiting)
         share = (change, catch_up, background)[lane]
         return (share, lane) if share else None
+
+    def urgency(self, offer: Offer) -> Lane:
+        """The most urgent lane that waits for the offer just made to be taken up."""
+        return Lane.CHANGE if offer[1] is Lane.CHANGE else self.lanes.most_urgent()
 
     def _first(self, index: int, now: float) -> Share[Tenant] | None:
         """The first group in a line that can run. Those that cannot leave the line."""

@@ -22,7 +22,8 @@ class Scheduler(Generic[K]):
     """Decides which key runs next. It is synchronous, does no I/O and knows no Kubernetes.
 
     A key is queued once and runs once at a time, and at most `workers` jobs are out at once.
-    It is not thread-safe. Schedulers that share a `Fairness` must share a clock.
+    It is not thread-safe. Schedulers that share a `Fairness` must share a clock, and each
+    must keep taking until it gets nothing: one's `take` may set jobs aside for another.
     """
 
     def __init__(
@@ -68,10 +69,13 @@ class Scheduler(Generic[K]):
         In the `CHANGE` lane it is a new change: it cuts a backoff short, and ends the wait after a
         `TerminalError`. Without `group`, a known key stays in its group and a new one joins `""`.
         """
-        if after:
+        if after != 0:
             not_negative("after", after)
-        if type(lane) is not Lane:
+        if type(lane) is not Lane or type(cause) is not Cause:
             instance_of(Lane)("lane", lane)
+            instance_of(Cause)("cause", cause)
+        if group is not None and not isinstance(group, str):
+            raise SetupError(f"group must be a str, not {group!r}.")
         if not self._closed:
             self._agenda.add(key, cause, lane, group, after, self._clock())
             self._pool.wake()
@@ -93,11 +97,14 @@ class Scheduler(Generic[K]):
     def forget(self, key: K) -> None:
         """Drops a key's waiting run, timer and backoff. If it is running, no run follows."""
         self._agenda.forget(key, self._clock())
+        for job in [job for job in self._pool.granted if job.key == key]:
+            self._pool.granted.remove(job)
+            self.finish(job)
         self._pool.wake()
 
     def next_due(self) -> float | None:
         """After `take` gave nothing: the clock time at which it may, with no `add` or `finish`."""
-        due = min(self._agenda.next_due(), self._budget.next_due(self._clock()))
+        due = min(self._agenda.next_due(), self._budget.next_due(self._pool))
         return None if due == math.inf else due
 
     def depth(self, lane: Lane | None = None) -> int:
@@ -114,8 +121,6 @@ class Scheduler(Generic[K]):
         self._closed = True
         for key in list(self._agenda.items):
             self.forget(key)
-        while self._pool.granted:
-            self.finish(self._pool.granted.popleft())
         self._budget.pools.remove(self._pool)
         self._pool.wake()
 

@@ -45,6 +45,10 @@ class LaneShares:
                 choice, most = lane, spare
         return choice
 
+    def most_urgent(self) -> Lane:
+        """The first of the lanes that were waiting at the last pick."""
+        return _MOST_URGENT[self._waiting]
+
     def begin(self, lane: Lane) -> "Turn":
         """Charges a run in the lane that was just picked."""
         estimate = self.estimates[lane]
