@@ -59,9 +59,19 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(file: Path) -> Iterator[Sample]:
-    for number, document in enumerate(load_documents(file.read_bytes(), source=str(file)), 1):
+    for number, document in enumerate(_documents(file), 1):
         for manifest in _objects(document, f"{file}, document {number}"):
             yield Sample(str(file), manifest)
+
+
+def _documents(file: Path) -> list[Any]:
+    if file.suffix.lower() != ".json":
+        return load_documents(file.read_bytes(), source=str(file))
+    try:
+        # Not as YAML, which forbids the tabs that JSON is often indented with.
+        return [json.loads(file.read_bytes())]
+    except ValueError as error:
+        raise SetupError(f"{file}: broken JSON: {error}. Check the commas and quotes.") from None
 
 
 def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:

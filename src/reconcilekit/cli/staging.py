@@ -13,6 +13,7 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.testing import ControlPlane, KubectlError
 
 _CRD = "CustomResourceDefinition"
+_PREREQUISITES = (_CRD, "Namespace")
 
 
 def apply_samples(
@@ -21,18 +22,17 @@ def apply_samples(
     """Samples that name no namespace go to the first of `namespaces`, where they are watched."""
     if namespaces:
         plane.kubectl("config", "set-context", "--current", f"--namespace={namespaces[0]}")
-        _create_namespaces(plane, namespaces)
-    crds_first = sorted(samples, key=lambda sample: sample.kind != _CRD)
+    needed = {*namespaces, *(sample.namespace for sample in samples if sample.namespace)}
+    _create_namespaces(plane, needed - {each.name for each in samples if each.kind == "Namespace"})
+    in_order = sorted(samples, key=lambda sample: sample.kind not in _PREREQUISITES)
     for (source, are_crds), group in itertools.groupby(
-        crds_first, key=lambda sample: (sample.source, sample.kind == _CRD)
+        in_order, key=lambda sample: (sample.source, sample.kind == _CRD)
     ):
-        batch = list(group)
-        manifests = [sample.manifest for sample in batch]
+        manifests = [sample.manifest for sample in group]
         try:
             if are_crds:
                 plane._install_crds(manifests)
             else:
-                _create_namespaces(plane, [each.namespace for each in batch if each.namespace])
                 _apply(plane, manifests)
         except KubectlError as error:
             refusal = str(error).replace('"STDIN"', f'"{source}"')
@@ -43,12 +43,12 @@ def apply_samples(
 
 def describe(plane: ControlPlane, samples: Sequence[Sample]) -> str:
     """kubectl's table of the samples, then the status of each that has one."""
-    shown = [sample.manifest for sample in samples if sample.kind not in (_CRD, "Namespace")]
+    shown = [sample.manifest for sample in samples if sample.kind not in _PREREQUISITES]
     if not shown:
         return ""
     get = ("get", "--filename=-", "--ignore-not-found")
-    text = plane.kubectl(*get, input=_as_list(shown))
-    found = json.loads(plane.kubectl(*get, "--output=json", input=_as_list(shown)) or "{}")
+    text = plane.kubectl(*get, input=_as_stream(shown))
+    found = json.loads(plane.kubectl(*get, "--output=json", input=_as_stream(shown)) or "{}")
     for obj in found.get("items", [found]):
         if status := obj.get("status"):
             key = "/".join(filter(None, map(obj["metadata"].get, ("namespace", "name"))))
@@ -58,17 +58,18 @@ def describe(plane: ControlPlane, samples: Sequence[Sample]) -> str:
 
 
 def _create_namespaces(plane: ControlPlane, names: Iterable[str]) -> None:
-    manifests = [
-        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}} for name in set(names)
-    ]
-    if manifests:
-        # Server-side, so that labels which a sample gives the namespace stay.
-        _apply(plane, manifests, "--server-side")
+    for name in names:
+        manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+        try:
+            _apply(plane, [manifest])
+        except KubectlError as error:
+            raise SetupError(f"Cannot create the namespace {name!r}. Rename it.\n{error}") from None
 
 
-def _apply(plane: ControlPlane, manifests: list[dict[str, Any]], *flags: str) -> None:
-    plane.kubectl("apply", "--filename=-", *flags, input=_as_list(manifests))
+def _apply(plane: ControlPlane, manifests: list[dict[str, Any]]) -> None:
+    plane.kubectl("apply", "--filename=-", input=_as_stream(manifests))
 
 
-def _as_list(manifests: list[dict[str, Any]]) -> str:
-    return json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+def _as_stream(manifests: list[dict[str, Any]]) -> str:
+    # Not a List: kubectl validates those itself, against schemas that lag behind a new CRD.
+    return "\n".join(map(json.dumps, manifests))

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from reconcilekit.cli.samples import read_samples
+from reconcilekit.model.errors import SetupError
+
+
+def config_map(name):
+    return f"apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\n"
+
+
+TWO = config_map("a") + "---\n" + config_map("b")
+LIST = {
+    "apiVersion": "v1",
+    "kind": "List",
+    "items": [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n}} for n in "ab"],
+}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(f"---\n# nothing\n---\n{TWO}---\n".encode(), id="empty documents"),
+        pytest.param(TWO.replace("\n", "\r\n").encode(), id="CRLF"),
+        pytest.param(TWO.encode("utf-8-sig"), id="BOM"),
+        pytest.param(TWO.encode("utf-16"), id="UTF-16"),
+        pytest.param(json.dumps(LIST).encode(), id="List"),
+    ],
+)
+def test_a_file_is_read_however_it_was_saved(tmp_path, data):
+    (tmp_path / "sample.yaml").write_bytes(data)
+    assert [sample.name for sample in read_samples([tmp_path / "sample.yaml"])] == ["a", "b"]
+
+
+def test_a_folder_gives_its_yaml_and_json_files_in_order(tmp_path):
+    (tmp_path / "2.yml").write_text(config_map("b"))
+    (tmp_path / "1.yaml").write_text(config_map("a"))
+    (tmp_path / "3.json").write_text(json.dumps(LIST, indent="\t"))
+    (tmp_path / "._1.yaml").write_bytes(b"\0")
+    (tmp_path / "README.md").write_text("# Samples")
+    assert [sample.name for sample in read_samples([tmp_path])] == ["a", "b", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no objects"),
+        ("- a\n- b\n", "document 1 is not a Kubernetes object"),
+        (config_map("a") + "---\nkind: Secret\n", "document 2 has no apiVersion"),
+        ("apiVersion: v1\nkind: Secret\nmetadata:\nname: a\n", "has no metadata.name"),
+        (config_map("123"), "metadata.name must be text"),
+        (config_map("a") + " data: [\n", "line 5: broken YAML"),
+    ],
+)
+def test_a_file_that_cannot_be_applied_is_refused_with_the_place(tmp_path, text, message):
+    (tmp_path / "sample.yaml").write_text(text)
+    with pytest.raises(SetupError, match=rf"sample\.yaml.*{message}"):
+        read_samples([tmp_path / "sample.yaml"])
