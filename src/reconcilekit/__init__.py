@@ -23,21 +23,28 @@ from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
 from reconcilekit.model.resource import Column, Resource, resource
 from reconcilekit.model.untyped import Untyped
+from reconcilekit.runtime.batch import Batch, BatchReconciler
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.manager import Manager
 from reconcilekit.runtime.predicates import generation_changed, labels_changed
 from reconcilekit.runtime.reconciler import Reconciler
 from reconcilekit.runtime.watch import Watch
 from reconcilekit.scheduling.agenda import Job
-from reconcilekit.scheduling.delays import Backoff
+from reconcilekit.scheduling.delays import Backoff, Debounce
+from reconcilekit.scheduling.fairness import Fairness
+from reconcilekit.scheduling.grouping import by_label, by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.results import Poll, Requeue, Result, TerminalError
+from reconcilekit.scheduling.quotas import Quota
+from reconcilekit.scheduling.results import Outcome, Poll, Requeue, Result, TerminalError
+from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.workqueue import Workqueue
 
 __all__ = [
     "AlreadyExists",
     "ApiError",
     "Backoff",
+    "Batch",
+    "BatchReconciler",
     "Cache",
     "Cause",
     "Change",
@@ -46,7 +53,9 @@ __all__ = [
     "Condition",
     "Conflict",
     "Context",
+    "Debounce",
     "DecodeError",
+    "Fairness",
     "Forbidden",
     "Gone",
     "Index",
@@ -60,13 +69,16 @@ __all__ = [
     "Manager",
     "NotFound",
     "ObjectMeta",
+    "Outcome",
     "OwnerReference",
     "Poll",
+    "Quota",
     "Reconciler",
     "Requeue",
     "Resource",
     "Result",
     "Rule",
+    "Scheduler",
     "SetupError",
     "TerminalError",
     "Unauthorized",
@@ -74,6 +86,8 @@ __all__ = [
     "Untyped",
     "Watch",
     "Workqueue",
+    "by_label",
+    "by_namespace",
     "field",
     "find_condition",
     "generation_changed",

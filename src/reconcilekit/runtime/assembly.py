@@ -9,6 +9,8 @@ from reconcilekit.api.client import Client
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.selector import Selector
+from reconcilekit.runtime.batch import BatchReconciler
+from reconcilekit.runtime.batches import BatchWork
 from reconcilekit.runtime.context import Workplace
 from reconcilekit.runtime.controller import Controller
 from reconcilekit.runtime.declaration import Declaration
@@ -16,6 +18,7 @@ from reconcilekit.runtime.events import Recorder
 from reconcilekit.runtime.objects import ObjectWork
 from reconcilekit.runtime.options import Options
 from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
+from reconcilekit.runtime.work import Work
 from reconcilekit.telemetry.logs import get_logger
 
 
@@ -55,6 +58,10 @@ async def build_controller(
         # The workers are the cap. anyio's default of 40 threads would be a hidden one.
         threads=anyio.CapacityLimiter(math.inf),
     )
-    assert isinstance(reconciler, Reconciler)
-    work = ObjectWork(reconciler, declaration, workplace, options)
+    work: Work
+    if isinstance(reconciler, BatchReconciler):
+        work = BatchWork(reconciler, declaration, workplace, options)
+    else:
+        assert isinstance(reconciler, Reconciler)
+        work = ObjectWork(reconciler, declaration, workplace, options)
     return Controller(reconciler, declaration, workplace, work, options, watched)

@@ -19,9 +19,11 @@ from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec, codec_of
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
 from reconcilekit.runtime.draft import Draft
 from reconcilekit.runtime.events import Event, Recorder
 from reconcilekit.runtime.ownership import adopt
+from reconcilekit.runtime.writer import Writer
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.telemetry.logs import Logger
@@ -49,20 +51,19 @@ class Context:
     """One pass's tools. Do not keep it past the pass."""
 
     def __init__(
-        self, workplace: Workplace, job: Job[Any], *, namespace: str, guard: Guard | None = None
+        self,
+        workplace: Workplace,
+        job: Job[Any],
+        *,
+        subject: Key | str,
+        guard: Guard | None = None,
     ) -> None:
         self._workplace = workplace
         self._job = job
+        self._subject = subject
         self._guard = guard
-        self._drafts: list[Draft[Any]] = []
-        self._client = CachedClient(
-            workplace.client,
-            workplace.mirrors,
-            field_manager=workplace.name,
-            namespace=namespace,
-            origin=Origin(workplace, job),
-            guard=guard,
-        )
+        self._drafts: dict[int, Draft[Any]] = {}
+        self._client = self._client_for(job, subject.namespace if isinstance(subject, Key) else "")
 
     @property
     def cause(self) -> Cause:
@@ -87,19 +88,22 @@ class Context:
     def log(self) -> Logger:
         """A structlog logger with controller, key, cause and lane bound."""
         job = self._job
-        return self._workplace.log.bind(key=str(job.key), cause=str(job.cause), lane=str(job.lane))
+        return self._workplace.log.bind(
+            key=str(self._subject), cause=str(job.cause), lane=str(job.lane)
+        )
 
-    async def apply(self, child: T, /) -> T:
+    async def apply(self, child: T, /, *, owner: object = None) -> T:
         """Applies a child of the object on the server side, and returns it as stored.
 
-        It goes in the object's namespace, and is garbage-collected with the object.
+        It goes in the object's namespace, and is garbage-collected with the object. In a batch,
+        `owner` says which object that is.
         """
         workplace, codec = self._workplace, codec_of(child)
-        owner = self._draft_of(None, "ctx.apply").entry
+        draft = self._draft_of(owner, "ctx.apply", "owner")
         resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
         document = codec.encode(child)
-        adopt(document, resource, workplace.mirrors, owner, workplace.primary.resource)
-        return codec.decode(msgspec.json.encode(await self._client.apply(document)))
+        adopt(document, resource, workplace.mirrors, draft.entry, workplace.primary.resource)
+        return codec.decode(msgspec.json.encode(await draft.client.apply(document)))
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.
@@ -107,18 +111,24 @@ class Context:
         Raises `Conflict` if the object has changed since it was read. The end of the pass then
         makes the same changes on its newest state.
         """
-        self._warn_of(await self._draft_of(obj, "ctx.save").save())
+        self._warn_of(await self._draft_of(obj, "ctx.save", "obj").save())
 
     async def run_blocking(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `fn` in a thread. A timeout or shutdown waits for it; its result comes first."""
         call = functools.partial(fn, *args, **kwargs)
         return await anyio.to_thread.run_sync(call, limiter=self._workplace.threads)
 
-    def event(self, reason: str, message: str = "", *, warning: bool = False) -> None:
-        """Posts a Kubernetes Event about the object, in the background and best effort."""
+    def event(
+        self, reason: str, message: str = "", *, warning: bool = False, about: object = None
+    ) -> None:
+        """Posts a Kubernetes Event, in the background and best effort.
+
+        In a batch, `about` says which object it is about.
+        """
         if not reason or not isinstance(reason, str):
             raise SetupError("An Event needs a reason, such as 'Deployed'.")
-        self._record(self._draft_of(None, "ctx.event").entry, reason, str(message), warning)
+        entry = self._draft_of(about, "ctx.event", "about").entry
+        self._record(entry, reason, str(message), warning)
 
     def _record(self, entry: Entry, reason: str, message: str, warning: bool) -> None:
         workplace = self._workplace
@@ -126,20 +136,40 @@ class Context:
         event = Event(workplace.name, *subject, "Warning" if warning else "Normal", reason, message)
         workplace.recorder.record(event, self._guard)
 
-    def _check_out(self, entry: Entry) -> Draft[Any]:
+    def _client_for(self, job: Job[Any], namespace: str) -> CachedClient:
         workplace = self._workplace
-        draft = Draft(workplace.codec, entry, workplace.primary, self._client)
-        self._drafts.append(draft)
+        return CachedClient(
+            workplace.client,
+            workplace.mirrors,
+            field_manager=workplace.name,
+            namespace=namespace,
+            origin=Origin(workplace, job),
+            guard=self._guard,
+        )
+
+    def _writer(self, entry: Entry, job: Job[Any] | None = None) -> Writer:
+        """In a batch, each object's echoes take the lane of its own `job`."""
+        client = self._client_for(job, entry.key.namespace) if job else self._client
+        return Writer(entry, self._workplace.primary, client)
+
+    def _check_out(self, entry: Entry, job: Job[Any] | None = None) -> Draft[Any]:
+        draft = Draft(self._workplace.codec, self._writer(entry, job))
+        self._drafts[id(draft.obj)] = draft
         return draft
 
-    def _draft_of(self, obj: object, method: str) -> Draft[Any]:
-        for draft in self._drafts:
-            if obj is None or draft.obj is obj:
-                return draft
-        raise SetupError(
-            f"{method} works on the object that this pass was given, while that exists. "
-            "For any other, use ctx.client."
-        )
+    def _draft_of(self, obj: object, method: str, parameter: str) -> Draft[Any]:
+        if obj is not None:
+            draft = self._drafts.get(id(obj))
+        elif isinstance(self._subject, Key):
+            draft = next(iter(self._drafts.values()), None)
+        else:
+            raise SetupError(f"In a batch, {method} needs {parameter}=, one of its objects.")
+        if draft is None:
+            raise SetupError(
+                f"{method} works on an object that this pass was given, while that exists. "
+                "For any other, use ctx.client."
+            )
+        return draft
 
     def _warn_of(self, unsaved: list[str]) -> None:
         if unsaved:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import random
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -13,6 +14,7 @@ from reconcilekit.cache.echoes import Delta
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import ALL_NAMESPACES, Mirror
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.batches import BatchWork
 from reconcilekit.runtime.context import Workplace
 from reconcilekit.runtime.declaration import Declaration
 from reconcilekit.runtime.options import Options
@@ -46,7 +48,9 @@ class Controller:
         self._options = options
         self._primary = workplace.primary
         self._others = [mirror for _, mirror in watched]
-        self._triggers = Triggers(self._primary.resource, workplace.cache, workplace.log)
+        self._triggers = Triggers(
+            self._primary.resource, workplace.cache, workplace.log, isinstance(work, BatchWork)
+        )
         # Namespaces whose caches are all filled, or "" for all of them.
         self._open: set[str] = set()
         # Live changes to keys whose caches were still filling.
@@ -97,8 +101,8 @@ class Controller:
         ):
             cause = Cause.DELETE if delta.new.deleting else delta.cause
             self._wake(delta.key, cause, _origin_job(delta))
-        elif self._is_open(delta.key.namespace):
-            self.work.reclassify(delta.new)
+        elif self._is_open(delta.key.namespace) and (newest := self._primary.store.get(delta.key)):
+            self.work.reclassify(newest)
 
     def _on_related_change(self, watch: Watch[Any], delta: Delta) -> None:
         is_initial = delta.cause is Cause.INITIAL
@@ -106,7 +110,10 @@ class Controller:
             return
         cause = Cause.WATCH if watch._to else Cause.CHILD
         for key in self._triggers.keys_for(delta, watch):
-            if not is_initial:
+            if isinstance(key, str):
+                lane = Lane.BACKGROUND if is_initial else Lane.CHANGE
+                self._wake_batch(key, cause, lane, origin=_origin_job(delta))
+            elif not is_initial:
                 self._wake(key, cause, _origin_job(delta))
             elif self._is_open(key.namespace):
                 # From a namespace that opened late, about an object elsewhere.
@@ -130,19 +137,33 @@ class Controller:
         else:
             self.work.add_echo(entry, cause, origin)
 
+    def _wake_batch(
+        self,
+        batch: str,
+        cause: Cause,
+        lane: Lane,
+        *,
+        after: float = 0.0,
+        origin: Job[Any] | None = None,
+    ) -> None:
+        if batch and self._open and isinstance(self.work, BatchWork):
+            self.work.wake_batch(batch, cause, lane, after, origin)
+
     def _request(self, key: Key, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         if self._is_open(key.namespace) and (entry := self._primary.store.get(key)):
             self.work.add(entry, cause, lane, after)
 
-    def _enqueuer(self) -> Any:
+    def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
 
-        def enqueue(key: Key, lane: Lane, after: float) -> None:
+        def enqueue(key: Key | str, lane: Lane, after: float) -> None:
             if threading.get_ident() != thread:
                 loop.call_soon_threadsafe(enqueue, key, lane, after)
-                return
-            key = key if self._primary.resource.namespaced else Key("", key.name)
-            self._request(key, Cause.EXTERNAL, lane, after)
+            elif isinstance(key, str):
+                self._wake_batch(key, Cause.EXTERNAL, lane, after=after)
+            else:
+                key = key if self._primary.resource.namespaced else Key("", key.name)
+                self._request(key, Cause.EXTERNAL, lane, after)
 
         return enqueue
 

@@ -11,9 +11,11 @@ import attrs
 from reconcilekit.cache.index import Index
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.predicates import Predicate, checked_predicates
+from reconcilekit.runtime.batch import BatchReconciler
+from reconcilekit.runtime.predicates import Predicate, check_function, checked_predicates
 from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
 from reconcilekit.runtime.watch import Watch
+from reconcilekit.scheduling.checks import not_negative, optional, whole
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _FINALIZER = re.compile(rf"[a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/{_NAME.pattern}")
@@ -36,11 +38,15 @@ class Declaration:
 def declaration_of(reconciler: object) -> Declaration:
     if isinstance(reconciler, type):
         raise SetupError(f"Pass an instance, not the class: manager.add({reconciler.__name__}()).")
-    if not isinstance(reconciler, BaseReconciler):
+    if not isinstance(reconciler, Reconciler | BatchReconciler):
         raise SetupError(f"{type(reconciler).__name__} must subclass rk.Reconciler[YourType].")
     title = type(reconciler).__name__
     codec = codec_for(_reconciled_type(reconciler))
-    _check_methods(reconciler, title)
+    if isinstance(reconciler, BatchReconciler):
+        _check_batch_methods(reconciler, title)
+    else:
+        _check_methods(reconciler, title)
+    _check_lifespan(reconciler, title)
     declaration = Declaration(
         name=reconciler.name or codec.kind.lower(),
         codec=codec,
@@ -90,7 +96,19 @@ def _type_argument(alias: Any) -> Any:
     return None
 
 
-def _check_methods(reconciler: BaseReconciler[Any], title: str) -> None:
+def _check_batch_methods(reconciler: BatchReconciler[Any], title: str) -> None:
+    _check_async(reconciler, BatchReconciler, "reconcile_batch", "batch", required=True)
+    if not overrides(reconciler, BatchReconciler, "batch_key"):
+        raise SetupError(f"{title} has no batch_key method. Add: def batch_key(self, obj)")
+    check_function(f"{title}.batch_key", reconciler.batch_key, "obj")
+    optional(whole(1))(f"{title}.batch_limit", reconciler.batch_limit)
+    not_negative(f"{title}.batch_window", reconciler.batch_window)
+    for method in ("finalize", "deleted"):
+        if hasattr(reconciler, method):
+            raise SetupError(f"{title}.{method} would never be called. Handle `batch.removed`.")
+
+
+def _check_methods(reconciler: Reconciler[Any], title: str) -> None:
     _check_async(reconciler, Reconciler, "reconcile", "obj", required=True)
     _check_async(reconciler, Reconciler, "finalize", "obj")
     _check_async(reconciler, Reconciler, "deleted", "key")
@@ -99,6 +117,9 @@ def _check_methods(reconciler: BaseReconciler[Any], title: str) -> None:
             f'{title} needs both or neither of `finalizer = "example.com/cleanup"` and '
             "`async def finalize(self, obj, ctx)`."
         )
+
+
+def _check_lifespan(reconciler: BaseReconciler[Any], title: str) -> None:
     lifespan = reconciler.lifespan
     if inspect.iscoroutinefunction(lifespan) or inspect.isasyncgenfunction(lifespan):
         raise SetupError(

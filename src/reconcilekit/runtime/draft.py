@@ -1,35 +1,26 @@
-"""A pass's private copy of an object, and how its changes are written back."""
+"""A pass's private copy of an object, and which of its changes are written back."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
-import msgspec
-
-from reconcilekit.api.client import Client
-from reconcilekit.api.errors import Conflict, NotFound
-from reconcilekit.api.write import MERGE_PATCH, Write
-from reconcilekit.cache.entry import Entry
-from reconcilekit.cache.mirror import Mirror
 from reconcilekit.model.codec import Codec
+from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import merge_patch
+from reconcilekit.runtime.writer import Document, Writer
 
 T = TypeVar("T")
-Document = dict[str, Any]
+Part = Callable[[Document], Document]
 
-_ATTEMPTS = 5
 _SAVED_METADATA = ("labels", "annotations")
 
 
 class Draft(Generic[T]):
-    """Each write is locked on a version: a patch replaces lists whole, and names get reused."""
-
-    def __init__(self, codec: Codec[T], entry: Entry, mirror: Mirror, client: Client) -> None:
-        self.obj = codec.decode(entry.body)
-        self.entry = entry
+    def __init__(self, codec: Codec[T], writer: Writer) -> None:
+        self.obj = codec.decode(writer.body)
+        self.entry = writer.entry
+        self.client = writer.client
         self._codec = codec
-        self._mirror = mirror
-        self._client = client
-        self._body = entry.body
+        self._writer = writer
         self._before = codec.encode(self.obj)
         self._owes_metadata = False
 
@@ -38,12 +29,10 @@ class Draft(Generic[T]):
         after = self._codec.encode(self.obj)
         # If this fails, the end of the pass tries again: it may hold an external ID.
         self._owes_metadata = True
-        for part in (_status, _saved_metadata):
-            if part(after) != part(self._before):
-                stored = msgspec.json.decode(self._body)
-                await self._patch(stored, self._patch_for(part, after, stored))
+        for patch_for in self._patches(after):
+            await self._writer.patch(patch_for)
+        unsaved = self._unsaved(after)
         self._owes_metadata = False
-        unsaved = self._unsaved(after, with_metadata=True)
         self._refresh()
         return unsaved
 
@@ -52,10 +41,9 @@ class Draft(Generic[T]):
         after = self._codec.encode(self.obj)
         if after == self._before:
             return []
-        for part in (_status, _saved_metadata) if self._owes_metadata else (_status,):
-            if part(after) != part(self._before):
-                await self._rebase(lambda stored, part=part: self._patch_for(part, after, stored))  # type: ignore[misc]
-        return self._unsaved(after, with_metadata=self._owes_metadata)
+        for patch_for in self._patches(after):
+            await self._writer.rebase(patch_for)
+        return self._unsaved(after)
 
     def has_finalizer(self, name: str) -> bool:
         return name in self._before["metadata"].get("finalizers", ())
@@ -63,70 +51,40 @@ class Draft(Generic[T]):
     async def add_finalizer(self, name: str) -> bool:
         """Whether the object now has it. One that is gone, or on its way out, cannot get it."""
 
-        def patch(stored: Document) -> Document:
-            names = stored["metadata"].get("finalizers") or []
-            if name in names or stored["metadata"].get("deletionTimestamp"):
+        def patch(metadata: ObjectMeta) -> Document:
+            if name in metadata.finalizers or metadata.deletion_timestamp:
                 return {}
-            return {"metadata": {"finalizers": [*names, name]}}
+            return {"metadata": {"finalizers": [*metadata.finalizers, name]}}
 
-        if not await self._rebase(patch):
+        if not await self._writer.rebase_metadata(patch):
             return False
         self._refresh()
         return self.has_finalizer(name) and "deletionTimestamp" not in self._before["metadata"]
 
     async def remove_finalizer(self, name: str) -> None:
-        def patch(stored: Document) -> Document:
-            names = stored["metadata"].get("finalizers") or []
-            rest = [other for other in names if other != name]
-            return {} if rest == names else {"metadata": {"finalizers": rest}}
+        def patch(metadata: ObjectMeta) -> Document:
+            rest = [other for other in metadata.finalizers if other != name]
+            return {} if rest == metadata.finalizers else {"metadata": {"finalizers": rest}}
 
-        await self._rebase(patch)
+        await self._writer.rebase_metadata(patch)
 
-    async def _rebase(self, patch_for: Callable[[Document], Document]) -> bool:
-        """Patches the newest state. Returns False if the object has gone."""
-        key = self.entry.key
-        newest = self._mirror.store.get(key)
-        if newest and newest is not self.entry:
-            self._body = newest.body
-        attempt = 0
-        try:
-            while True:
-                stored = msgspec.json.decode(self._body)
-                if stored["metadata"]["uid"] != self.entry.uid:
-                    return False
-                try:
-                    await self._patch(stored, patch_for(stored))
-                    return True
-                except Conflict:
-                    if (attempt := attempt + 1) == _ATTEMPTS:
-                        raise
-                self._body = await self._client._read(self._mirror.resource, key, live=True)
-        except NotFound:
-            return False
+    def _patches(self, after: Document) -> Iterator[Callable[[Document], Document]]:
+        """For each part that changed, what makes that change on a stored state."""
 
-    async def _patch(self, stored: Document, patch: Document) -> None:
-        if not patch:
-            return
-        resource = self._mirror.resource
-        subresource = "status" if "status" in patch and resource.has_status else ""
-        lock = {"resourceVersion": stored["metadata"]["resourceVersion"]}
-        body = {**patch, "metadata": {**patch.get("metadata", {}), **lock}}
-        write = Write(resource, self.entry.key, "patch", body, MERGE_PATCH, subresource)
-        self._body = await self._client._write(write)
+        def replay(part: Part) -> Callable[[Document], Document]:
+            return lambda stored: merge_patch(part(self._before), part(after), part(stored))
 
-    def _patch_for(
-        self, part: Callable[[Document], Document], after: Document, stored: Document
-    ) -> Document:
-        return merge_patch(part(self._before), part(after), part(stored))
+        parts = (_status, _saved_metadata) if self._owes_metadata else (_status,)
+        return (replay(part) for part in parts if part(after) != part(self._before))
 
     def _refresh(self) -> None:
-        self._codec.refresh(self.obj, self._body)
+        self._codec.refresh(self.obj, self._writer.body)
         self._before = self._codec.encode(self.obj)
 
-    def _unsaved(self, after: Document, *, with_metadata: bool) -> list[str]:
+    def _unsaved(self, after: Document) -> list[str]:
         fields = _changed(self._before, after) - {"status", "metadata"}
         metadata = _changed(self._before["metadata"], after.get("metadata") or {})
-        metadata -= set(_SAVED_METADATA if with_metadata else ())
+        metadata -= set(_SAVED_METADATA if self._owes_metadata else ())
         return sorted(fields | {f"metadata.{name}" for name in metadata})
 
 

@@ -160,7 +160,7 @@ class Manager:
         return {
             (controller.name, key): error
             for controller in self._controllers
-            for key, error in controller.work.failures.items()
+            for key, error in controller.work.failures().items()
         }
 
     def _types(self) -> list[type[Any]]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
@@ -18,15 +17,17 @@ from reconcilekit.runtime.passes import (
     check_out,
     checked_outcome,
     describe,
-    is_write_conflict,
+    log_failure,
+    newest_entry,
     save_status,
     speaks_for_itself,
+    unless_conflict,
 )
 from reconcilekit.runtime.reconciler import Reconciler
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane
-from reconcilekit.scheduling.results import Outcome, Requeue, TerminalError
+from reconcilekit.scheduling.results import Outcome
 from reconcilekit.scheduling.workqueue import Workqueue
 
 
@@ -38,7 +39,7 @@ class ObjectWork:
         workplace: Workplace,
         options: Options,
     ) -> None:
-        self.failures: dict[Key, str] = {}
+        self._failures: dict[Key, str] = {}
         self._reconciler = reconciler
         self._finalizer = declaration.finalizer
         self._workplace = workplace
@@ -54,6 +55,9 @@ class ObjectWork:
         self._hears_of_deletions = overrides(reconciler, Reconciler, "deleted")
         self._gone: set[Key] = set()
 
+    def failures(self) -> dict[Key, str]:
+        return self._failures
+
     def add(self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         self._queue.add(entry.key, cause=cause, lane=lane, group=self._group(entry), after=after)
 
@@ -66,7 +70,7 @@ class ObjectWork:
 
     def gone(self, last: Entry, origin: Job[Any] | None) -> None:
         self._queue.forget(last.key)
-        self.failures.pop(last.key, None)
+        self._failures.pop(last.key, None)
         if self._hears_of_deletions:
             self._gone.add(last.key)
             self.add(last, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
@@ -98,7 +102,7 @@ class ObjectWork:
         return group
 
     async def _run(self, job: Job[Key]) -> None:
-        ctx = Context(self._workplace, job, namespace=job.key.namespace)
+        ctx = Context(self._workplace, job, subject=job.key)
         started = time.monotonic()
         outcome: Outcome = None
         try:
@@ -106,8 +110,7 @@ class ObjectWork:
         except Exception as error:
             outcome = error
         finally:
-            if is_write_conflict(outcome):
-                outcome = Requeue(after=min(0.01 * 2 ** min(job._unfinished, 16), 60))
+            outcome = unless_conflict(outcome, job)
             self._queue.finish(job, outcome)
         self._report(job, ctx, outcome, time.monotonic() - started)
 
@@ -119,7 +122,7 @@ class ObjectWork:
                 trace = None if speaks_for_itself(error) else error
                 ctx.log.error("`deleted` failed", error=describe(error), exc_info=trace)
 
-        entry = await self._newest(key, ctx)
+        entry = await newest_entry(ctx, key)
         # With `_gone`, this is a successor, and has a pass of its own coming after the hook.
         if entry is None or key in self._gone:
             return None
@@ -143,30 +146,12 @@ class ObjectWork:
             await draft.remove_finalizer(finalizer)
         return outcome
 
-    async def _newest(self, key: Key, ctx: Context) -> Entry | None:
-        primary = self._workplace.primary
-        if key in primary.store.doubts:
-            try:
-                body = await ctx.client._read(primary.resource, key, live=True)
-            except NotFound:
-                return None
-            if key in primary.store.doubts:
-                return primary.selected(body)
-        return primary.store.get(key)
-
     def _report(self, job: Job[Key], ctx: Context, outcome: Outcome, seconds: float) -> None:
         if not isinstance(outcome, Exception):
-            self.failures.pop(job.key, None)
+            self._failures.pop(job.key, None)
             if self._workplace.log.is_enabled_for(logging.DEBUG):
                 ctx.log.debug("pass ended", result=repr(outcome), seconds=round(seconds, 3))
             return
         if self._workplace.primary.store.get(job.key):
-            self.failures[job.key] = describe(outcome)
-        wait = self._queue._seconds_until(job.key)
-        retry = "after a change" if isinstance(outcome, TerminalError) else "never"
-        ctx.log.error(
-            "pass failed",
-            error=describe(outcome),
-            retry=retry if wait is None else f"in {wait:.1f} s",
-            exc_info=None if speaks_for_itself(outcome) else outcome,
-        )
+            self._failures[job.key] = describe(outcome)
+        log_failure(ctx.log, "pass failed", outcome, self._queue._seconds_until(job.key))

@@ -6,12 +6,15 @@ from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict
+from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.draft import Draft
+from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
+from reconcilekit.telemetry.logs import Logger
 
 # How long a status may take to save once its pass was cancelled.
 SAVE_GRACE_SECONDS = 5.0
@@ -51,6 +54,19 @@ def checked_outcome(value: object) -> Outcome:
     return TypeError(f"A pass returns None, rk.Requeue(...) or rk.Poll(...), not {value!r:.40}.")
 
 
+async def newest_entry(ctx: Context, key: Key) -> Entry | None:
+    """From the cache, unless a lost reply or a conflict has put that in doubt."""
+    primary = ctx._workplace.primary
+    if key in primary.store.doubts:
+        try:
+            body = await ctx.client._read(primary.resource, key, live=True)
+        except NotFound:
+            return None
+        if key in primary.store.doubts:
+            return primary.selected(body)
+    return primary.store.get(key)
+
+
 def check_out(ctx: Context, entry: Entry) -> Draft[Any]:
     try:
         return ctx._check_out(entry)
@@ -81,6 +97,21 @@ def is_write_conflict(outcome: Outcome) -> bool:
         isinstance(outcome, Conflict)
         and not isinstance(outcome, AlreadyExists)
         and "FieldManagerConflict" not in outcome.causes
+    )
+
+
+def unless_conflict(outcome: Outcome, job: Job[Any]) -> Outcome:
+    if is_write_conflict(outcome):
+        return Requeue(after=min(0.01 * 2 ** min(job._unfinished, 16), 60))
+    return outcome
+
+
+def log_failure(log: Logger, event: str, error: Exception, retry_in: float | None) -> None:
+    log.error(
+        event,
+        error=describe(error),
+        retry="after a change" if retry_in is None else f"in {retry_in:.1f} s",
+        exc_info=None if speaks_for_itself(error) else error,
     )
 
 

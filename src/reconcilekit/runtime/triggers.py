@@ -23,6 +23,7 @@ class Triggers:
     primary: ApiResource
     cache: Cache
     log: Logger
+    takes_batch_keys: bool
 
     def passes(
         self, delta: Delta, when: Sequence[Predicate], codec: Codec[Any], metadata_only: bool
@@ -43,14 +44,14 @@ class Triggers:
             self.log.exception("a predicate failed; running a pass", changed=_named(codec, new))
             return True
 
-    def keys_for(self, delta: Delta, watch: Watch[Any]) -> list[Any]:
+    def keys_for(self, delta: Delta, watch: Watch[Any]) -> list[Key | str]:
         """Both the old and the new state count: a child can change its owner."""
         if not self.passes(delta, watch._when, watch._codec, watch._metadata_only):
             return []
         entries = [entry for entry in (delta.old, delta.new) if entry]
         return list(dict.fromkeys(key for entry in entries for key in self._map(entry, watch)))
 
-    def _map(self, entry: Entry, watch: Watch[Any]) -> list[Any]:
+    def _map(self, entry: Entry, watch: Watch[Any]) -> list[Key | str]:
         if watch._to is None:
             owner, primary = entry.owner, self.primary
             if owner is None or (owner.group, owner.kind) != (primary.group, primary.kind):
@@ -58,7 +59,7 @@ class Triggers:
             return [Key(entry.key.namespace if primary.namespaced else "", owner.name)]
         try:
             found = watch._to(decode(watch._codec, entry, watch._metadata_only), self.cache)
-            keys = [found] if isinstance(found, Key) else list(found or ())
+            keys = [found] if isinstance(found, Key | str) else list(found or ())
             return [self._checked(key) for key in keys]
         except Exception as error:
             self.log.error(
@@ -69,7 +70,9 @@ class Triggers:
             )
             return []
 
-    def _checked(self, key: object) -> Key:
+    def _checked(self, key: object) -> Key | str:
+        if isinstance(key, str) and self.takes_batch_keys:
+            return key
         if not isinstance(key, Key):
             raise TypeError(f"It must give rk.Key(namespace, name), not a {type(key).__name__}.")
         return key if self.primary.namespaced else Key("", key.name)

@@ -15,15 +15,16 @@ T = TypeVar("T")
 class Watch(Generic[T]):
     """Wakes the keys that `to(obj, cache)` gives for the old and new state of a changed object.
 
-    In `owns`, leave `to` out: a child wakes its owner. `selector` is applied by the server. With
-    `metadata_only`, only metadata is fetched and kept, and `to` sees nothing else.
+    For a `BatchReconciler` it may give batch keys too. In `owns`, leave `to` out: a child wakes its
+    owner. `selector` is applied by the server. With `metadata_only`, only metadata is fetched and
+    kept, and `to` sees nothing else.
     """
 
     def __init__(
         self,
         cls: type[T],
         *,
-        to: Callable[[T, Cache], Iterable[Key] | None] | None = None,
+        to: Callable[[T, Cache], Iterable[Key | str] | None] | None = None,
         selector: str | Mapping[str, str] | None = None,
         when: When = (),
         metadata_only: bool = False,

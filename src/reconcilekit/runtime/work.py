@@ -9,8 +9,8 @@ from reconcilekit.scheduling.lanes import Cause, Lane
 
 
 class Work(Protocol):
-    failures: dict[Key, str]
-    """The last error of each object whose last pass failed."""
+    def failures(self) -> dict[Key, str]:
+        """The last error of each object whose last pass failed."""
 
     def add(self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0) -> None: ...
 

@@ -216,6 +216,15 @@ class Agenda(Generic[K]):
             job._group.running_changes -= 1
         self.leave(job._group, now)
 
+    def has_changed(self, key: K) -> bool:
+        """Whether an outside change is waiting for this key's next run."""
+        item = self.items[key]
+        return item.wanted and item.force == _OUTSIDE
+
+    def seconds_until(self, key: K, now: float) -> float | None:
+        item = self.items.get(key)
+        return max(0.0, item.due - now) if item and item.wanted else None
+
     def is_settled(self) -> bool:
         """Whether every key that is left only polls, or waits after a failure."""
         return all(self._is_at_rest(item) for item in self.items.values())

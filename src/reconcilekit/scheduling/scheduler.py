@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.agenda import Agenda, Job, K, State
+from reconcilekit.scheduling.agenda import Agenda, Job, K
 from reconcilekit.scheduling.checks import instance_of, not_negative, optional, whole
 from reconcilekit.scheduling.delays import Backoff, Debounce
 from reconcilekit.scheduling.fairness import Fairness
@@ -134,10 +134,7 @@ class Scheduler(Generic[K]):
         self._pool.wake()
 
     def _seconds_until(self, key: K) -> float | None:
-        item = self._agenda.items.get(key)
-        if item is None or item.state is State.HALTED:
-            return None
-        return max(0.0, item.due - self._clock())
+        return self._agenda.seconds_until(key, self._clock())
 
 
 def check_options(

@@ -1,0 +1,59 @@
+"""What a user subclasses when many objects share one slow thing."""
+
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.reconciler import BaseReconciler
+from reconcilekit.scheduling.checks import instance_of
+from reconcilekit.scheduling.lanes import Lane
+from reconcilekit.scheduling.results import Outcome
+
+T = TypeVar("T")
+
+
+class Batch(Generic[T]):
+    """The objects of one call. Each is a private copy, and a changed status is saved."""
+
+    def __init__(
+        self, *, key: str, due: list[T], removed: list[T], members: Callable[[], list[T]]
+    ) -> None:
+        self.key = key
+        self.due = due
+        """The members that asked for this call, the most urgent first."""
+        self.removed = removed
+        """Former members that are being deleted, are gone, or have moved, as last seen."""
+        self._members = members
+
+    def members(self) -> list[T]:
+        """Every live member when the call began, for APIs that replace everything."""
+        return self._members()
+
+
+class BatchReconciler(BaseReconciler[T]):
+    """Reconciles together the objects that share a batch key, in one call at a time for each.
+
+    With a `finalizer`, an object is kept until a call has had it in `removed` and succeeded.
+    """
+
+    batch_limit: int | None = None
+    """The most objects in `due` and `removed` together."""
+    batch_window: float = 0.0
+    """How many seconds a call waits for more objects after the first, unless it is full."""
+
+    def batch_key(self, obj: T, /) -> str | None:
+        """Names the thing that the object shares. `None` means that it is not ours."""
+        raise NotImplementedError
+
+    async def reconcile_batch(
+        self, batch: Batch[T], ctx: Context, /
+    ) -> Mapping[Key, Outcome] | None:
+        """Gives a result or an exception for each object that needs one. The rest succeeded."""
+        raise NotImplementedError
+
+    def enqueue(self, key: Key | str, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
+        """Makes one object due, or all the members of a batch key. Any thread may call it."""
+        if not isinstance(key, str):
+            instance_of(Key)("key", key)
+        self._rk_request(key, lane, after)

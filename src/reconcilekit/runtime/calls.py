@@ -1,0 +1,175 @@
+"""One call of a BatchReconciler: finalizers before it, statuses and removals after."""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+import anyio
+
+from reconcilekit.api.errors import NotFound
+from reconcilekit.cache.entry import Entry
+from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.batch import Batch, BatchReconciler
+from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.draft import Draft
+from reconcilekit.runtime.passes import attempt, checked_outcome, newest_entry, save_status
+from reconcilekit.runtime.record import Record
+from reconcilekit.runtime.roster import NO_BATCH, Roster
+from reconcilekit.scheduling.batching import Call
+from reconcilekit.scheduling.results import Outcome
+
+# Stands in a call's jobs for the batch itself, which can be woken while it has no members.
+WHOLE_BATCH = Key("", "")
+_WRITES_AT_ONCE = 16
+
+
+class BatchCall:
+    def __init__(
+        self,
+        call: Call[Key],
+        ctx: Context,
+        roster: Roster,
+        record: Record | None,
+        reclassify: Callable[[Entry], None],
+    ) -> None:
+        self._reclassify = reclassify
+        self.outcomes: dict[Key, Outcome] = {}
+        self.error: Exception | None = None
+        """What the call as a whole failed with."""
+        self._call = call
+        self._ctx = ctx
+        self._roster = roster
+        self._record = record
+        self._primary = ctx._workplace.primary
+        self._drafts: dict[Key, Draft[Any]] = {}
+        self._removed: dict[Key, Draft[Any]] = {}
+
+    async def run(self, reconciler: BatchReconciler[Any], timeout: float | None) -> None:
+        await self._prepare()
+        batch = self._gather()
+        has_work = batch.due or batch.removed or WHOLE_BATCH in self._call.jobs
+        try:
+            if has_work and batch.key != NO_BATCH:
+                self._note(
+                    await attempt(lambda: reconciler.reconcile_batch(batch, self._ctx), timeout)
+                )
+        finally:
+            await self._save_statuses()
+        done = [key for key in self._removed if self.outcomes.get(key) is None]
+        await self._for_each(done, self._finish_removal)
+
+    async def _prepare(self) -> None:
+        doubted = [key for key in self._call.jobs if key in self._primary.store.doubts]
+        await self._for_each(doubted, functools.partial(newest_entry, self._ctx))
+        # Every member, due or not, is about to be shown to the call. More may come meanwhile.
+        tried: set[Key] = set()
+        while record := self._record:
+            fresh = self._roster.members.get(self._call.batch, set()) - tried
+            if not fresh:
+                return
+            tried |= fresh
+            await self._for_each(fresh, functools.partial(self._hold, record))
+
+    async def _hold(self, record: Record, key: Key) -> None:
+        batch, entry = self._call.batch, self._primary.store.get(key)
+        if entry and not record.covers(decode_metadata(entry.body), batch):
+            writer = self._ctx._writer(entry, self._call.jobs.get(key))
+            await writer.rebase_metadata(lambda metadata: record.patch_to_join(metadata, batch))
+
+    def _gather(self) -> Batch[Any]:
+        """Does not await, so that `due`, `removed` and `members()` agree."""
+        name, roster = self._call.batch, self._roster
+        for key in list(roster.members.get(name, ())):
+            # Our own last writes may be ahead of the watch.
+            if newest := self._primary.store.get(key):
+                self._reclassify(newest)
+        members = {
+            key: roster.placements[key].entry for key in sorted(roster.members.get(name, ()))
+        }
+        for key, job in self._call.jobs.items():
+            if entry := roster.leavers.get(key, {}).get(name):
+                self._removed[key] = self._ctx._check_out(entry, job)
+
+        def member(key: Key) -> Any:
+            if key not in self._drafts:
+                self._drafts[key] = self._ctx._check_out(members[key], self._call.jobs.get(key))
+            return self._drafts[key].obj
+
+        return Batch(
+            key=name,
+            due=[member(k) for k in self._call.jobs if k in members and k not in self.outcomes],
+            removed=[draft.obj for draft in self._removed.values()],
+            members=lambda: [member(key) for key in members],
+        )
+
+    def _note(self, returned: object) -> None:
+        if isinstance(returned, Mapping) and all(isinstance(key, Key) for key in returned):
+            for key, outcome in returned.items():
+                self.outcomes.setdefault(key, checked_outcome(outcome))
+            known = self._call.jobs.keys() | self._drafts.keys()
+            if strangers := [str(key) for key in returned if key not in known]:
+                self._ctx.log.warning("results name objects outside the call", keys=strangers[:5])
+        elif returned is not None:
+            self.error = (
+                returned
+                if isinstance(returned, Exception)
+                else TypeError(
+                    "reconcile_batch returns None, or a mapping from rk.Key to a result or an "
+                    f"exception; not this {type(returned).__name__}."
+                )
+            )
+            for key in self._call.jobs:
+                self.outcomes.setdefault(key, self.error)
+
+    async def _save_statuses(self) -> None:
+        # The status of one that has moved is its new batch's to write.
+        orphans = {k: d for k, d in self._removed.items() if k not in self._roster.placements}
+        drafts = orphans | self._drafts
+
+        async def save(key: Key) -> None:
+            self.outcomes[key] = await save_status(self._ctx, drafts[key], self.outcomes.get(key))
+
+        await self._for_each(drafts, save)
+
+    async def _finish_removal(self, key: Key) -> None:
+        batch, entry = self._call.batch, self._removed[key].entry
+        if record := self._record:
+            await self._release(record, entry)
+        self._roster.left(key, batch, entry.uid)
+
+    async def _release(self, record: Record, entry: Entry) -> None:
+        key, primary = entry.key, self._primary
+        if primary.store.get(key) is None:
+            if not primary.selector:
+                return
+            try:
+                # It may only have left the selector, and then nobody else would release it.
+                live = primary.parse(await self._ctx.client._read(primary.resource, key, live=True))
+            except NotFound:
+                return
+            entry = live if live.uid == entry.uid else entry
+        await self._ctx._writer(entry, self._call.jobs[key]).rebase_metadata(
+            lambda metadata: record.patch_to_leave(
+                metadata,
+                self._call.batch,
+                is_wanted=key in self._roster.placements,
+                in_scope=primary.selector.matches(metadata.labels),
+            )
+        )
+
+    async def _for_each(self, keys: Iterable[Key], step: Callable[[Key], Awaitable[Any]]) -> None:
+        """A step that raises fails only its object."""
+        pending = list(keys)
+
+        async def work() -> None:
+            while pending:
+                key = pending.pop()
+                try:
+                    await step(key)
+                except Exception as error:
+                    self.outcomes[key] = error
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(_WRITES_AT_ONCE, len(pending))):
+                tasks.start_soon(work)

@@ -1,0 +1,206 @@
+"""Gathers keys that share a batch into calls. Each key keeps its own lane, timer and backoff."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, Generic
+
+import attrs
+
+from reconcilekit.scheduling.agenda import Agenda, Group, Job, K
+from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay
+from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
+from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.scheduler import Scheduler
+from reconcilekit.scheduling.shares import LaneShares
+
+_TRUSTED = 0
+
+
+@attrs.frozen(eq=False)
+class Call(Generic[K]):
+    batch: str
+    jobs: Mapping[K, Job[tuple[str, K]]]
+    """The most urgent comes first."""
+    turn: Job[str]
+
+
+@attrs.define(eq=False)
+class _Batch:
+    name: str
+    lanes: LaneShares
+    cohorts: list["_Cohort"] = attrs.Factory(list)
+    failed_calls: int = 0
+    suspects_wait_until: float = -math.inf
+
+
+class _Cohort(Group[Any]):
+    """Keys that may share a call: those of a batch that are trusted, or half of a failed call."""
+
+    __slots__ = ("batch", "batcher", "is_suspect")
+
+    def __init__(self, name: str, batch: _Batch, is_suspect: bool, batcher: "Batcher[Any]") -> None:
+        super().__init__(name)
+        self.batch = batch
+        self.is_suspect = is_suspect
+        self.batcher = batcher
+
+    def changed(self, now: float) -> None:
+        self.batcher._ask_for_call(self, now, gather=True)
+
+    def emptied(self) -> None:
+        self.batch.cohorts.remove(self)
+        if not self.batch.cohorts:
+            del self.batcher._batches[self.batch.name]
+
+
+class _SharedJitter(random.Random):
+    """Draws once for a whole call, so that keys that poll or retry together stay together."""
+
+    drawn = 0.5
+
+    def random(self) -> float:
+        return self.drawn
+
+
+class Batcher(Generic[K]):
+    """`calls` is keyed and grouped by batch, so a batch has one call at a time, and its own quota.
+
+    A call that fails as a whole may have been spoiled by one key. Its keys are retried in two
+    halves, apart from all others, until that key fails alone.
+    """
+
+    def __init__(
+        self,
+        calls: Scheduler[str],
+        *,
+        limit: int | None,
+        window: float,
+        lanes: LanePolicy,
+        backoff: Backoff,
+        debounce: Debounce | None,
+        rng: random.Random,
+    ) -> None:
+        self._calls = calls
+        self._clock: Callable[[], float] = calls._clock
+        self._limit = limit or math.inf
+        self._window = window
+        self._rng = rng
+        self._jitter = _SharedJitter()
+        self._batches: dict[str, _Batch] = {}
+        self._cohort_numbers = itertools.count(_TRUSTED + 1)
+        self.agenda: Agenda[tuple[str, K]] = Agenda(
+            self._new_cohort, lanes, backoff, debounce, self._jitter
+        )
+
+    def add(self, batch: str, key: K, cause: Cause, lane: Lane, after: float = 0.0) -> None:
+        # A key that has changed is trusted again.
+        is_known = lane is not Lane.CHANGE and (batch, key) in self.agenda.items
+        cohort = None if is_known else _cohort_name(batch, _TRUSTED)
+        self.agenda.add((batch, key), cause, lane, cohort, after, self._clock())
+        self._calls._pool.wake()
+
+    def add_echo(self, batch: str, key: K, cause: Cause, origin: Job[Any]) -> None:
+        cohort = None if (batch, key) in self.agenda.items else _cohort_name(batch, _TRUSTED)
+        self.agenda.add_echo((batch, key), cause, origin, cohort, self._clock())
+        self._calls._pool.wake()
+
+    def forget(self, batch: str, key: K) -> None:
+        self.agenda.forget((batch, key), self._clock())
+
+    def take(self) -> Call[K] | None:
+        self.agenda.release_due(self._clock())
+        while turn := self._calls.take():
+            now = self._clock()
+            batch = self._batches.get(turn.key)
+            jobs = self._fill(batch, now) if batch else {}
+            # What asked for this call is in it. Whatever is left asks again.
+            self._calls.forget(turn.key)
+            for cohort in batch.cohorts if batch else ():
+                self._ask_for_call(cohort, now, gather=False)
+            if jobs:
+                return Call(turn.key, jobs, turn)
+            self._calls.finish(turn)
+        return None
+
+    def finish(self, call: Call[K], outcomes: Mapping[K, Outcome], *, failed_whole: bool) -> None:
+        """A key that `outcomes` leaves out succeeded."""
+        now = self._clock()
+        batch = self._batches[call.batch]
+        self._jitter.drawn = self._rng.random()
+        if failed_whole:
+            batch.failed_calls += 1
+            delay = backoff_delay(self.agenda.backoff, batch.failed_calls, self._jitter)
+            batch.suspects_wait_until = now + delay
+            halves = next(self._cohort_numbers), next(self._cohort_numbers)
+        else:
+            batch.failed_calls, batch.suspects_wait_until = 0, -math.inf
+            halves = _TRUSTED, _TRUSTED
+        for position, (key, job) in enumerate(call.jobs.items()):
+            has_changed = self.agenda.has_changed(job.key)
+            number = _TRUSTED if has_changed else halves[2 * position // len(call.jobs)]
+            self.agenda.regroup(job.key, _cohort_name(call.batch, number), now)
+            self.agenda.finish(job, outcomes.get(key), now)
+        for cohort in batch.cohorts:
+            self._ask_for_call(cohort, now, gather=True)
+        self._calls.finish(call.turn)
+
+    def next_due(self) -> float | None:
+        calls_due = self._calls.next_due()
+        due = min(self.agenda.next_due(), math.inf if calls_due is None else calls_due)
+        return None if due == math.inf else due
+
+    def seconds_until(self, batch: str, key: K) -> float | None:
+        return self.agenda.seconds_until((batch, key), self._clock())
+
+    def _new_cohort(self, name: str) -> _Cohort:
+        number, _, batch_name = name.partition(":")
+        if batch_name not in self._batches:
+            lanes = LaneShares(self.agenda.policy.lower_share)
+            lanes.estimates = [1.0] * len(Lane)  # Each call counts as one.
+            self._batches[batch_name] = _Batch(batch_name, lanes)
+        batch = self._batches[batch_name]
+        batch.cohorts.append(_Cohort(name, batch, int(number) != _TRUSTED, self))
+        return batch.cohorts[-1]
+
+    def _ask_for_call(self, cohort: _Cohort, now: float, *, gather: bool) -> None:
+        lane = next((lane for lane in Lane if cohort.ready[lane].size), None)
+        if lane is None:
+            return
+        if cohort.is_suspect:
+            wait = max(0.0, cohort.batch.suspects_wait_until - now)
+        else:
+            wait = self._window if gather and _size(cohort) < self._limit else 0.0
+        self._calls.add(cohort.batch.name, lane=lane, group=cohort.batch.name, after=wait)
+
+    def _fill(self, batch: _Batch, now: float) -> dict[K, Job[tuple[str, K]]]:
+        may_run = [
+            cohort
+            for cohort in batch.cohorts
+            if _size(cohort) and not (cohort.is_suspect and now < batch.suspects_wait_until)
+        ]
+        if not may_run:
+            return {}
+        # The urgent lanes go first, but one call in ten is led by a lane that is being left out.
+        leaves_some_out = len(may_run) > 1 or _size(may_run[0]) > self._limit
+        waiting = sum({1 << lane for one in may_run for lane in Lane if one.ready[lane].size})
+        leading = batch.lanes.pick(waiting if leaves_some_out else waiting & -waiting)
+        batch.lanes.end(batch.lanes.begin(leading), 1.0)
+        cohort = min(
+            (one for one in may_run if one.ready[leading].size),
+            key=lambda one: one.ready[leading].top().place,
+        )
+        jobs: list[Job[tuple[str, K]]] = []
+        for lane in dict.fromkeys((leading, *Lane)):
+            while cohort.ready[lane].size and len(jobs) < self._limit:
+                jobs.append(self.agenda.start(cohort, lane))
+        return {job.key[1]: job for job in sorted(jobs, key=lambda job: job.lane)}
+
+
+def _cohort_name(batch: str, number: int) -> str:
+    return f"{number}:{batch}"
+
+
+def _size(cohort: _Cohort) -> int:
+    return sum(ready.size for ready in cohort.ready)

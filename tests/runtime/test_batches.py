@@ -1,0 +1,304 @@
+import json
+from typing import NamedTuple
+
+import anyio
+import pytest
+from kubernetes_asyncio.client import V1ConfigMap
+
+import reconcilekit as rk
+from tests.support.gadgets import (
+    FINALIZER,
+    NO_RETRIES,
+    QUICK_RETRIES,
+    Gadget,
+    config_map,
+    gadget,
+)
+from tests.support.waiting import eventually
+
+
+class Call(NamedTuple):
+    key: str
+    due: str
+    removed: str
+    members: str
+
+
+def names(objects):
+    return " ".join(sorted(obj.metadata.name for obj in objects))
+
+
+class BySource(rk.BatchReconciler[Gadget]):
+    def __init__(self, act=None, **declared):
+        self.calls = []
+        self.act = act
+        vars(self).update(declared)
+
+    def batch_key(self, obj):
+        if obj.spec.source == "unknowable":
+            raise LookupError("no such source")
+        return obj.spec.source
+
+    async def reconcile_batch(self, batch, ctx):
+        parts = batch.due, batch.removed, batch.members()
+        self.calls.append(Call(batch.key, *map(names, parts)))
+        return await self.act(batch, ctx) if self.act else None
+
+    def drain(self):
+        calls, self.calls = self.calls, []
+        return sorted(calls)
+
+
+@pytest.fixture
+def create(client, namespace):
+    async def create(source, *members, **options):
+        for name in members:
+            await client.create(gadget(namespace, name, source=source, **options))
+
+    return create
+
+
+@pytest.fixture
+def move(client, namespace):
+    return lambda name, source: client.patch(
+        Gadget, name, {"spec": {"source": source}}, namespace=namespace
+    )
+
+
+@pytest.fixture
+def stored(client, namespace):
+    return lambda name: client.get_or_none(Gadget, name, namespace=namespace)
+
+
+async def stamp(batch, ctx):
+    for obj in batch.due:
+        obj.status.note = batch.key
+
+
+async def test_a_start_takes_one_call_a_batch_and_saves_each_status(create, operate, stored):
+    await create("x", "a", "b")
+    await create("y", "c")
+    await create(None, "not-mine")
+    reconciler = BySource(stamp, finalizer=FINALIZER)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+
+    assert reconciler.drain() == [Call("x", "a b", "", "a b"), Call("y", "c", "", "c")]
+    assert [(await stored(name)).status.note for name in "abc"] == ["x", "x", "y"]
+    assert (await stored("not-mine")).metadata.finalizers == []
+    metadata = (await stored("a")).metadata
+    assert metadata.finalizers == [FINALIZER]
+    assert json.loads(metadata.annotations[FINALIZER]) == {"v": 1, "scope": "", "batches": ["x"]}
+
+
+async def test_arrivals_join_the_next_call_while_other_batches_go_on(create, operate):
+    may_return = anyio.Event()
+
+    async def act(batch, ctx):
+        if batch.key == "x":
+            await may_return.wait()
+
+    await create("x", "a")
+    reconciler = BySource(act)
+    async with operate(reconciler) as manager:
+        await eventually(lambda: reconciler.calls)
+        await create("x", "b", "c")
+        await create("y", "d")
+        await eventually(lambda: len(reconciler.calls) == 2)
+        may_return.set()
+        await manager.wait_settled()
+
+    assert [call[:2] for call in reconciler.calls] == [("x", "a"), ("y", "d"), ("x", "b c")]
+
+
+@pytest.mark.parametrize("finalizer", [None, FINALIZER])
+async def test_moves_and_deletions_reach_removed_once(
+    client, create, move, operate, stored, finalizer
+):
+    await create("x", "a", "b", "c", "d")
+    reconciler = BySource(finalizer=finalizer)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        reconciler.drain()
+
+        await move("a", "y")
+        await manager.wait_settled()
+        assert reconciler.drain() == [Call("x", "", "a", "b c d"), Call("y", "a", "", "a")]
+        assert (await stored("a")).metadata.finalizers == ([finalizer] if finalizer else [])
+
+        await move("b", None)
+        await manager.wait_settled()
+        assert reconciler.drain() == [Call("x", "", "b", "c d")]
+        metadata = (await stored("b")).metadata
+        assert (metadata.finalizers, metadata.annotations) == ([], {})
+
+        await client.delete(await stored("c"))
+        await manager.wait_settled()
+        assert reconciler.drain() == [Call("x", "", "c", "d")]
+        assert await stored("c") is None
+        work = manager._controllers[0].work
+        assert (work._roster.leavers, work._batcher.agenda.items) == ({}, {})
+
+
+async def test_a_move_and_a_deletion_during_downtime_reach_the_old_batch(
+    client, create, move, operate, stored
+):
+    await create("x", "a", "b")
+    async with operate(BySource(finalizer=FINALIZER)) as manager:
+        await manager.wait_settled()
+    await move("a", "y")
+    await move("b", "z")
+    await client.delete(await stored("b"))
+
+    reconciler = BySource(finalizer=FINALIZER)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+
+    assert reconciler.drain() == [Call("x", "", "a b", ""), Call("y", "a", "", "a")]
+    assert await stored("b") is None
+
+
+async def test_a_failed_removal_keeps_the_finalizer(client, create, operate, stored):
+    refusals = [RuntimeError("in use")]
+
+    async def act(batch, ctx):
+        return {rk.Key.of(obj): refusals[0] for obj in batch.removed if refusals}
+
+    await create("x", "a")
+    async with operate(BySource(act, finalizer=FINALIZER), backoff=QUICK_RETRIES) as manager:
+        await manager.wait_settled()
+        await client.delete(await stored("a"))
+        await manager.wait_settled()
+        assert await stored("a")
+        refusals.clear()
+        await eventually(lambda: not manager.failures())
+
+    assert await stored("a") is None
+
+
+async def test_an_object_that_changes_process_empties_no_batch(
+    client, create, move, operate, stored
+):
+    await create("x", "a", "b", labels={"at": "x"})
+    first, second = BySource(finalizer=FINALIZER), BySource(finalizer=FINALIZER)
+    async with operate(first, selector="at=x") as one, operate(second, selector="at=y") as two:
+        await one.wait_settled()
+        first.drain()
+        edit = {"metadata": {"labels": {"at": "y"}}, "spec": {"source": "y"}}
+        await client.patch(await stored("a"), edit)
+        await client.patch(await stored("b"), {"metadata": {"labels": None}})
+        await one.wait_settled()
+        await two.wait_settled()
+
+    assert {call.key for call in second.calls} == {"y"}
+    assert " ".join(call.removed for call in first.calls) == "a b"
+    assert (await stored("a")).metadata.finalizers == [FINALIZER]
+    assert (await stored("b")).metadata.finalizers == []
+
+
+async def test_results_and_backoff_are_per_object(create, namespace, operate):
+    async def act(batch, ctx):
+        if len(reconciler.calls) == 1:
+            return {
+                rk.Key(namespace, "bad"): RuntimeError("no"),
+                rk.Key(namespace, "slow"): rk.Requeue(after=0.01),
+            }
+        return None
+
+    await create("x", "bad", "good", "slow")
+    reconciler = BySource(act)
+    async with operate(reconciler, backoff=NO_RETRIES) as manager:
+        await eventually(lambda: len(reconciler.calls) == 2)
+        assert manager.failures() == {("gadget", rk.Key(namespace, "bad")): "RuntimeError: no"}
+
+    assert reconciler.calls[1].due == "slow"
+
+
+async def test_one_object_that_makes_the_call_raise_ends_up_failing_alone(
+    create, namespace, operate
+):
+    async def act(batch, ctx):
+        if any(obj.metadata.name == "g13" for obj in batch.due):
+            raise ValueError("bad rule")
+
+    await create("x", *(f"g{number}" for number in range(32)))
+    reconciler = BySource(act)
+    async with operate(reconciler, backoff=QUICK_RETRIES) as manager:
+        await eventually(lambda: list(manager.failures()) == [("gadget", rk.Key(namespace, "g13"))])
+
+    assert len([call for call in reconciler.calls if call.due != "g13"]) <= 2 * 5 + 1
+
+
+async def test_a_batch_key_that_raises_fails_only_its_object_and_drops_no_member(
+    create, move, namespace, operate
+):
+    await create("x", "a", "b")
+    reconciler = BySource()
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        await move("a", "unknowable")
+        await create("x", "c")
+        await manager.wait_settled()
+        failure = {("gadget", rk.Key(namespace, "a")): "LookupError: no such source"}
+        assert manager.failures() == failure
+        assert reconciler.calls[-1] == Call("x", "c", "", "a b c")
+
+        await move("a", "x")
+        await manager.wait_settled()
+        assert not manager.failures()
+
+
+async def test_no_predicate_hides_a_move(create, move, operate):
+    await create("x", "a")
+    reconciler = BySource(when=(rk.labels_changed,))
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        reconciler.drain()
+        await move("a", "y")
+        await manager.wait_settled()
+
+    assert reconciler.drain() == [Call("x", "", "a", ""), Call("y", "a", "", "a")]
+
+
+async def test_a_watch_or_an_outside_event_wakes_a_whole_batch(client, create, namespace, operate):
+    await create("x", "a", "b")
+    reconciler = BySource(watches=(rk.Watch(V1ConfigMap, to=lambda obj, _: [obj.data["to"]]),))
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        reconciler.drain()
+        await client.create(config_map(namespace, to="x"))
+        reconciler.enqueue("empty")
+        await manager.wait_settled()
+
+    assert reconciler.drain() == [Call("empty", "", "", ""), Call("x", "a b", "", "a b")]
+
+
+async def test_each_member_can_own_children(client, create, namespace, operate):
+    async def act(batch, ctx):
+        for obj in batch.due:
+            await ctx.apply(config_map(namespace, obj.metadata.name), owner=obj)
+
+    await create("x", "a", "b")
+    reconciler = BySource(act, owns=(V1ConfigMap,))
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        reconciler.drain()
+        await client.delete(V1ConfigMap, "b", namespace=namespace)
+        await manager.wait_settled()
+
+    assert {call.due for call in reconciler.calls} == {"b"}
+    child = await client.get(V1ConfigMap, "b", namespace=namespace)
+    assert child.metadata.owner_references[0].name == "b"
+
+
+@pytest.mark.parametrize(
+    ("declared", "told"),
+    [
+        ({"batch_limit": 0}, "batch_limit"),
+        ({"batch_window": -1}, "batch_window"),
+        ({"finalize": stamp}, "batch.removed"),
+    ],
+)
+def test_a_bad_batch_declaration_is_refused_by_name(declared, told):
+    with pytest.raises(rk.SetupError, match=told):
+        rk.Manager().add(BySource(**declared))
