@@ -108,9 +108,10 @@ class Budget:
 
     def finish(self, job: Job[Any], outcome: Outcome, now: float) -> None:
         tenant, share, started, estimate, turns, in_pool, in_account, in_total = self.runs.pop(job)
-        share.line.end(share, started, estimate, now)
+        seconds = max(now - started, LEAST_COST)
+        share.line.end(share, started, seconds, estimate, now)
         for turn in turns:
-            turn[0].end(turn, max(now - started, LEAST_COST))
+            turn[0].end(turn, seconds)
         account = tenant.account
         tenant.pool.gate.leave(in_pool)
         account.gate.leave(in_account)

@@ -112,16 +112,17 @@ class Line(Heap[Share[T]]):
     def begin(self, share: Share[T], usual_cost: float, now: float) -> float:
         """Charges a run to the first group in line, and returns the estimate charged."""
         assert share.slot is not None
-        self._floor = max(self._floor, share.slot[0])
+        if share.slot[0] > self._floor:
+            self._floor = share.slot[0]
         estimate = share.estimate or usual_cost
         share.running += 1
         share.starts += now
         share.promised += estimate
-        self.rerank(share.used(now), share)
         return estimate
 
-    def end(self, share: Share[T], started: float, estimate: float, now: float) -> None:
-        seconds = max(now - started, LEAST_COST)
+    def end(
+        self, share: Share[T], started: float, seconds: float, estimate: float, now: float
+    ) -> None:
         share.spent += seconds / share.weight
         share.estimate += (seconds - share.estimate) * (_LEARNING if share.estimate else 1)
         share.running -= 1
