@@ -4,7 +4,7 @@ import collections
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from reconcilekit.scheduling.fairness import Fairness
@@ -148,7 +148,8 @@ def test_quotas_hold_no_work_waits_needlessly_and_no_state_is_left(
 
 
 # Each example is thousands of passes.
-@settings(max_examples=settings().max_examples // 10)
+@settings(max_examples=settings().max_examples // 20)
+@example(workers=13, lane=Lane.CHANGE, weights=[1, 1], other_costs=[0.1, 0.1])
 @given(
     workers=st.integers(1, 16),
     lane=st.sampled_from(Lane),
@@ -162,8 +163,9 @@ def test_worker_time_follows_weight_whatever_a_pass_costs(workers, lane, weights
     costs = dict(zip(quotas, [10, 0.1, *other_costs], strict=False))
     for group in quotas:
         fill(queue, f"{group}/", 24, group=group, lane=lane)
-    # Long enough that one slow pass is under 5% of the smallest share.
-    seconds = 250 * sum(weights) / min(weights) / workers
+    # Passes are not pre-empted, so a share holds only over many of them: one slow pass must be
+    # under 5% of the smallest share, and each worker must have time for many slow passes.
+    seconds = max(250 * sum(weights) / min(weights) / workers, 200)
     used = shares(run_backlogged([queue], clock, seconds, lambda job: costs[job.group]), "group")
     for group, quota in quotas.items():
         assert used[group] == pytest.approx(quota.weight / sum(weights), rel=0.05)
