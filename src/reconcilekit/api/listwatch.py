@@ -104,6 +104,7 @@ async def watch(
     resource_version: str,
     namespace: str = "",
     selector: Selector | None = None,
+    field_selector: str = "",
     metadata_only: bool = False,
     timeout_seconds: int,
 ) -> AsyncIterator[AsyncIterator[list[WatchEvent]]]:
@@ -121,6 +122,8 @@ async def watch(
     }
     if selector:
         params["labelSelector"] = str(selector)
+    if field_selector:
+        params["fieldSelector"] = field_selector
     accept = _METADATA if metadata_only else None
     timeout = timeout_seconds + WATCH_GRACE_SECONDS
     async with (

@@ -1,0 +1,1 @@
+"""Decides which replica serves what, with Leases alone."""

@@ -1,0 +1,198 @@
+"""Decide which replica should hold each slot."""
+
+import heapq
+import re
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import attrs
+
+from reconcilekit.coordination.slots import slot_of
+from reconcilekit.model.errors import SetupError
+from reconcilekit.scheduling.checks import checked, positive
+
+
+@attrs.frozen(kw_only=True)
+class Layout:
+    """What an assigner decides from."""
+
+    members: Sequence[str]
+    """The identities of the live replicas, oldest first. Never empty."""
+    slots: Sequence[int]
+    """The slots to assign."""
+    slot_count: int
+    current: Mapping[int, str]
+    """The present plan, less the slots of replicas that have gone."""
+    loads: Mapping[int, float] = attrs.Factory(dict)
+    """The average number of workers busy on each slot. Empty until all have been measured."""
+
+    def slot_of(self, key: str) -> int:
+        """The slot of a shard key, such as a namespace."""
+        return slot_of(key, self.slot_count)
+
+
+class Assigner(Protocol):
+    def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        """Names a member for every slot.
+
+        It runs on any replica, in the thread that renews the Lease, when members change and once
+        in each lease duration. So it must be quick, and a pure function of `layout`.
+        """
+
+
+@attrs.frozen
+class Balanced:
+    """Even shares, with the fewest moves."""
+
+    def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        held = _slots_by_member(layout, layout.current)
+        share, spare = divmod(len(layout.slots), len(held))
+        # The odd slots stay with those that have the most.
+        ranked = sorted(held, key=lambda member: -len(held[member]))
+        quota = {member: share + (rank < spare) for rank, member in enumerate(ranked)}
+        plan = {slot: member for member in held for slot in held[member][: quota[member]]}
+        vacancies = [member for member in held for _ in range(quota[member] - len(held[member]))]
+        unplaced = [slot for slot in layout.slots if slot not in plan]
+        return plan | dict(zip(unplaced, vacancies, strict=True))
+
+
+# Each member counts as this busy with no work at all, spread over the slots. So a load too small to
+# matter moves nothing, and idle slots are shared out evenly.
+_RESTING_LOAD = 0.1
+
+
+@attrs.frozen(kw_only=True)
+class LoadAware:
+    """Even worker time. It acts when the busiest member is `tolerance` above the mean.
+
+    It then evens the load out much further than that, so that noise does not set it off again.
+    """
+
+    tolerance: float = checked(positive, 0.1)
+
+    def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        plan = {slot: layout.current[slot] for slot in layout.slots if slot in layout.current}
+        has_newcomer = len(set(plan.values())) < min(len(layout.members), len(layout.slots))
+        if has_newcomer or len(plan) < len(layout.slots):
+            plan = dict(Balanced().assign(layout))
+        if not (layout.loads and plan):
+            return plan
+        resting = _RESTING_LOAD * len(layout.members) / len(plan)
+        loads = {slot: layout.loads.get(slot, 0.0) + resting for slot in plan}
+        held = _slots_by_member(layout, plan)
+        totals = {member: sum(loads[slot] for slot in held[member]) for member in held}
+        # No plan does better than the mean, or than the heaviest slot.
+        best = max(sum(totals.values()) / len(totals), *loads.values())
+        before = max(totals.values())
+        if before <= best * (1 + self.tolerance):
+            return plan
+        moves = _even_out(held, totals, loads, goal=best * (1 + self.tolerance / 5))
+        is_worthwhile = before - max(totals.values()) > best * self.tolerance / 2
+        return plan | moves if is_worthwhile else plan
+
+
+def _even_out(
+    held: dict[str, list[int]], totals: dict[str, float], loads: dict[int, float], *, goal: float
+) -> dict[int, str]:
+    moves: dict[int, str] = {}
+    while True:
+        busiest, idlest = max(totals, key=totals.__getitem__), min(totals, key=totals.__getitem__)
+        gap = totals[busiest] - totals[idlest]
+        movable = [slot for slot in held[busiest] if loads[slot] < gap and slot not in moves]
+        if totals[busiest] <= goal or not movable:
+            return moves
+        slot = min(movable, key=lambda slot: abs(loads[slot] - gap / 2))
+        held[busiest].remove(slot)
+        totals[busiest] -= loads[slot]
+        totals[idlest] += loads[slot]
+        moves[slot] = idlest
+
+
+@attrs.frozen
+class Ordinal:
+    """For StatefulSets: `name-i` holds the slots that leave `i` when divided by the replica count.
+
+    The count is the highest live number plus one. While a replica is away, the others share its
+    slots. Scaling moves most slots.
+    """
+
+    def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        numbered = {
+            int(match[1]): member
+            for member in reversed(layout.members)
+            if (match := re.search(r"-(\d+)$", member))
+        }
+        if not numbered:
+            raise ValueError(
+                f"Ordinal needs identities that end in a number, as a StatefulSet's do, "
+                f"not {layout.members[0]!r}."
+            )
+        count, live = max(numbered) + 1, [numbered[number] for number in sorted(numbered)]
+        return {
+            slot: numbered.get(slot % count) or live[slot // count % len(live)]
+            for slot in layout.slots
+        }
+
+
+class Pinned:
+    """Keeps shard keys on named replicas while those are live. `base` assigns all the rest.
+
+    It is the key's slot that is pinned, with any other keys that hash to it.
+    """
+
+    def __init__(self, pins: Mapping[str, str], *, base: Assigner | None = None) -> None:
+        if not isinstance(pins, Mapping) or not all(
+            isinstance(text, str) for pair in pins.items() for text in pair
+        ):
+            raise SetupError("Pinned takes a mapping from shard key to the identity of a replica.")
+        self._pins = dict(pins)
+        self._base = base or Balanced()
+        check_assigner("Pinned(base=)", self._base)
+
+    def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        pinned = {
+            layout.slot_of(key): member
+            for key, member in self._pins.items()
+            if member in layout.members
+        }
+        rest = attrs.evolve(layout, slots=[slot for slot in layout.slots if slot not in pinned])
+        return {**self._base.assign(rest), **pinned}
+
+    def _check_slots(self, slot_count: int) -> None:
+        keys_by_slot: dict[int, str] = {}
+        for key, member in self._pins.items():
+            other = keys_by_slot.setdefault(slot_of(key, slot_count), key)
+            if self._pins[other] != member:
+                raise SetupError(
+                    f"Pinned: {other!r} and {key!r} share a slot, so they cannot be on different "
+                    "replicas. Pin them to the same one, or change Sharding(slots=)."
+                )
+
+
+def check_assigner(name: str, assigner: object) -> None:
+    if isinstance(assigner, type) or not callable(getattr(assigner, "assign", None)):
+        raise SetupError(
+            f"{name} must be an object with an assign(layout) method, such as rk.Balanced(), "
+            f"not {assigner!r}."
+        )
+
+
+def complete(layout: Layout, partial: Mapping[int, str]) -> dict[int, str]:
+    """Gives each slot that has no live member to the member with the fewest."""
+    held = _slots_by_member(layout, partial)
+    plan = {slot: member for member, slots in held.items() for slot in slots}
+    counts = [(len(slots), member) for member, slots in held.items()]
+    heapq.heapify(counts)
+    for slot in layout.slots:
+        if slot not in plan:
+            count, plan[slot] = counts[0]
+            heapq.heapreplace(counts, (count + 1, plan[slot]))
+    return plan
+
+
+def _slots_by_member(layout: Layout, plan: Mapping[int, str]) -> dict[str, list[int]]:
+    held: dict[str, list[int]] = {member: [] for member in layout.members}
+    for slot in layout.slots:
+        if slot in plan and plan[slot] in held:
+            held[plan[slot]].append(slot)
+    return held

@@ -1,0 +1,231 @@
+"""Runs a protocol against the API server.
+
+It has a thread, an event loop and a connection of its own, so that neither reconcile traffic nor a
+pass that blocks the main loop can delay a heartbeat.
+"""
+
+import asyncio
+import contextlib
+import random
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import anyio
+import attrs
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.errors import ApiError
+from reconcilekit.api.kubeconfig import Kubeconfig
+from reconcilekit.coordination.election import Candidate
+from reconcilekit.coordination.leases import Miss, Steps, Wait
+from reconcilekit.coordination.replica import Replica
+from reconcilekit.coordination.sharding import Sharding
+from reconcilekit.coordination.standing import Participant, Standing, Timings
+from reconcilekit.coordination.transport import Transport
+from reconcilekit.scheduling.signal import Signal
+from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.telemetry.logs import get_logger
+
+_REPEAT_COMPLAINT_SECONDS = 60.0
+
+
+@attrs.frozen(kw_only=True)
+class Membership:
+    """What to take part in: a shard group, or else the election called `name`."""
+
+    name: str
+    sharding: Sharding | None
+    identity: str
+    scope: str
+    namespace: str
+    timings: Timings
+    kubeconfig: Kubeconfig | None = attrs.field(repr=False)
+    context: str | None
+
+
+class Coordinator:
+    """Its methods are for the main loop. Those with an underscore run in its own thread."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.standing = Standing()
+        """The newest, even while the main loop has yet to hear of it."""
+        self.has_left = False
+        self._membership = membership
+        self._loop = asyncio.new_event_loop()
+        self._news = Signal()
+        self._participant: Participant | None = None
+        self._is_leaving = self._is_stopped = self._has_been_in_touch = False
+        self._complained_at: dict[str, float] = {}
+        self._log = get_logger(identity=membership.identity, lease=membership.name)
+
+    @contextlib.asynccontextmanager
+    async def running(self, on_standing: Callable[[Standing], None]) -> AsyncIterator[None]:
+        """Calls `on_standing` with each standing in turn, and raises what ends the protocol."""
+        main_loop = asyncio.get_running_loop()
+        ended = anyio.Event()
+        errors: list[BaseException] = []
+
+        def thread_main() -> None:
+            try:
+                with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                    runner.run(self._take_part())
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                self._publish(Standing())
+                main_loop.call_soon_threadsafe(ended.set)
+
+        async def watch_thread() -> None:
+            await ended.wait()
+            self.has_left = True
+            on_standing(self.standing)
+            if errors:
+                raise errors[0]
+
+        self._tell_main = lambda standing: main_loop.call_soon_threadsafe(on_standing, standing)
+        threading.Thread(target=thread_main, name="reconcilekit-leases", daemon=True).start()
+        try:
+            async with background_tasks() as tasks:
+                tasks.start_soon(watch_thread)
+                yield
+        finally:
+            self._is_stopped = True
+            self.tell(None, lambda _: None)
+            with anyio.CancelScope(shield=True):
+                await ended.wait()
+
+    def tell(self, incarnation: str | None, message: Callable[[Participant], None]) -> None:
+        """Passes a message to one incarnation, if that is still the present one; or to any."""
+
+        def deliver() -> None:
+            participant = self._participant
+            if participant and incarnation in (None, participant.standing().incarnation):
+                message(participant)
+            self._notice()
+
+        with contextlib.suppress(RuntimeError):  # Its loop has closed.
+            self._loop.call_soon_threadsafe(deliver)
+
+    def leave(self, *, patience: float) -> None:
+        self._is_leaving = True
+        self.tell(None, lambda participant: participant.leave(patience=patience))
+
+    async def _take_part(self) -> None:
+        membership = self._membership
+        async with Client.connect(
+            kubeconfig=membership.kubeconfig, context=membership.context
+        ) as client:
+            transport = Transport(
+                client,
+                membership.namespace,
+                name=membership.name,
+                is_group=membership.sharding is not None,
+                timeout=membership.timings.request_timeout,
+            )
+            while not (self._is_leaving or self._is_stopped):
+                await self._live_one_incarnation(transport)
+
+    async def _live_one_incarnation(self, transport: Transport) -> None:
+        self._participant = participant = self._new_participant()
+        listed = anyio.Event()
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._follow, transport, participant, listed)
+            for steps in participant.tasks():
+                tasks.start_soon(self._drive, transport, steps, listed)
+            await self._news.until(
+                lambda: (
+                    participant.has_ended
+                    or self._is_stopped
+                    or (self._is_leaving and not listed.is_set())
+                )
+            )
+        if participant.has_ended and not self._is_leaving:
+            self._log.warning("lost the Lease; joining again")
+
+    def _new_participant(self) -> Participant:
+        membership = self._membership
+        common: dict[str, Any] = {
+            "identity": membership.identity,
+            "incarnation": secrets.token_hex(6),
+            "timings": membership.timings,
+            "clock": time.monotonic,
+            "rng": random.Random(),
+        }
+        if membership.sharding is None:
+            return Candidate(membership.name, **common)
+        return Replica(
+            membership.sharding, scope=membership.scope, complain=self._complain, **common
+        )
+
+    async def _follow(
+        self, transport: Transport, participant: Participant, listed: anyio.Event
+    ) -> None:
+        def on_news() -> None:
+            listed.set()
+            self._notice()
+
+        while True:
+            try:
+                await transport.follow(participant.view, on_news)
+            except ApiError as error:
+                self._failed(error)
+                await anyio.sleep(self._membership.timings.renew_every * random.uniform(0.5, 1))
+            await anyio.sleep(self._membership.timings.retry_after)
+
+    async def _drive(self, transport: Transport, steps: Steps[None], listed: anyio.Event) -> None:
+        await listed.wait()
+        reply: object = None
+        while True:
+            try:
+                request = steps.send(reply)
+            except StopIteration:
+                self._notice()
+                return
+            # Only a reply is news: otherwise the tasks would wake each other for ever.
+            if reply is not None or (self._participant and self._participant.has_ended):
+                self._news.fire()
+            self._publish_standing()
+            if isinstance(request, Wait):
+                await self._news.wait(request.until - time.monotonic())
+                reply = None
+                continue
+            try:
+                reply = await transport.send(request)
+            except ApiError as error:
+                self._failed(error)
+                reply = Miss.LOST
+
+    def _failed(self, error: ApiError) -> None:
+        # At the start, a refusal is a mistake in the set-up. Later, it may pass.
+        if error.status in (401, 403, 404, 422) and not self._has_been_in_touch:
+            raise error
+        if error.status != 410:
+            self._complain(f"Cannot read or write the Leases. {error}")
+
+    def _complain(self, message: str) -> None:
+        now = time.monotonic()
+        self._complained_at = {
+            said: at
+            for said, at in self._complained_at.items()
+            if now - at < _REPEAT_COMPLAINT_SECONDS
+        }
+        if message not in self._complained_at:
+            self._complained_at[message] = now
+            self._log.error(message)
+
+    def _notice(self) -> None:
+        self._publish_standing()
+        self._news.fire()
+
+    def _publish_standing(self) -> None:
+        if self._participant:
+            self._publish(self._participant.standing())
+
+    def _publish(self, standing: Standing) -> None:
+        if standing != self.standing:
+            self.standing = standing
+            self._has_been_in_touch |= standing.valid_until > 0
+            self._tell_main(standing)

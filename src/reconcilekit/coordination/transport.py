@@ -1,0 +1,172 @@
+"""Carries a protocol's requests to the API server."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import ApiError, Conflict, NotFound
+from reconcilekit.api.listwatch import watch
+from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.write import MERGE_PATCH
+from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
+from reconcilekit.coordination.view import View
+from reconcilekit.model.selector import Selector
+
+LEASES = ApiResource("coordination.k8s.io/v1", "Lease", "leases", True, False)
+NOTE = "reconcilekit/state"
+GROUP_LABEL = "reconcilekit/shard-group"
+_WATCH_SECONDS = 60
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str
+    uid: str
+    resource_version: str
+    creation_timestamp: str = ""
+    annotations: dict[str, str] | None = None
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    holder_identity: str | None = None
+    lease_duration_seconds: int | None = None
+    lease_transitions: int | None = None
+
+
+class _Lease(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+    def plain(self) -> Lease:
+        return Lease(
+            name=self.metadata.name,
+            uid=self.metadata.uid,
+            version=int(self.metadata.resource_version),
+            created=self.metadata.creation_timestamp,
+            holder=self.spec.holder_identity or "",
+            duration=self.spec.lease_duration_seconds or 0,
+            transitions=self.spec.lease_transitions or 0,
+            note=(self.metadata.annotations or {}).get(NOTE, ""),
+        )
+
+
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str
+
+
+class _Leases(msgspec.Struct):
+    metadata: _ListMetadata
+    items: list[_Lease] | None = None
+
+
+class Transport:
+    """Serves the Leases of a shard group, or else the one Lease of an election."""
+
+    def __init__(
+        self, client: Client, namespace: str, *, name: str, is_group: bool, timeout: float
+    ) -> None:
+        self._connection = client._connection
+        self._namespace = namespace
+        self._labels = {GROUP_LABEL: name} if is_group else {}
+        self._fields = "" if is_group else f"metadata.name={name}"
+        self._timeout = timeout
+
+    async def follow(self, view: View, on_news: Callable[[], None]) -> None:
+        """Lists, and then feeds `view` until the server ends the watch."""
+        known = list(view.leases.values())
+        version, leases = await self._list()
+        uids = {lease.uid for lease in leases}
+        for lease in leases:
+            view.observe(lease)
+        for lease in known:
+            if lease.uid not in uids:
+                view.observe_deletion(lease)
+        async with watch(
+            self._connection,
+            LEASES,
+            resource_version=version,
+            namespace=self._namespace,
+            selector=Selector.parse(self._labels),
+            field_selector=self._fields,
+            timeout_seconds=_WATCH_SECONDS,
+        ) as chunks:
+            on_news()
+            async for events in chunks:
+                for event in (event for event in events if event.type != "BOOKMARK"):
+                    lease = self._parse(bytes(event.object))
+                    (view.observe_deletion if event.type == "DELETED" else view.observe)(lease)
+                on_news()
+
+    async def send(
+        self, request: Get | ListAll | Create | Swap | Delete
+    ) -> Lease | list[Lease] | Miss:
+        """Raises the ApiErrors that say nothing about the Lease."""
+        if isinstance(request, ListAll):
+            return (await self._list())[1]
+        try:
+            body = await self._send(request)
+        except Conflict:
+            return Miss.CONFLICT
+        except NotFound as error:
+            if isinstance(request, Create):
+                raise ApiError(
+                    f"There is no namespace {self._namespace} to keep Leases in. "
+                    "Create it, or name another with --lease-namespace.",
+                    status=error.status,
+                ) from None
+            return Miss.ABSENT
+        return Miss.ABSENT if isinstance(request, Delete) else self._parse(body)
+
+    async def _list(self) -> tuple[str, list[Lease]]:
+        query = {"labelSelector": str(Selector.parse(self._labels)), "fieldSelector": self._fields}
+        body = await self._request("GET", "", params=query)
+        reply = decode_reply(body, _Leases, self._connection.server)
+        return reply.metadata.resource_version, [item.plain() for item in reply.items or ()]
+
+    def _parse(self, body: bytes) -> Lease:
+        return decode_reply(body, _Lease, self._connection.server).plain()
+
+    async def _send(self, request: Get | Create | Swap | Delete) -> bytes:
+        match request:
+            case Get(name):
+                return await self._request("GET", name)
+            case Create(name, edit):
+                return await self._request("POST", "", _body(edit, name=name, labels=self._labels))
+            case Swap(seen, edit):
+                # A patch, because a PUT would bring a deleted Lease back.
+                body = _body(edit, resourceVersion=str(seen.version), uid=seen.uid)
+                return await self._request("PATCH", seen.name, body)
+            case Delete(seen):
+                lock = {"resourceVersion": str(seen.version), "uid": seen.uid}
+                return await self._request("DELETE", seen.name, {"preconditions": lock})
+
+    async def _request(
+        self, method: str, name: str, body: object = None, params: dict[str, str] | None = None
+    ) -> bytes:
+        return await self._connection.request(
+            method,
+            LEASES.path(self._namespace, name),
+            params=params,
+            body=None if body is None else msgspec.json.encode(body),
+            content_type=MERGE_PATCH if method == "PATCH" else None,
+            timeout=self._timeout,
+            retry=False,
+        )
+
+
+def _body(edit: Edit, **metadata: Any) -> dict[str, Any]:
+    # The server insists on six decimals, which isoformat() leaves out when they are zero.
+    now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    spec = {
+        "holderIdentity": edit.holder,
+        "leaseDurationSeconds": edit.duration,
+        "leaseTransitions": edit.transitions,
+        "acquireTime": now if edit.acquire else None,
+        "renewTime": now if edit.renew else None,
+    }
+    if edit.note is not None:
+        metadata["annotations"] = {NOTE: edit.note}
+    return {"metadata": metadata, "spec": {k: v for k, v in spec.items() if v is not None}}
