@@ -1,19 +1,32 @@
 """A client that reads from the mirrors where they have the answer, and tells them of its writes."""
 
 import builtins
-from typing import Any
+import contextlib
+
+import msgspec
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.connection import Guard
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, NotFound
+from reconcilekit.api.errors import ApiError, Forbidden, KindNotServed, NotFound
+from reconcilekit.api.replies import decode_reply
 from reconcilekit.api.write import Write
-from reconcilekit.cache.echoes import Flight, Origin
+from reconcilekit.cache import responses
+from reconcilekit.cache.echoes import Origin
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
+
+
+class _Version(msgspec.Struct, rename="camel"):
+    resource_version: str
+
+
+class _ListOfOne(msgspec.Struct):
+    metadata: _Version
+    items: list[msgspec.Raw] | None = None
 
 
 class CachedClient(Client):
@@ -51,13 +64,30 @@ class CachedClient(Client):
         began = [mirror.store.moment() for mirror in mirrors]
         try:
             body = await super()._read(resource, key, live=True)
+        except KindNotServed:
+            raise
         except NotFound:
-            for mirror, moment in zip(mirrors, began, strict=True):
-                mirror.read_live(key, None, moment)
+            with contextlib.suppress(ApiError):
+                await self._date_absence(resource, key)
             raise
         for mirror, moment in zip(mirrors, began, strict=True):
-            mirror.read_live(key, body, moment)
+            responses.found(mirror, body, moment)
         return body
+
+    async def _date_absence(self, resource: ApiResource, key: Key) -> None:
+        """A 404 has no version to set against the events still on their way, but a list has."""
+        mirrors = self._mirrors_of(resource, key.namespace)
+        doubting = [(one, one.store.moment()) for one in mirrors if key in one.store.doubts]
+        if not doubting:
+            return
+        body = await self._connection.request(
+            "GET",
+            resource.path(key.namespace),
+            params={"fieldSelector": f"metadata.name={key.name}"},
+        )
+        reply = decode_reply(body, _ListOfOne, self._connection.server)
+        for mirror, began in () if reply.items else doubting:
+            responses.absent(mirror, key, reply.metadata.resource_version, began)
 
     async def _read_all(
         self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
@@ -74,80 +104,38 @@ class CachedClient(Client):
     async def _end_doubts(self, mirror: Mirror, namespace: str) -> None:
         """A lost reply may never be followed by an event. Left in doubt, lists would stay live."""
         for key in [key for key in mirror.store.doubts if namespace in ("", key.namespace)]:
-            began = mirror.store.moment()
-            if not key.name:
+            if key not in mirror.store.doubts:
+                continue
+            if key.name:
+                with contextlib.suppress(NotFound, Forbidden):  # Listing does not take `get`.
+                    await self._read(mirror.resource, key, live=True)
+                if key in mirror.store.doubts:
+                    return  # The list goes live anyway.
+            else:
                 # A create with generateName: it could be any object in the namespace.
+                began = mirror.store.moment()
                 scope = mirror.resource, key.namespace, mirror.selector
                 for body in await super()._read_all(*scope, live=True):
-                    mirror.learn(body)
-                mirror.read_live(key, None, began)
-            else:
-                try:
-                    await self._read(mirror.resource, key, live=True)
-                except NotFound:
-                    if key in mirror.store.doubts:
-                        return  # Its deletion is still on the way, so the list goes live anyway.
+                    responses.learn(mirror, mirror.parse(body))
+                mirror.store.end_doubt(key, began)
 
     async def _write(self, write: Write) -> bytes:
         flights = [
-            (mirror, _flight(write, mirror, self._origin))
+            (mirror, responses.begin(mirror, write, self._origin))
             for mirror in self._mirrors_of(write.resource, write.key.namespace)
         ]
-        for mirror, flight in flights:
-            mirror.begin_write(flight)
         try:
             response = await super()._write(write)
         except BaseException as error:
             for mirror, flight in flights:
-                mirror.write_failed(flight, casts_doubt=_casts_doubt(error, flight))
+                responses.failed(mirror, flight, error)
             raise
         for mirror, flight in flights:
-            if write.subresource not in ("", "status"):
-                mirror.write_failed(flight, casts_doubt=True)  # The reply is not the object.
-            elif write.verb == "delete" or _ends_deletion(flight, response):
-                mirror.deleted(flight)
-            else:
-                mirror.wrote(flight, response)
+            responses.answered(mirror, flight, write, response)
         return response
 
     def _mirrors_of(self, resource: ApiResource, namespace: str) -> builtins.list[Mirror]:
         return [mirror for mirror in self._mirrors.of(resource) if mirror.follows(namespace)]
-
-
-def _flight(write: Write, mirror: Mirror, origin: Origin | None) -> Flight:
-    fields: dict[str, Any] = write.body if isinstance(write.body, dict) else {}
-    metadata = fields.get("metadata") or {}
-    touched = (fields.keys() - {"metadata"}) | (metadata.keys() - {"resourceVersion"})
-    is_patch = write.verb == "patch"
-    to_status = write.subresource == "status" or (is_patch and touched == {"status"})
-    return Flight(
-        write.key,
-        origin,
-        generate_name=metadata.get("generateName") or "",
-        to_status=to_status,
-        to_finalizers=is_patch and touched == {"finalizers"},
-        locked="resourceVersion" in metadata,
-        spares_status=write.resource.has_status and not mirror.metadata_only,
-    )
-
-
-def _ends_deletion(flight: Flight, response: bytes) -> bool:
-    """Removing the last finalizer deletes the object, but the reply shows it at its old version."""
-    if flight.to_status or b'"deletionTimestamp"' not in response:
-        return False
-    metadata = decode_metadata(response)
-    before = flight.before
-    had_finalizers = before is None or bool(decode_metadata(before.body).finalizers)
-    return had_finalizers and bool(metadata.deletion_timestamp) and not metadata.finalizers
-
-
-def _casts_doubt(error: BaseException, flight: Flight) -> bool:
-    """Whether the write may have landed, or showed that the cache is behind."""
-    if not isinstance(error, ApiError):
-        return True
-    if error.status == 404:
-        return flight.before is not None
-    return error.status in (0, 408, 409) or error.status >= 500
 
 
 def _matching(mirror: Mirror, namespace: str, selector: Selector) -> list[bytes]:

@@ -30,15 +30,21 @@ class Flight:
     generate_name: str = ""
     to_status: bool = False
     to_finalizers: bool = False
-    locked: bool = False
-    """It names a resourceVersion, so a new version in its response is its own."""
+    lock: str = ""
+    """The resourceVersion that it names. Any other version in its response is its own."""
+    patch: dict[str, Any] | None = None
+    """The fields that it sends, unless it is a JSON patch."""
     spares_status: bool = False
     """It cannot have changed a status that we can see."""
     before: Entry | None = None
-    saw_deletion: bool = False
+    deletions_seen: tuple[str, ...] = ()
+    """The UIDs that the watch reported gone while it was under way."""
     # What to expect of its event. No version stands for a deletion.
     uid: str = ""
     version: str | None = None
+    event_is_to_come: bool = False
+    answered: int = 0
+    """The store's moment when its response came."""
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -76,20 +82,19 @@ class Echoes:
         self._flying[flight.key].remove(flight)
         if not self._flying[flight.key]:
             del self._flying[flight.key]
+        flight.event_is_to_come = event_is_to_come
         if flight.uid:
             self._expected.setdefault(key, []).append(flight)
-        for held_key in [key] if flight.key.name else list(self._held):
+        for held_key in [key] if flight.key.name else {key, *self._held}:
             self._release(held_key, flight)
-        if flight.uid and not event_is_to_come and key not in self._held:
-            self._keep_expecting(key, lambda other: other is not flight)
 
     def deliver(self, delta: Delta, *, listed: bool = False) -> None:
         """A delta from a list may span many writes, so it is nobody's echo."""
         key = delta.key
         awaited = list(self._flying.get(key, ()))
-        if delta.new is None:
+        if delta.old and delta.new is None:
             for flight in awaited:
-                flight.saw_deletion = True
+                flight.deletions_seen += (delta.old.uid,)
         if delta.old is None and (unnamed := self._flying.get(Key(key.namespace, ""))):
             # The server shortens a long prefix.
             awaited += [one for one in unnamed if key.name.startswith(one.generate_name[:58])]
@@ -98,15 +103,14 @@ class Echoes:
         else:
             self._match(delta, listed)
 
-    def forget(self, drop: Callable[[Key], bool]) -> None:
+    def forget(self, drop: Callable[[Key, Flight], bool]) -> None:
         """Stops expecting events that a list has made obsolete."""
-        for key in [key for key in self._expected if drop(key)]:
-            del self._expected[key]
+        for key, flights in list(self._expected.items()):
+            dropped = [flight for flight in flights if drop(key, flight)]
+            self._keep_expecting(key, lambda flight: flight not in dropped)  # noqa: B023
 
     def _release(self, key: Key, landed: Flight) -> None:
-        held = self._held.get(key)
-        if held is None:
-            return
+        held = self._held.get(key) or collections.deque()
         for _, awaited, _ in held:
             if landed in awaited:
                 awaited.remove(landed)
@@ -114,7 +118,8 @@ class Echoes:
             delta, _, listed = held.popleft()
             self._match(delta, listed)
         if not held:
-            del self._held[key]
+            self._held.pop(key, None)
+            self._keep_expecting(key, lambda flight: flight.event_is_to_come)
 
     def _match(self, delta: Delta, listed: bool) -> None:
         if expected := self._expected.get(delta.key):
@@ -131,36 +136,47 @@ class Echoes:
 def _caused(flight: Flight, delta: Delta) -> bool:
     old, new = delta.old, delta.new
     if flight.version is None:
-        return old is not None and old.uid == flight.uid and _is_deletion(delta)
+        if old is None or old.uid != flight.uid:
+            return False
+        # Whoever removes a finalizer did not thereby ask for the deletion.
+        return new is None or (new.deleting and not old.deleting and not flight.is_bookkeeping)
     if new is None or (new.uid, new.version) != (flight.uid, flight.version):
         return False
-    if flight.locked or old is None:
-        return flight.locked or not flight.is_bookkeeping
+    if flight.lock or old is None:
+        return bool(flight.lock) or not flight.is_bookkeeping
     # A write that changed nothing returns somebody else's version: see if this could be ours.
     before, after = _comparable(old), _comparable(new)
+    if flight.is_bookkeeping:
+        return _accounts_for(flight.patch or {"status": None}, before, after)
     before.pop("status", None)
     after.pop("status", None)
-    if flight.to_finalizers:
-        before["metadata"].pop("finalizers", None)
-        after["metadata"].pop("finalizers", None)
-    if flight.is_bookkeeping:
-        return before == after
     return before != after or not flight.spares_status
 
 
 def _comparable(entry: Entry) -> dict[str, Any]:
     document: dict[str, Any] = msgspec.json.decode(entry.body)
     del document["metadata"]["resourceVersion"]
+    # Without a subresource, a status moves the generation. In bare metadata it is all that shows.
+    if document.keys() - {"apiVersion", "kind", "metadata"}:
+        document["metadata"].pop("generation", None)
     return document
 
 
-def _is_deletion(delta: Delta) -> bool:
-    return delta.new is None or (delta.new.deleting and not (delta.old and delta.old.deleting))
+def _accounts_for(patch: object, before: object, after: object) -> bool:
+    """Whether the two differ only in fields that the patch names."""
+    if not (isinstance(patch, dict) and isinstance(after, dict)):
+        return True
+    before = before if isinstance(before, dict) else {}
+    return all(
+        name in patch and _accounts_for(patch[name], before.get(name), after.get(name))
+        for name in before.keys() | after.keys()
+        if before.get(name) != after.get(name)
+    )
 
 
 def _is_still_to_come(flight: Flight, delta: Delta) -> bool:
-    if flight.version is None:
-        return not _caused(flight, delta)
     if delta.new is None:
         return delta.old is not None and delta.old.uid != flight.uid
+    if flight.version is None:
+        return flight.is_bookkeeping or not (delta.new.deleting and delta.new.uid == flight.uid)
     return bool(is_newer(flight.version, delta.new.version))

@@ -77,13 +77,13 @@ _encode_into = msgspec.json.Encoder().encode_into
 
 
 def version_of(data: bytes | msgspec.Raw) -> str:
-    return _metadata(_fields(data)["metadata"]).resource_version
+    return _metadata(_raw_metadata(_fields(data))).resource_version
 
 
 def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only: bool) -> Entry:
     """Reads an object without building its spec or status."""
     fields: dict[str, Any] = _fields(data)
-    metadata = _metadata(fields["metadata"])
+    metadata = _metadata(_raw_metadata(fields))
     kept_metadata = _fields(fields["metadata"])
     kept_metadata.pop("managedFields", None)
     if metadata_only:
@@ -105,6 +105,12 @@ def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only:
     _encode_into(fields, buffer)
     entry.body = bytes(buffer)
     return entry
+
+
+def _raw_metadata(fields: dict[str, msgspec.Raw]) -> msgspec.Raw:
+    if "metadata" not in fields:
+        raise msgspec.ValidationError("an object has no metadata")
+    return fields["metadata"]
 
 
 def _observed_generation(status: msgspec.Raw | None) -> int | None:

@@ -69,7 +69,16 @@ class Informer(Generic[T]):
         self._namespaces = checked_namespaces(namespaces) or (ALL_NAMESPACES,)
         self._selector = Selector.parse(selector)
         self._metadata_only = metadata_only
-        self._indexes = list(indexes)
+        self._indexes = list(dict.fromkeys(indexes))
+        kind = self._codec.api_version, self._codec.kind
+        for index in self._indexes:
+            if (
+                not isinstance(index, Index)
+                or (index._codec.api_version, index._codec.kind) != kind
+            ):
+                raise SetupError(
+                    f"`indexes` takes rk.Index({cls.__name__}, by=...) here, not {index!r}."
+                )
         self._subscribers: list[Callable[[Delta], None]] = []
         self._mirror: Mirror | None = None
 
@@ -93,11 +102,14 @@ class Informer(Generic[T]):
         def subscriber(delta: Delta) -> None:
             handler(Change(delta, self._codec, self._metadata_only))
 
-        self._subscribers.append(subscriber)
-        for entry in self._mirror.store.entries() if self._mirror else ():
-            subscriber(Delta(Cause.INITIAL, entry.key, None, entry))
+        if self._mirror:
+            self._mirror.subscribe_late(subscriber)
+        else:
+            self._subscribers.append(subscriber)
 
     async def __aenter__(self) -> Self:
+        if self._mirror:
+            raise SetupError("This Informer is already running. Share it, or make another.")
         self._running = self._run()
         await self._running.__aenter__()
         return self

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Forbidden
-from reconcilekit.cache.echoes import Delta, Echoes, Flight
+from reconcilekit.cache.echoes import Delta, Echoes
 from reconcilekit.cache.entry import Entry, is_newer, parse
 from reconcilekit.cache.index import Index, values_of
 from reconcilekit.cache.reflector import Reflector
@@ -25,6 +25,7 @@ from reconcilekit.scheduling.signal import Signal
 from reconcilekit.telemetry.logs import get_logger
 
 ALL_NAMESPACES = ""
+_DELTAS_BETWEEN_YIELDS = 1000
 
 
 class Mirror:
@@ -56,18 +57,18 @@ class Mirror:
         wanted = set(namespaces) if self.resource.namespaced else {ALL_NAMESPACES}
         for namespace in self.reflectors.keys() - wanted:
             self.reflectors.pop(namespace).scope.cancel()
-            for key in self._known_keys(namespace):
+            for key in self.store.known_keys(namespace):
                 self.store.drop(key)
-        self.echoes.forget(lambda key: not self.follows(key.namespace))
+        self.echoes.forget(lambda key, _: not self.follows(key.namespace))
         for namespace in wanted - self.reflectors.keys():
             self.reflectors[namespace] = Reflector(self, namespace)
             tasks.start_soon(self.reflectors[namespace].run)
 
     def follows(self, namespace: str) -> bool:
-        return self._reflector(namespace) is not None
+        return self.reflector(namespace) is not None
 
     def is_filled(self, namespace: str) -> bool:
-        reflector = self._reflector(namespace)
+        reflector = self.reflector(namespace)
         return reflector is not None and reflector.filled
 
     def has_started(self) -> bool:
@@ -82,8 +83,25 @@ class Mirror:
                 raise error
         return len(waiting) == len(refusals)
 
-    def _reflector(self, namespace: str) -> Reflector | None:
+    def reflector(self, namespace: str) -> Reflector | None:
         return self.reflectors.get(ALL_NAMESPACES) or self.reflectors.get(namespace)
+
+    def parse(self, data: bytes | msgspec.Raw) -> Entry:
+        return parse(data, self.api_version, self.kind, self.metadata_only)
+
+    def selected(self, body: bytes) -> Entry | None:
+        """A live read as an entry, unless it is outside the selector."""
+        entry = self.parse(body)
+        return entry if self.selects(entry) else None
+
+    def selects(self, entry: Entry) -> bool:
+        return not self.selector or self.selector.matches(decode_metadata(entry.body).labels)
+
+    def subscribe_late(self, subscriber: Callable[[Delta], None]) -> None:
+        """Adds a subscriber, and tells it of all that is there."""
+        self.subscribers.append(subscriber)
+        for entry in self.store.entries():
+            self._tell(subscriber, Delta(Cause.INITIAL, entry.key, None, entry))
 
     # What the reflectors report.
 
@@ -91,12 +109,12 @@ class Mirror:
         return self.store.moment()
 
     def read_listed(self, data: msgspec.Raw) -> Entry | None:
-        entry = self._parse(data)
+        entry = self.parse(data)
         known = self.store.watched(entry.key)
         # Sharing unchanged entries keeps a relist from doubling the memory.
         if known and known.version == entry.version and _same_content(known, entry):
             return known
-        return self._indexed(entry)
+        return self.indexed(entry)
 
     async def commit_list(
         self, reflector: Reflector, listed: dict[Key, Entry], version: str, began: int
@@ -104,37 +122,45 @@ class Mirror:
         initial = not reflector.position
         reflector.position = version
         namespace = reflector.namespace
-        self.echoes.forget(lambda key: namespace in (ALL_NAMESPACES, key.namespace))
-        vanished = [key for key in self._known_keys(namespace) if key not in listed]
-        for count, key in enumerate(itertools.chain(vanished, listed), 1):
+        self.echoes.forget(
+            lambda key, flight: (
+                namespace in (ALL_NAMESPACES, key.namespace)
+                and not (flight.answered > began and is_newer(flight.version or version, version))
+            )
+        )
+        vanished = self.store.known_keys(namespace) - listed.keys()
+        # No await until the store has all that `position` promises: responses are judged by it.
+        changed: list[tuple[Key, Entry | None, Entry | None]] = []
+        for key in itertools.chain(sorted(vanished), listed):
             new = listed.get(key)
             old = self.store.apply_listed(key, new, version, began)
+            if old is not new:
+                changed.append((key, old, new))
+        for count, (key, old, new) in enumerate(changed, 1):
             if initial and new:
                 self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
-            elif old is not new:
+            else:
                 self._report(key, old, new, listed=True)
-            if count % 1000 == 0:
+            if count % _DELTAS_BETWEEN_YIELDS == 0:
                 await anyio.lowlevel.checkpoint()
 
     def apply_event(self, data: msgspec.Raw, *, deleted: bool) -> str:
-        entry = self._parse(data)
+        entry = self.parse(data)
         key = entry.key
-        new = None if deleted else self._indexed(entry)
+        new = None if deleted else self.indexed(entry)
         old = self.store.apply_event(key, new, entry.version)
-        if deleted and self.store.get(key) is None:
-            self.store.doubts.pop(key, None)
         self._report(key, old, new, listed=False)
         return entry.version
+
+    def catch_up(self, reflector: Reflector) -> None:
+        self.store.catch_up(reflector.namespace, reflector.position)
 
     def progressed(self) -> None:
         self._progress.fire()
 
-    def _known_keys(self, namespace: str) -> set[Key]:
-        keys = {entry.key for entry in self.store.entries(namespace)}
-        return keys | {key for key in self.store.doubts if namespace in ("", key.namespace)}
-
     def _report(self, key: Key, old: Entry | None, new: Entry | None, *, listed: bool) -> None:
         if old and (new is None or new.uid != old.uid):
+            self.store.saw_deletion(old)
             self.echoes.deliver(Delta(Cause.DELETE, key, old, None), listed=listed)
             old = None
         if new:
@@ -142,16 +168,17 @@ class Mirror:
             self.echoes.deliver(Delta(cause, key, old, new), listed=listed)
 
     def _notify(self, delta: Delta) -> None:
-        for subscriber in self.subscribers:
-            try:
-                subscriber(delta)
-            except Exception:
-                self._log.exception("a subscriber failed", key=str(delta.key))
+        # A copy, because a subscriber may add another.
+        for subscriber in tuple(self.subscribers):
+            self._tell(subscriber, delta)
 
-    def _parse(self, data: bytes | msgspec.Raw) -> Entry:
-        return parse(data, self.api_version, self.kind, self.metadata_only)
+    def _tell(self, subscriber: Callable[[Delta], None], delta: Delta) -> None:
+        try:
+            subscriber(delta)
+        except Exception:
+            self._log.exception("a subscriber failed", key=str(delta.key))
 
-    def _indexed(self, entry: Entry) -> Entry:
+    def indexed(self, entry: Entry) -> Entry:
         for index in self.indexes:
             try:
                 values = values_of(index, entry, self.metadata_only)
@@ -166,81 +193,6 @@ class Mirror:
             else:
                 entry.indexed += tuple((index, value) for value in values)
         return entry
-
-    # What the client reports.
-
-    def begin_write(self, flight: Flight) -> None:
-        flight.before = self.store.get(flight.key)
-        self.echoes.begin(flight)
-
-    def wrote(self, flight: Flight, response: bytes) -> None:
-        entry = self._parse(response)
-        before = flight.before
-        if before and entry.version == before.version:
-            self.echoes.land(flight, entry.key, event_is_to_come=False)
-            return
-        if before and is_newer(before.version, entry.version):
-            self._rewound(entry.key)
-        flight.uid, flight.version = entry.uid, entry.version
-        self.echoes.land(flight, entry.key, event_is_to_come=self._learn(entry))
-
-    def deleted(self, flight: Flight) -> None:
-        before = flight.before
-        if before and (flight.to_finalizers or not before.deleting):
-            flight.uid = before.uid
-        if not flight.saw_deletion and (before or not self.selector):
-            self.store.doubt(flight.key)
-        # If its event came first, that was held back, and is matched as this lands.
-        newest = self.store.watched(flight.key)
-        awaited = bool(newest and (flight.to_finalizers or not newest.deleting))
-        self.echoes.land(flight, flight.key, event_is_to_come=awaited)
-
-    def write_failed(self, flight: Flight, *, casts_doubt: bool) -> None:
-        if casts_doubt:
-            self.store.doubt(flight.key)
-        self.echoes.land(flight, flight.key, event_is_to_come=False)
-
-    def read_live(self, key: Key, body: bytes | None, began: int) -> None:
-        """Ends the doubt about a key, unless the cache still shows what has gone."""
-        if self.store.doubts.get(key, began) < began:
-            if body is not None:
-                del self.store.doubts[key]
-                self._learn(self._parse(body))
-            elif self.store.get(key) is None:
-                del self.store.doubts[key]
-
-    def selected(self, body: bytes) -> Entry | None:
-        """A live read as an entry, unless it is outside the selector."""
-        entry = self._parse(body)
-        return entry if self._selects(entry) else None
-
-    def _selects(self, entry: Entry) -> bool:
-        return not self.selector or self.selector.matches(decode_metadata(entry.body).labels)
-
-    def learn(self, body: bytes) -> None:
-        self._learn(self._parse(body))
-
-    def _learn(self, entry: Entry) -> bool:
-        """Takes in a response, and says whether the watch is going to deliver it."""
-        reflector = self._reflector(entry.key.namespace)
-        if reflector is None:
-            return False
-        ahead = is_newer(entry.version, reflector.position or "0")
-        if ahead is False:
-            return False  # Late: the watch knows better, perhaps that the object has gone.
-        selected = self._selects(entry)
-        if ahead and selected:
-            self.store.apply_response(self._indexed(entry))
-            return True
-        if selected or self.store.get(entry.key):
-            self.store.doubt(entry.key)
-        return False
-
-    def _rewound(self, key: Key) -> None:
-        self._log.warning("versions went backwards, as after a restore of etcd; listing again")
-        self.store.doubt(key)
-        if reflector := self._reflector(key.namespace):
-            reflector.relist()
 
 
 def _same_content(known: Entry, listed: Entry) -> bool:

@@ -26,7 +26,7 @@ class Cache:
     def get(self, cls: type[T], name: str, *, namespace: str = "") -> T | None:
         codec = codec_for(cls)
         for mirror in self._mirrors_of(codec):
-            if entry := mirror.store.get(Key(namespace or "", name)):
+            if entry := mirror.store.get(Key(_scope(mirror, namespace), name)):
                 return decode(codec, entry, mirror.metadata_only)
         return None
 
@@ -43,7 +43,7 @@ class Cache:
         found = {
             entry.key: (entry, mirror)
             for mirror in reversed(self._mirrors_of(codec))
-            for entry in mirror.store.entries(namespace or "")
+            for entry in mirror.store.entries(_scope(mirror, namespace))
         }
         return _decoded(codec, found)
 
@@ -56,7 +56,7 @@ class Cache:
         return {
             key: (entry, mirror)
             for mirror in reversed(mirrors)
-            for key in mirror.store.indexes.keys(index, value, namespace)
+            for key in mirror.store.indexes.keys(index, value, _scope(mirror, namespace) or None)
             if (entry := mirror.store.get(key))
         }
 
@@ -68,6 +68,11 @@ class Cache:
                 f"{codec.kind} is not cached here. Watch it, or read it with the client."
             )
         return mirrors
+
+
+def _scope(mirror: Mirror, namespace: str | None) -> str:
+    """As with the client, a cluster-scoped kind ignores the namespace."""
+    return (namespace or "") if mirror.resource.namespaced else ""
 
 
 def _decoded(codec: Codec[T], found: dict[Key, tuple[Entry, Mirror]]) -> list[T]:

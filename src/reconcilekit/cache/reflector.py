@@ -1,5 +1,6 @@
 """Lists and watches one kind in one namespace, or in all, for ever."""
 
+import math
 import random
 from typing import Protocol
 
@@ -20,6 +21,8 @@ from reconcilekit.telemetry.logs import get_logger
 # The server ends each watch after this long, and the client gives up just after. That bounds how
 # long a connection can be dead without our knowing.
 WATCH_SECONDS = (60, 110)
+# A watch from a version that a restored etcd has not reached stays silent. Only a list finds out.
+RELIST_SECONDS = (3600.0, 7200.0)
 RETRY = Backoff(first=0.25, cap=30)
 # A watch that ends sooner than this, with nothing said, is not resumed without a pause.
 _HEALTHY_WATCH_SECONDS = 1.0
@@ -27,6 +30,7 @@ _HEALTHY_WATCH_SECONDS = 1.0
 
 class Sink(Protocol):
     client: Client
+    resource: ApiResource
     api_version: str
     kind: str
     selector: Selector
@@ -38,6 +42,7 @@ class Sink(Protocol):
         self, reflector: "Reflector", listed: dict[Key, Entry], version: str, began: int
     ) -> None: ...
     def apply_event(self, data: msgspec.Raw, *, deleted: bool) -> str: ...
+    def catch_up(self, reflector: "Reflector") -> None: ...
     def progressed(self) -> None: ...
 
 
@@ -54,6 +59,8 @@ class Reflector:
         self._lists_wanted, self.lists_done = 1, 0
         self._watching = anyio.CancelScope()
         self._failures = 0
+        self._relist_at = math.inf
+        self._trusted_from_list = 0
         self._log = get_logger(kind=sink.kind, **({"namespace": namespace} if namespace else {}))
 
     def relist(self) -> int:
@@ -61,6 +68,16 @@ class Reflector:
         self._lists_wanted += 1
         self._watching.cancel()
         return self._lists_wanted
+
+    @property
+    def is_rewound(self) -> bool:
+        """Whether `position` belongs to a history that the server has lost."""
+        return self.lists_done < self._trusted_from_list
+
+    def rewind(self) -> None:
+        if not self.is_rewound:
+            self._log.warning("versions went backwards, as after a restore of etcd; listing again")
+        self._trusted_from_list = self.relist()
 
     async def run(self) -> None:
         rng = random.Random()
@@ -82,8 +99,14 @@ class Reflector:
     async def _list_and_watch(self, rng: random.Random) -> None:
         sink = self._sink
         resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
+        # A CRD that was installed anew may have other subresources.
+        sink.resource = resource
+        if anyio.current_time() >= self._relist_at:
+            self._relist_at = math.inf
+            self.relist()
         while self.lists_done < self._lists_wanted:
             await self._list(resource)
+            self._relist_at = anyio.current_time() + rng.uniform(*RELIST_SECONDS)
         with anyio.CancelScope() as self._watching:
             await self._watch(resource, rng.randint(*WATCH_SECONDS))
 
@@ -107,6 +130,7 @@ class Reflector:
                     listed[entry.key] = entry
                 if count % 500 == 0:
                     await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint_if_cancelled()
         await sink.commit_list(self, listed, version, began)
         self.lists_done = wanted
         sink.progressed()
@@ -127,15 +151,19 @@ class Reflector:
             self._opened()
             try:
                 async for events in chunks:
+                    # Bytes that were already read must not refill a namespace that was just left.
+                    await anyio.lowlevel.checkpoint_if_cancelled()
                     for event in events:
                         if event.type == "BOOKMARK":
                             self.position = version_of(event.object)
+                            sink.catch_up(self)
                         else:
                             deleted = event.type == "DELETED"
                             self.position = sink.apply_event(event.object, deleted=deleted)
                     if len(events) > 16:
                         await anyio.lowlevel.checkpoint()
             finally:
+                sink.catch_up(self)
                 healthy = self.position != start or anyio.current_time() > healthy_at
                 if healthy:
                     self._failures = 0

@@ -1,8 +1,30 @@
 """The objects of one kind: as the watch told them, and as our own writes have left them since."""
 
+import attrs
+
 from reconcilekit.cache.entry import Entry, is_newer
 from reconcilekit.cache.index import IndexTable
 from reconcilekit.model.key import Key
+
+ANY_UID = "*"
+
+
+@attrs.frozen
+class Doubt:
+    """Why a key must be read live. A live read or a list that begins after `moment` ends it."""
+
+    moment: int
+    ends_with: str | None
+    """The UID whose watched deletion ends it too, if there is one."""
+
+
+@attrs.define
+class _Lead:
+    """A response has told us of `version`, while the watch is still at `watched`."""
+
+    watched: Entry | None
+    version: str
+    moment: int
 
 
 class Store:
@@ -10,12 +32,9 @@ class Store:
 
     def __init__(self) -> None:
         self.indexes = IndexTable()
+        self.doubts: dict[Key, Doubt] = {}
         self._newest: dict[str, dict[str, Entry]] = {}
-        # The watched state of each key whose newest state is a response.
-        self._behind: dict[Key, Entry | None] = {}
-        # Keys that must be read live, each with the moment when that began.
-        self.doubts: dict[Key, int] = {}
-        self._responded: dict[Key, int] = {}
+        self._leads: dict[Key, _Lead] = {}
         self._moment = 0
 
     def __len__(self) -> int:
@@ -31,7 +50,7 @@ class Store:
         return names.get(key[1]) if names else None
 
     def watched(self, key: Key) -> Entry | None:
-        return self._behind[key] if key in self._behind else self.get(key)
+        return self._leads[key].watched if key in self._leads else self.get(key)
 
     def entries(self, namespace: str = "") -> list[Entry]:
         """Those in one namespace, or all."""
@@ -39,52 +58,73 @@ class Store:
             return list(self._newest.get(namespace, {}).values())
         return [entry for names in self._newest.values() for entry in names.values()]
 
+    def known_keys(self, namespace: str) -> set[Key]:
+        """Every key of which anything is kept, in one namespace or in all."""
+        noted = {key for key in (*self.doubts, *self._leads) if namespace in ("", key.namespace)}
+        return noted | {entry.key for entry in self.entries(namespace)}
+
     def apply_event(self, key: Key, entry: Entry | None, version: str) -> Entry | None:
         """Takes in what the watch said, and returns what it had said before."""
         old = self.watched(key)
-        newest = self.get(key)
-        if key in self._behind and newest and is_newer(newest.version, version):
-            self._behind[key] = entry
-            return old
-        self._settle(key, entry)
+        lead = self._leads.get(key)
+        if lead and is_newer(lead.version, version):
+            lead.watched = entry
+        else:
+            self._settle(key, entry)
         return old
 
     def apply_listed(
         self, key: Key, entry: Entry | None, list_version: str, began: int
     ) -> Entry | None:
         """As `apply_event`. A list outranks all that was known before it `began`."""
-        if self.doubts.get(key, began) < began:
-            del self.doubts[key]
-        if self._responded.get(key, 0) > began:
+        self.end_doubt(key, began)
+        lead = self._leads.get(key)
+        if lead and lead.moment > began:
             return self.apply_event(key, entry, list_version)
         old = self.watched(key)
         self._settle(key, entry)
         return old
 
-    def apply_response(self, entry: Entry) -> None:
-        """Takes in a state that the watch has yet to deliver."""
-        key = entry.key
-        newest = self.get(key)
-        if newest is None or is_newer(entry.version, newest.version):
-            self._behind.setdefault(key, newest)
-            self._responded[key] = self.moment()
+    def apply_response(self, key: Key, entry: Entry | None, version: str) -> None:
+        """Takes in a state that the watch has yet to reach. No entry: gone, or out of scope."""
+        lead = self._leads.get(key)
+        if lead is None or is_newer(version, lead.version):
+            self._leads[key] = _Lead(self.watched(key), version, self.moment())
             self._replace(key, entry)
 
-    def doubt(self, key: Key) -> None:
-        self.doubts[key] = self.moment()
+    def catch_up(self, namespace: str, position: str) -> None:
+        """Forgets the responses that the watch has passed. An absence may have no event."""
+        for key, lead in list(self._leads.items()):
+            if namespace in ("", key.namespace) and not is_newer(lead.version, position):
+                self._settle(key, lead.watched)
+
+    def doubt(self, key: Key, *, ends_with: str | None = None) -> None:
+        """Of two reasons for doubt, the one that is harder to end counts."""
+        if (earlier := self.doubts.get(key)) and earlier.ends_with not in (ANY_UID, ends_with):
+            ends_with = earlier.ends_with if ends_with == ANY_UID else None
+        self.doubts[key] = Doubt(self.moment(), ends_with)
+
+    def end_doubt(self, key: Key, read_began: int) -> None:
+        if (doubt := self.doubts.get(key)) and doubt.moment < read_began:
+            del self.doubts[key]
+
+    def saw_deletion(self, entry: Entry) -> None:
+        if (doubt := self.doubts.get(entry.key)) and doubt.ends_with in (ANY_UID, entry.uid):
+            del self.doubts[entry.key]
 
     def drop(self, key: Key) -> None:
         self.doubts.pop(key, None)
         self._settle(key, None)
 
     def _settle(self, key: Key, entry: Entry | None) -> None:
-        if key in self._behind:
-            del self._behind[key], self._responded[key]
+        self._leads.pop(key, None)
         self._replace(key, entry)
 
     def _replace(self, key: Key, entry: Entry | None) -> None:
         namespace, name = key
         old = self.get(key)
+        if old is entry:
+            return
         if old and old.indexed:
             self.indexes.remove(old)
         if entry:

@@ -56,6 +56,7 @@ class Coordinator:
         self._membership = membership
         self._loop = asyncio.new_event_loop()
         self._news = Signal()
+        self._tell_main: Callable[[Standing], object] = lambda _: None
         self._participant: Participant | None = None
         self._is_leaving = self._is_stopped = self._has_been_in_touch = False
         self._complained_at: dict[str, float] = {}

@@ -1,0 +1,189 @@
+import asyncio
+import contextlib
+
+import pytest
+from kubernetes_asyncio.client import V1ConfigMap, V1Secret, V1Service
+
+import reconcilekit as rk
+from reconcilekit.cache.client import CachedClient
+from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.model.codec import codec_for
+from reconcilekit.model.selector import Selector
+from reconcilekit.scheduling.tasks import background_tasks
+from tests.api.helpers import config_map
+from tests.support.waiting import eventually
+
+ON = {"on": "yes"}
+UNLABEL = {"metadata": {"labels": None}}
+
+
+@pytest.fixture
+def caching(proxy, proxied, namespace):
+    """Gives a client, its mirror and the deltas. At the end, nothing may be left over."""
+
+    @contextlib.asynccontextmanager
+    async def start(cls=V1ConfigMap, selector=None, metadata_only=False):
+        mirrors, deltas = Mirrors(proxied), []
+        parsed = Selector.parse(selector)
+        mirror = await mirrors.get(codec_for(cls), parsed, metadata_only=metadata_only)
+        async with background_tasks() as tasks:
+            mirrors.follow([namespace], tasks)
+            await mirrors.wait_started()
+            mirror.subscribers.append(deltas.append)
+            proxy.requests.clear()
+            cached = CachedClient(proxied, mirrors, field_manager="test", namespace=namespace)
+            yield cached, mirror, deltas
+            proxy.heal()
+            await eventually(mirror.echoes.is_idle)
+            await eventually(lambda: not mirror.store.doubts)
+
+    return start
+
+
+def service(namespace):
+    spec = {"type": "ExternalName", "externalName": "example.com"}
+    metadata = {"name": "a", "namespace": namespace}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
+
+
+async def test_own_writes_are_read_with_no_request_and_echo_later(caching, proxy, namespace):
+    async with caching() as (cached, mirror, deltas):
+        hold, read_at_events = proxy.hold_watches(), []
+        await cached.create(config_map("a", namespace, n="1"))
+        assert (await cached.get(V1ConfigMap, "a")).data == {"n": "1"}
+        await cached.apply(config_map("a", namespace, n="2"))
+        assert (await cached.get(V1ConfigMap, "a")).data == {"n": "2"}
+        await cached.patch(V1ConfigMap, "a", {"data": {"n": "3"}})
+        await cached.create({**config_map("", ""), "metadata": {"generateName": "b-"}})
+        assert len(await cached.list(V1ConfigMap, namespace=namespace)) == 2
+        assert await cached.get_or_none(V1ConfigMap, "missing") is None
+        assert not proxy.seen(method="GET")
+
+        newest = mirror.store.get(rk.Key(namespace, "a"))
+        mirror.subscribers.append(lambda _: read_at_events.append(mirror.store.get(newest.key)))
+        hold.release()
+        await eventually(lambda: len(deltas) == 4)
+        assert all(delta.echo_of for delta in deltas)
+        assert {entry.version for entry in read_at_events} == {newest.version}
+
+
+@pytest.mark.parametrize("by_finalizer", [False, True])
+async def test_a_deletion_is_read_at_once(caching, client, proxy, namespace, by_finalizer):
+    made = await client.create(config_map("a", namespace))
+    if by_finalizer:
+        await client.patch(made, {"metadata": {"finalizers": ["example.com/hold"]}})
+    async with caching() as (cached, _, deltas):
+        hold = proxy.hold_watches()
+        await (client if by_finalizer else cached).delete(made)
+        if by_finalizer:
+            await cached.patch(made, {"metadata": {"finalizers": []}})
+        assert await cached.get_or_none(V1ConfigMap, "a") is None
+        assert await cached.list(V1ConfigMap, namespace=namespace) == []
+        hold.release()
+        await eventually(lambda: deltas and deltas[-1].new is None)
+        assert [bool(delta.echo_of) for delta in deltas] == [False] * by_finalizer + [True]
+
+
+async def test_a_deletion_that_nobody_reads_leaves_no_doubt(caching, proxy, namespace):
+    async with caching() as (cached, _, _):
+        proxy.hold_watches()
+        await cached.delete(await cached.create(config_map("a", namespace)))
+
+
+@pytest.mark.parametrize("watch_lags", [False, True])
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_a_late_response_brings_nothing_back(caching, proxy, namespace, leaves, watch_lags):
+    async with caching(selector=ON) as (cached, mirror, _):
+        if watch_lags:
+            proxy.hold_watches()
+        reply = proxy.hold_reply(method="POST")
+        creating = asyncio.create_task(cached.create(config_map("a", namespace, labels=ON)))
+        await eventually(lambda: reply.hits)
+        await (
+            cached.patch(V1ConfigMap, "a", UNLABEL) if leaves else cached.delete(V1ConfigMap, "a")
+        )
+        assert await cached.list(V1ConfigMap, namespace=namespace, selector=ON) == []
+        reply.release()
+        await creating
+        assert await cached.list(V1ConfigMap, namespace=namespace, selector=ON) == []
+        assert len(mirror.store) == 0
+
+
+@pytest.mark.parametrize("metadata", [{"name": "a"}, {"generateName": "a-"}])
+async def test_a_lost_reply_is_settled_by_a_live_read(caching, proxy, namespace, metadata):
+    async with caching() as (cached, mirror, _):
+        proxy.hold_watches()
+        proxy.lose_reply(method="POST")
+        with pytest.raises(rk.Unreachable):
+            await cached.create({**config_map("", ""), "metadata": metadata})
+        assert len(await cached.list(V1ConfigMap, namespace=namespace)) == 1
+        assert not mirror.store.doubts
+
+
+async def test_an_unreadable_reply_holds_no_events_back(caching, client, proxy, namespace):
+    async with caching() as (cached, _, deltas):
+        proxy.answer(200, html=True, method="POST")
+        with pytest.raises((rk.ApiError, rk.DecodeError)):
+            await cached.create(config_map("a", namespace))
+        assert await cached.get_or_none(V1ConfigMap, "a") is None
+        await client.create(config_map("a", namespace))
+        await eventually(lambda: deltas)
+
+
+async def test_reads_that_the_cache_does_not_cover_go_live(caching, client, proxy, namespace):
+    await client.create(config_map("in", namespace, labels=ON, n="1"))
+    await client.create(config_map("out", namespace))
+    async with caching(selector=ON) as (cached, _, _):
+        assert await cached.get(V1ConfigMap, "out")
+        assert len(await cached.list(V1ConfigMap, namespace=namespace)) == 2
+        assert await cached.list(V1ConfigMap, namespace="kube-system")
+        assert await cached.get_or_none(V1Secret, "none") is None
+        assert (len(proxy.seen(path="/namespaces/")), proxy.seen(watch=True)) == (4, [])
+    async with caching(metadata_only=True) as (cached, _, _):
+        assert (await cached.get(V1ConfigMap, "in")).data == {"n": "1"}
+
+
+async def test_an_event_that_overtakes_its_response_is_an_echo(caching, client, proxy, namespace):
+    made = await client.create(service(namespace))
+    async with caching(V1Service) as (cached, mirror, deltas):
+        reply = proxy.hold_reply(method="PATCH")
+        condition = {"type": "Up", "status": "True", "reason": "Up", "message": ""}
+        condition["lastTransitionTime"] = "2020-01-01T00:00:00Z"
+        writing = asyncio.create_task(cached.patch_status(made, {"conditions": [condition]}))
+        await eventually(lambda: b"Up" in mirror.store.entries()[0].body)
+        assert not deltas
+        reply.release()
+        await writing
+        assert deltas[0].echo_of.is_bookkeeping
+
+
+@pytest.mark.parametrize("locked", [False, True])
+async def test_a_write_that_changes_nothing_claims_no_foreign_change(
+    caching, client, proxy, namespace, locked
+):
+    made = await client.create(service(namespace))
+    async with caching(V1Service) as (cached, _, deltas):
+        hold = proxy.hold_watches()
+        theirs = await client.patch(made, {"spec": {"externalName": "example.org"}})
+        lock = {"resourceVersion": theirs["metadata"]["resourceVersion"]} if locked else {}
+        await cached.patch(made, {"metadata": lock, "status": {}}, subresource="status")
+        assert (await cached.get(V1Service, "a")).spec.external_name == "example.org"
+        hold.release()
+        await eventually(lambda: deltas)
+        assert deltas[0].echo_of is None
+
+
+async def test_a_relist_claims_no_echo_but_spares_later_ones(caching, proxy, namespace):
+    async with caching() as (cached, mirror, deltas):
+        hold = proxy.hold_watches()
+        await cached.create(config_map("before", namespace))
+        reply = proxy.hold_reply(method="GET", watch=False)
+        mirror.reflectors[namespace].relist()
+        await eventually(lambda: reply.hits)
+        await cached.create(config_map("during", namespace))
+        reply.release()
+        await eventually(lambda: deltas)
+        assert await cached.get(V1ConfigMap, "during")
+        hold.release()
+        await eventually(lambda: len(deltas) == 2)
+        assert [bool(delta.echo_of) for delta in deltas] == [False, True]

@@ -1,0 +1,203 @@
+"""Drives a mirror by hand through any order of writes, responses, events and lists."""
+
+import json
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import reconcilekit as rk
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.write import Write
+from reconcilekit.cache import responses
+from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.reflector import Reflector
+from reconcilekit.model.selector import Selector
+from reconcilekit.scheduling.signal import Signal
+
+THINGS = ApiResource("example.com/v1", "Thing", "things", namespaced=True, has_status=True)
+BY_SPEC = rk.Index(
+    rk.Untyped.of("example.com/v1", "Thing"), by=lambda thing: str(thing["spec"] % 2)
+)
+KEYS = [rk.Key("space", "a"), rk.Key("space", "b")]
+keys = st.sampled_from([KEYS[0], *KEYS])
+edits = st.sampled_from(["spec", "status", "label", "delete"])
+
+
+def encoded(document):
+    return json.dumps(document).encode()
+
+
+def stamped(document, version):
+    return {**document, "metadata": {**document["metadata"], "resourceVersion": str(version)}}
+
+
+class Interleavings(RuleBasedStateMachine):
+    @initialize(selector=st.sampled_from([None, "on=yes"]))
+    def start(self, selector):
+        self.mirror = Mirror(None, THINGS, Selector.parse(selector), False, Signal())
+        self.store = self.mirror.store
+        self.reflector = self.mirror.reflectors[""] = Reflector(self.mirror, "")
+        self.mirror.indexes.append(BY_SPEC)
+        self.mirror.subscribers.append(self.hear)
+        # A version is a place in this list of (key, state).
+        self.history = [(None, None), (None, None)]
+        self.foreign, self.reentered = set(), set()
+        self.replies, self.listing = [], None
+        self.floor = dict.fromkeys(KEYS, 0)
+        self.heard = {}
+        self.begin_list()
+        self.commit_list()
+
+    @property
+    def now(self):
+        return len(self.history) - 1
+
+    def state(self, key, version):
+        return next((doc for at, doc in reversed(self.history[: version + 1]) if at == key), None)
+
+    def visible(self, key, version):
+        doc = self.state(key, version)
+        return doc if doc and self.mirror.selector.matches(doc["metadata"]["labels"]) else None
+
+    def edit(self, key, what, status_field):
+        version, old = self.now + 1, self.state(key, self.now)
+        if old is None:
+            metadata = {**key._asdict(), "uid": f"u{version}", "labels": {"on": "yes"}}
+            new = {"apiVersion": "example.com/v1", "kind": "Thing", "metadata": metadata}
+            new |= {"spec": 0, "status": {"ours": 0, "theirs": 0}}
+        elif what == "delete":
+            new = None
+        elif what == "label":
+            on = "no" if old["metadata"]["labels"]["on"] == "yes" else "yes"
+            new = {**old, "metadata": {**old["metadata"], "labels": {"on": on}}}
+            if on == "yes" and self.mirror.selector:
+                self.reentered.add(old["metadata"]["uid"])
+        elif what == "status":
+            new = {**old, "status": {**old["status"], status_field: version}}
+        else:
+            new = {**old, "spec": version}
+        self.history.append((key, new and stamped(new, version)))
+
+    def hear(self, delta):
+        assert self.heard.get(delta.key) is delta.old
+        self.heard[delta.key] = delta.new
+        if delta.echo_of and delta.echo_of.is_bookkeeping:
+            assert int(delta.new.version) not in self.foreign
+
+    @rule(key=keys, what=edits)
+    def foreign_write(self, key, what):
+        self.edit(key, what, "theirs")
+        self.foreign.add(self.now)
+
+    @rule(key=keys, what=edits | st.just("nothing"), locked=st.booleans(), at_once=st.booleans())
+    def own_write(self, key, what, locked, at_once):
+        old = self.state(key, self.now)
+        if old is None:
+            write = Write(THINGS, key, "create", {"spec": 0})
+        elif what == "delete":
+            write = Write(THINGS, key, "delete", {})
+        else:
+            lock = {"resourceVersion": old["metadata"]["resourceVersion"]} if locked else {}
+            to_status = what in ("status", "nothing")
+            body = {"status": {"ours": 1}} if to_status else {"spec": 1}
+            subresource = "status" if to_status else ""
+            write = Write(THINGS, key, "patch", {**body, "metadata": lock}, subresource=subresource)
+        flight = responses.begin(self.mirror, write, None)
+        if old is None or what != "nothing":
+            self.edit(key, what, "ours")
+        reply = self.state(key, self.now) or {"details": {"uid": old["metadata"]["uid"]}}
+        # To a watch, leaving the selector looks like the deletion that it is waiting for.
+        is_ambiguous = write.verb == "delete" and old["metadata"]["uid"] in self.reentered
+        self.replies.append((flight, write, reply, 0 if is_ambiguous else self.now))
+        if at_once:
+            self.answer(-1, lost=False)
+
+    @precondition(lambda self: self.replies)
+    @rule(which=st.integers(0, 3), lost=st.booleans())
+    def answer(self, which, lost):
+        flight, write, reply, version = self.replies.pop(which % len(self.replies))
+        if lost:
+            responses.failed(self.mirror, flight, rk.Unreachable("cut"))
+        else:
+            responses.answered(self.mirror, flight, write, encoded(reply))
+        self.floor[write.key] = max(self.floor[write.key], version)
+
+    @precondition(lambda self: self.listing is None and int(self.reflector.position) < self.now)
+    @rule(bookmark=st.booleans())
+    def event(self, bookmark):
+        version = int(self.reflector.position) + 1
+        key, _ = self.history[version]
+        new = self.visible(key, version)
+        if shown := new or self.visible(key, version - 1):
+            self.mirror.apply_event(encoded(stamped(shown, version)), deleted=new is None)
+        self.reflector.position = str(version)
+        if bookmark:
+            self.mirror.catch_up(self.reflector)
+
+    @precondition(lambda self: self.listing is None)
+    @rule()
+    def begin_list(self):
+        self.listing = self.mirror.begin_list(), self.now
+
+    @precondition(lambda self: self.listing)
+    @rule()
+    def commit_list(self):
+        (began, version), self.listing = self.listing, None
+        docs = {key: doc for key in KEYS if (doc := self.visible(key, version))}
+        listed = {key: self.mirror.read_listed(encoded(doc)) for key, doc in docs.items()}
+        # So short a list is committed without a pause.
+        commit = self.mirror.commit_list(self.reflector, listed, str(version), began)
+        assert list(commit.__await__()) == []
+
+    @rule(key=keys)
+    def live_read(self, key):
+        if doc := self.state(key, self.now):
+            responses.found(self.mirror, encoded(doc), self.store.moment())
+        elif key in self.store.doubts:
+            responses.absent(self.mirror, key, str(self.now), self.store.moment())
+        assert key not in self.store.doubts
+
+    @invariant()
+    def no_read_is_older_than_our_last_write(self):
+        for key in set(KEYS) - self.store.doubts.keys():
+            entry = self.store.get(key)
+            since = [self.visible(key, at) for at in range(self.floor[key], self.now + 1)]
+            assert (entry and json.loads(entry.body)) in since
+
+    @invariant()
+    def indexes_agree_with_the_entries(self):
+        for value in "01":
+            entries = self.store.entries()
+            filed = [one.key for one in entries if str(json.loads(one.body)["spec"] % 2) == value]
+            assert sorted(self.store.indexes.keys(BY_SPEC, value, None)) == sorted(filed)
+
+    def teardown(self):
+        if not hasattr(self, "mirror"):
+            return
+        while self.replies:
+            self.answer(0, lost=False)
+        if self.listing:
+            self.commit_list()
+        while int(self.reflector.position) < self.now:
+            self.event(bookmark=False)
+        self.mirror.catch_up(self.reflector)
+        assert self.mirror.echoes.is_idle()
+        assert not self.store._leads
+        for key in KEYS:
+            entry = self.store.get(key)
+            assert (entry and json.loads(entry.body)) == self.visible(key, self.now)
+            assert self.heard.get(key) is entry
+            self.live_read(key)
+
+
+async def test_any_order_ends_at_the_truth():
+    # Async only because a Reflector's cancel scopes need a running loop.
+    run_state_machine_as_test(Interleavings, settings=settings(stateful_step_count=30))
