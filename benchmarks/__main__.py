@@ -36,7 +36,7 @@ def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output:
 
     Exits with 1 if a trial fails or times out. A missed target is only reported.
     """
-    scenarios = [SCENARIOS[name] for name in dict.fromkeys(names or SCENARIOS)]
+    scenarios = [each for name in dict.fromkeys(names or SCENARIOS) for each in SCENARIOS[name]]
     seed = random.randrange(2**32) if seed is None else seed
     began, load = datetime.datetime.now(datetime.UTC), os.getloadavg()[0]
     click.echo(f"Size {size}, seed {seed}. Starting the control plane.", err=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 import aiohttp
 
+from benchmarks.kind import Kind, namespace_of
 from benchmarks.scenario import TrialFailed
-from benchmarks.widget import manifest
 from reconcilekit import Key
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.testing import ControlPlane
@@ -20,24 +20,25 @@ _CREATES_AT_ONCE = 8
 
 
 class Cluster:
-    def __init__(self, session: aiohttp.ClientSession, group: str) -> None:
-        self.group = group
+    def __init__(self, session: aiohttp.ClientSession, kind: Kind) -> None:
+        self.kind = kind
         self.created_at: dict[Key, float] = {}
         """When each create request was sent."""
         self.done_at: dict[Key, float] = {}
         """When the watch first saw each status say done."""
         self._session = session
-        self._api = f"/apis/{group}/v1"
 
-    async def create_namespace(self, prefix: str) -> str:
-        body = {"metadata": {"generateName": f"{prefix}-"}}
-        return str((await self._request("POST", "/api/v1/namespaces", body))["metadata"]["name"])
+    async def create_namespace(self, suffix: str) -> str:
+        name = namespace_of(self.kind.trial_name, suffix)
+        await self._request("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        return name
 
     async def create(self, key: Key) -> None:
         self.created_at[key] = time.monotonic()
-        await self._request(
-            "POST", f"{self._api}/namespaces/{key.namespace}/widgets", manifest(self.group, key)
-        )
+        await self._request("POST", self.kind.path_in(key.namespace), self.kind.manifest(key))
+
+    async def patch(self, key: Key, change: dict[str, Any]) -> None:
+        await self._request("PATCH", f"{self.kind.path_in(key.namespace)}/{key.name}", change)
 
     async def create_all(self, keys: Iterable[Key]) -> None:
         remaining = iter(keys)
@@ -53,11 +54,11 @@ class Cluster:
     async def watch(self) -> None:
         while True:
             # The server ends a watch that falls behind. A list makes up for what was missed.
-            listed = await self._request("GET", f"{self._api}/widgets")
-            for widget in listed["items"]:
-                self._observe(widget)
+            listed = await self._request("GET", self.kind.watch_path)
+            for obj in listed["items"]:
+                self._observe(obj)
             query = {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
-            async with self._session.get(f"{self._api}/widgets", params=query) as response:
+            async with self._session.get(self.kind.watch_path, params=query) as response:
                 if response.ok:
                     async for line in response.content:
                         event = json.loads(line)
@@ -65,14 +66,15 @@ class Cluster:
                             self._observe(event["object"])
             await asyncio.sleep(0.1)
 
-    def _observe(self, widget: dict[str, Any]) -> None:
-        meta, status = widget["metadata"], widget.get("status", {})
-        if status.get("done") and status.get("observedGeneration") == meta["generation"]:
+    def _observe(self, obj: dict[str, Any]) -> None:
+        if self.kind.is_done(obj):
+            meta = obj["metadata"]
             self.done_at.setdefault(Key(meta["namespace"], meta["name"]), time.monotonic())
 
     async def _request(self, method: str, path: str, body: object = None) -> Any:
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         while True:
-            async with self._session.request(method, path, json=body) as response:
+            async with self._session.request(method, path, json=body, headers=headers) as response:
                 if response.ok:
                     return await response.json()
                 # 429 is also the answer while the cache of a new kind fills.
@@ -82,7 +84,7 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def watched_cluster(plane: ControlPlane, group: str) -> AsyncIterator[Cluster]:
+async def watched_cluster(plane: ControlPlane, kind: Kind) -> AsyncIterator[Cluster]:
     async with (
         aiohttp.ClientSession(
             plane.url,
@@ -92,6 +94,6 @@ async def watched_cluster(plane: ControlPlane, group: str) -> AsyncIterator[Clus
         ) as session,
         background_tasks() as tasks,
     ):
-        cluster = Cluster(session, group)
+        cluster = Cluster(session, kind)
         tasks.start_soon(cluster.watch)
         yield cluster

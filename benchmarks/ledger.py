@@ -1,6 +1,7 @@
 """The passes of one operator process, timed by the driver's clock."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 from reconcilekit import Key
@@ -10,11 +11,13 @@ class Ledger:
     def __init__(self) -> None:
         self.starts: dict[Key, list[float]] = collections.defaultdict(list)
         self.ends: dict[Key, list[float]] = collections.defaultdict(list)
+        self.lanes: set[str] = set()
         self.running = 0
         self.most_at_once = 0
 
-    def record(self, event: str, key: Key, now: float) -> None:
-        {"start": self.starts, "end": self.ends}[event][key].append(now)
+    def record(self, now: float, *, event: str, namespace: str, name: str, lane: str) -> None:
+        self.lanes.add(lane)
+        {"start": self.starts, "end": self.ends}[event][Key(namespace, name)].append(now)
         self.running += 1 if event == "start" else -1
         self.most_at_once = max(self.most_at_once, self.running)
 
@@ -33,6 +36,16 @@ class Ledger:
     def drain_seconds(self, keys: list[Key]) -> float:
         """From the first pass over any of `keys` until each has had one."""
         return max(self.ends[key][0] for key in keys) - min(self.starts[key][0] for key in keys)
+
+    def worker_seconds(self, keys: Iterable[Key], since: float, until: float) -> float:
+        """Of a pass that crosses either moment, only the part between them counts."""
+        return sum(
+            max(0.0, min(end, until) - max(start, since))
+            for key in keys
+            for start, end in itertools.zip_longest(
+                self.starts[key], self.ends[key], fillvalue=until
+            )
+        )
 
     def passes_a_second(self, keys: Iterable[Key], since: float, until: float) -> float:
         return sum(since <= end < until for key in keys for end in self.ends[key]) / (until - since)

@@ -1,4 +1,4 @@
-"""Runs trials, each on a fresh kind and within a deadline."""
+"""Runs trials, each on objects of its own and within a deadline."""
 
 import asyncio
 import random
@@ -11,9 +11,9 @@ import aiohttp
 import attrs
 
 from benchmarks.cluster import watched_cluster
+from benchmarks.kind import Kind
 from benchmarks.scenario import Figures, Scenario, Setup, TrialFailed
-from benchmarks.trial import Trial, probing_seconds
-from benchmarks.widget import widget_class
+from benchmarks.trial import probing_seconds
 from reconcilekit.testing import ControlPlane
 
 
@@ -32,22 +32,23 @@ class Result:
 async def run_trials(
     scenarios: Sequence[Scenario], size: str, *, jobs: int, seed: int, timeout: float | None = None
 ) -> list[Result]:
-    trials = [(scenario, contender) for scenario in scenarios for contender in scenario.contenders]
+    trials = [(each, name, each.sizes[size]) for each in scenarios for name in each.contenders]
     room = asyncio.Semaphore(jobs)
 
-    async def run_in_turn(scenario: Scenario, contender: str) -> Result:
+    async def run_in_turn(scenario: Scenario, contender: str, setup: Setup) -> Result:
         async with room:
-            return await _run_trial(plane, scenario, contender, scenario.sizes[size], seed, timeout)
+            return await _run_trial(plane, scenario, contender, setup, seed, timeout)
 
     async with ControlPlane() as plane:
-        await plane.install(*(widget_class(_api_group(*trial)) for trial in trials))
+        if classes := [cls for trial in trials for cls in _kind(*trial).classes_to_install()]:
+            await plane.install(*classes)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(run_in_turn(*trial)) for trial in trials]
     return [task.result() for task in tasks]
 
 
-def _api_group(scenario: Scenario, contender: str) -> str:
-    return f"{contender}.{scenario.name}.example.com"
+def _kind(scenario: Scenario, contender: str, setup: Setup) -> Kind:
+    return scenario.trial_class.kind_class(f"{contender}-{scenario.name}", setup)
 
 
 async def _run_trial(
@@ -58,7 +59,9 @@ async def _run_trial(
     seed: int,
     timeout: float | None,
 ) -> Result:
-    timeout = timeout or 120 + 3 * (setup.ideal_drain + probing_seconds(setup))
+    timeout = timeout or 120 + 3 * (
+        setup.ideal_drain + probing_seconds(setup) + setup.window_seconds
+    )
     result = Result(scenario.name, contender, setup)
     began, phase = time.monotonic(), "starting"
 
@@ -71,15 +74,16 @@ async def _run_trial(
     try:
         async with (
             asyncio.timeout(timeout),
-            watched_cluster(plane, _api_group(scenario, contender)) as cluster,
+            watched_cluster(plane, _kind(scenario, contender, setup)) as cluster,
         ):
             # One seed gives every contender its probes at the same moments.
-            trial = Trial(contender, setup, cluster, plane.kubeconfig, random.Random(seed), say)
+            rng = random.Random(seed)
+            trial = scenario.trial_class(contender, setup, cluster, plane.kubeconfig, rng, say)
             figures = await scenario.script(trial)
             trial.check_work()
             result.figures = figures
             result.backlog_at_probes = trial.backlog_at_probes
-            result.most_passes_at_once = trial.ledger.most_at_once
+            result.most_passes_at_once = trial.most_at_once
     except* TimeoutError:
         result.outcome, result.reason = "timed out", f"after {timeout:.0f} s, at '{phase}'"
     except* (TrialFailed, aiohttp.ClientError) as errors:

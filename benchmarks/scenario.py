@@ -1,7 +1,8 @@
 """What a scenario declares: its sizes, its script and its targets."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -22,6 +23,13 @@ class TrialFailed(Exception):
 
 
 @attrs.frozen(kw_only=True)
+class Tenant:
+    namespace: str
+    weight: float
+    pass_seconds: float
+
+
+@attrs.frozen(kw_only=True)
 class Setup:
     objects: int
     workers: int
@@ -29,6 +37,18 @@ class Setup:
     probes: int
     passes_needed: int = 1
     poll_seconds: float | None = None
+    balancers: int = 0
+    tenants: Sequence[Tenant] = ()
+    window_seconds: float = 0.0
+    """How long to measure, where no probes set that."""
+
+    def to_json(self) -> str:
+        return json.dumps(attrs.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"tenants": [Tenant(**each) for each in fields["tenants"]]})
 
     @property
     def ideal_latency(self) -> float:
@@ -50,11 +70,21 @@ class Target:
 
 
 @attrs.frozen(kw_only=True)
+class Ceiling:
+    """Bounds reconcilekit's worst sample."""
+
+    figure: str
+    most: float
+
+
+@attrs.frozen(kw_only=True)
 class Scenario:
     name: str
     sizes: Mapping[str, Setup]
-    script: Callable[["Trial"], Awaitable[Figures]]
-    targets: Sequence[Target]
+    trial_class: type["Trial"]
+    script: Callable[[Any], Awaitable[Figures]]
+    """Is given an instance of `trial_class`."""
+    targets: Sequence[Target | Ceiling]
     contenders: Sequence[str] = CONTENDERS
 
 

@@ -1,13 +1,12 @@
 """The operator under test: `python -m benchmarks.sleeper CONTENDER GROUP SETUP_JSON`.
 
-Its passes sleep. It prints each one's start and end, because a pass over an object that is up to
+Its passes sleep. It reports each one's start and end, because a pass over an object that is up to
 date leaves no trace in the cluster.
 """
 
-import json
+import functools
 import os
 import sys
-import threading
 from typing import Any
 from unittest import mock
 
@@ -16,6 +15,7 @@ import anyio
 import reconcilekit as rk
 from benchmarks.fifo import ONLY_LANE, FifoQueue
 from benchmarks.scenario import FIFO, Setup
+from benchmarks.tether import exit_with_driver, report
 from benchmarks.widget import widget_class
 
 
@@ -23,15 +23,19 @@ class Sleeper:
     def __init__(self, contender: str, setup: Setup) -> None:
         self._contender = contender
         self._setup = setup
+        self._seconds = {tenant.namespace: tenant.pass_seconds for tenant in setup.tenants}
 
     async def reconcile(self, widget: Any, ctx: rk.Context) -> rk.Result | None:
         if self._contender == FIFO and ctx.lane is not ONLY_LANE:
             print("The runtime does not use FifoQueue. Mend its substitution.", file=sys.stderr)
             os._exit(1)
         setup, meta, status = self._setup, widget.metadata, widget.status
-        print("start", meta.namespace, meta.name, flush=True)
-        await anyio.sleep(setup.pass_seconds)
-        print("end", meta.namespace, meta.name, flush=True)
+        note = functools.partial(
+            report, namespace=meta.namespace, name=meta.name, lane=str(ctx.lane)
+        )
+        note(event="start")
+        await anyio.sleep(self._seconds.get(meta.namespace, setup.pass_seconds))
+        note(event="end")
 
         status.observed_generation = meta.generation
         status.steps = min(status.steps + 1, setup.passes_needed)
@@ -41,24 +45,20 @@ class Sleeper:
         return rk.Poll(after=setup.poll_seconds) if setup.poll_seconds else None
 
 
-def _exit_with_driver() -> None:
-    """Stdin ends when the driver does, even if that is killed."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def main(contender: str, group: str, setup: Setup) -> None:
-    threading.Thread(target=_exit_with_driver, daemon=True).start()
+    exit_with_driver()
     if contender == FIFO:
         mock.patch("reconcilekit.runtime.objects.Workqueue", FifoQueue).start()
 
     class WidgetSleeper(Sleeper, rk.Reconciler[widget_class(group)]):  # type: ignore[misc]
         pass
 
+    quotas = {tenant.namespace: rk.Quota(weight=tenant.weight) for tenant in setup.tenants}
+    fairness = rk.Fairness(quotas=quotas) if quotas else None
     manager = rk.Manager()
-    manager.add(WidgetSleeper(contender, setup), workers=setup.workers)
+    manager.add(WidgetSleeper(contender, setup), workers=setup.workers, fairness=fairness)
     manager.run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Setup(**json.loads(sys.argv[3])))
+    main(sys.argv[1], sys.argv[2], Setup.from_json(sys.argv[3]))

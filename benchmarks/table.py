@@ -10,7 +10,12 @@ _HEADINGS = ("scenario", "figure", *CONTENDERS, "ratio to fifo", "target", "rati
 
 
 def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
-    rows = [_HEADINGS, *(_row(verdict, results) for verdict in verdicts)]
+    judged = {(verdict.scenario, verdict.figure): verdict for verdict in verdicts}
+    rows: list[tuple[str, ...]] = [_HEADINGS]
+    measured = [(result.scenario, figure) for result in results for figure in result.figures]
+    for scenario, figure in sorted(dict.fromkeys([*judged, *measured]), key=lambda row: row[0]):
+        verdict = judged.get((scenario, figure))
+        rows.append((*_figure_cells(scenario, figure, results), *_verdict_cells(verdict)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
@@ -23,18 +28,21 @@ def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
     return "\n".join(lines)
 
 
-def _row(verdict: Verdict, results: Sequence[Result]) -> tuple[str, ...]:
-    contenders, figure = results_by_contender(results, verdict.scenario), verdict.figure
+def _figure_cells(scenario: str, figure: str, results: Sequence[Result]) -> tuple[str, ...]:
+    contenders = results_by_contender(results, scenario)
     ours, fifo = (median(contenders.get(name), figure) for name in (RECONCILEKIT, FIFO))
     return (
-        verdict.scenario,
+        scenario,
         figure,
         *(_summary(contenders.get(name), figure) for name in CONTENDERS),
         f"{ours / fifo:.3f}" if ours and fifo else "-",
-        verdict.target,
-        "-" if verdict.ratio is None else f"{verdict.ratio:.3f}",
-        verdict.outcome,
     )
+
+
+def _verdict_cells(verdict: Verdict | None) -> tuple[str, ...]:
+    if verdict is None:
+        return "-", "-", "-"
+    return verdict.target, "-" if verdict.ratio is None else f"{verdict.ratio:.3f}", verdict.outcome
 
 
 def _summary(result: Result | None, figure: str) -> str:

@@ -1,19 +1,18 @@
 """One contender in one scenario: the steps that a scenario's script is made of."""
 
+import abc
 import asyncio
-import contextlib
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 import attrs
 
 from benchmarks.cluster import Cluster
-from benchmarks.ledger import Ledger
-from benchmarks.process import operator_process
+from benchmarks.kind import Kind
 from benchmarks.scenario import Setup, TrialFailed
-from benchmarks.widget import numbered_keys
 from reconcilekit import Key
 
 # In ideal latencies. A probe falls in the first one of its slot, so probes that are served at
@@ -23,34 +22,34 @@ _CHECK_SECONDS = 0.05
 _PROGRESS_SECONDS = 15
 
 
+def numbered_keys(namespace: str, prefix: str, count: int) -> list[Key]:
+    return [Key(namespace, f"{prefix}-{number}") for number in range(count)]
+
+
 def probing_seconds(setup: Setup) -> float:
     return setup.probes * _PROBE_SLOT * setup.ideal_latency
 
 
 @attrs.define
-class Trial:
+class Trial(abc.ABC):
+    kind_class: ClassVar[type[Kind]]
+
     contender: str
     setup: Setup
     cluster: Cluster
     kubeconfig: Path
     rng: random.Random
     say: Callable[[str], None]
-    ledger: Ledger = attrs.Factory(Ledger)
-    """Of the operator that started last."""
     backlog_at_probes: list[int] = attrs.Factory(list)
 
-    @contextlib.asynccontextmanager
-    async def operator(self, setup: Setup | None = None) -> AsyncIterator[Ledger]:
-        group, setup = self.cluster.group, setup or self.setup
-        async with operator_process(self.contender, group, setup, self.kubeconfig) as ledger:
-            self.ledger = ledger
-            yield ledger
+    @property
+    @abc.abstractmethod
+    def most_at_once(self) -> int:
+        """The most passes or calls that ran at once."""
 
-    async def warm_up(self) -> None:
-        """Returns once the operator is watching, so that later objects reach it as live creates."""
-        key = Key("default", "warm-up")
-        await self.cluster.create(key)
-        await self.wait_done("warming up", [key])
+    @abc.abstractmethod
+    def check_backlog(self, probe: Key, backlog: int) -> None:
+        """Fails if a probe would have nothing to wait behind."""
 
     async def create(self, keys: list[Key]) -> None:
         self.say(f"creating {len(keys)} objects")
@@ -67,10 +66,7 @@ class Trial:
     async def wait_done(self, phase: str, keys: list[Key]) -> None:
         await self.wait(phase, lambda: sum(key not in self.cluster.done_at for key in keys))
 
-    async def wait_passes(self, phase: str, passes: int, keys: list[Key]) -> None:
-        await self.wait(phase, lambda: len(self.ledger.short_of(passes, keys)))
-
-    async def send_probes(self, namespace: str, count_backlog: Callable[[], int]) -> list[Key]:
+    async def send_probes(self, namespace: str, count_backlog: Callable[[Key], int]) -> list[Key]:
         """Creates new objects at random moments. None waits for the one before it to be done."""
         setup, began = self.setup, time.monotonic()
         self.say(f"sending {setup.probes} probes")
@@ -78,9 +74,8 @@ class Trial:
         for slot, key in enumerate(probes):
             moment = began + (slot * _PROBE_SLOT + self.rng.random()) * setup.ideal_latency
             await asyncio.sleep(moment - time.monotonic())
-            backlog = count_backlog()
-            if backlog < setup.workers:
-                raise TrialFailed(f"the backlog was down to {backlog} when {key.name} was due")
+            backlog = count_backlog(key)
+            self.check_backlog(key, backlog)
             self.backlog_at_probes.append(backlog)
             await self.cluster.create(key)
         await asyncio.sleep(began + probing_seconds(setup) - time.monotonic())
@@ -91,13 +86,9 @@ class Trial:
         return [self.cluster.done_at[key] - self.cluster.created_at[key] for key in probes]
 
     def check_work(self) -> None:
-        """Fails unless every object had its passes and says so, within the cap on workers."""
+        """Fails unless every status says done, within the cap on workers."""
         setup, keys = self.setup, self.cluster.created_at
-        if short := self.ledger.short_of(setup.passes_needed, keys):
-            raise TrialFailed(
-                f"{len(short)} of {len(keys)} objects lack a pass, as {short[0]} does"
-            )
         if undone := [key for key in keys if key not in self.cluster.done_at]:
             raise TrialFailed(f"{len(undone)} of {len(keys)} statuses do not say done: {undone[0]}")
-        if self.ledger.most_at_once > setup.workers:
-            raise TrialFailed(f"{self.ledger.most_at_once} passes ran on {setup.workers} workers")
+        if self.most_at_once > setup.workers:
+            raise TrialFailed(f"{self.most_at_once} passes ran on {setup.workers} workers")

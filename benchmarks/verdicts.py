@@ -7,7 +7,7 @@ from typing import Literal
 import attrs
 
 from benchmarks.runner import Result
-from benchmarks.scenario import FIFO, RECONCILEKIT, Scenario, Target
+from benchmarks.scenario import FIFO, RECONCILEKIT, Ceiling, Scenario, Target
 
 
 @attrs.frozen
@@ -28,8 +28,20 @@ def results_by_contender(results: Sequence[Result], scenario: str) -> dict[str, 
     return {result.contender: result for result in results if result.scenario == scenario}
 
 
-def judge(scenario: Scenario, target: Target, results: Sequence[Result]) -> Verdict:
+def _judge_worst(result: Result, ceiling: Ceiling) -> Verdict:
+    wording, samples = f"worst <= {ceiling.most:g}", result.figures.get(ceiling.figure)
+    if not samples:
+        return Verdict(result.scenario, ceiling.figure, wording, None, "not measured")
+    ratio = max(samples) / ceiling.most
+    return Verdict(
+        result.scenario, ceiling.figure, wording, ratio, "met" if ratio <= 1 else "missed"
+    )
+
+
+def judge(scenario: Scenario, target: Target | Ceiling, results: Sequence[Result]) -> Verdict:
     contenders = results_by_contender(results, scenario.name)
+    if isinstance(target, Ceiling):
+        return _judge_worst(contenders[RECONCILEKIT], target)
     ours = median(contenders[RECONCILEKIT], target.figure)
     if target.ideal:
         baseline: float | None = target.ideal(contenders[RECONCILEKIT].setup)

@@ -9,14 +9,17 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.__main__ import main
+from benchmarks.calls import CallLog
 from benchmarks.cluster import Cluster
 from benchmarks.fifo import FifoQueue
+from benchmarks.ledger import Ledger
 from benchmarks.runner import Result, run_trials
 from benchmarks.scenario import (
     CONTENDERS,
     FIFO,
     LATENCY,
     RECONCILEKIT,
+    Ceiling,
     Figures,
     Scenario,
     Setup,
@@ -24,9 +27,12 @@ from benchmarks.scenario import (
     TrialFailed,
 )
 from benchmarks.scenarios import SCENARIOS
+from benchmarks.service import Services
+from benchmarks.service_trial import ServiceTrial
 from benchmarks.table import render
-from benchmarks.trial import Trial
 from benchmarks.verdicts import judge
+from benchmarks.widget import Widgets
+from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key, Lane, Requeue
 
 SETUP = Setup(objects=1, workers=1, pass_seconds=0.01, probes=1)
@@ -34,8 +40,21 @@ KEY = Key("default", "neglected")
 
 
 @pytest.fixture
-def trial() -> Trial:
-    return Trial(FIFO, SETUP, Cluster(None, "unused"), Path(), random.Random(0), print)
+def trial() -> WidgetTrial:
+    cluster = Cluster(None, Widgets("unused", SETUP))
+    return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print)
+
+
+def note_pass(ledger: Ledger, key: Key, start: float, end: float | None = None) -> None:
+    fields = {"namespace": key.namespace, "name": key.name, "lane": "change"}
+    ledger.record(start, event="start", **fields)
+    if end is not None:
+        ledger.record(end, event="end", **fields)
+
+
+def note_call(log: CallLog, balancer: str, start: float, due: list[str], port: int = 80) -> None:
+    log.record(start, event="start", balancer=balancer, due=due)
+    log.record(start + 5, event="end", balancer=balancer, rules={name: [port] for name in due})
 
 
 def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
@@ -46,17 +65,20 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     record = json.loads(path.read_text())
     assert record["jobs"] == 6
     assert [(each["scenario"], each["contender"]) for each in record["trials"]] == [
-        (name, contender) for name in SCENARIOS for contender in SCENARIOS[name].contenders
+        (scenario.name, contender)
+        for variants in SCENARIOS.values()
+        for scenario in variants
+        for contender in scenario.contenders
     ]
     for each in record["trials"]:
-        assert len(each["figures"][LATENCY]) == each["setup"]["probes"]
+        assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
         if each["contender"] == FIFO:
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
 
 
 async def test_undone_work_and_a_time_out_give_no_figures() -> None:
-    async def without_an_operator(trial: Trial) -> Figures:
+    async def without_an_operator(trial: WidgetTrial) -> Figures:
         await trial.create([KEY])
         if trial.contender == FIFO:
             await trial.wait_done("waiting in vain", [KEY])
@@ -64,7 +86,11 @@ async def test_undone_work_and_a_time_out_give_no_figures() -> None:
 
     target = Target(figure=LATENCY, factor=1)
     scenario = Scenario(
-        name="idle", sizes={"tiny": SETUP}, script=without_an_operator, targets=[target]
+        name="idle",
+        sizes={"tiny": SETUP},
+        trial_class=WidgetTrial,
+        script=without_an_operator,
+        targets=[target],
     )
     results = await run_trials([scenario], "tiny", jobs=2, seed=0, timeout=6)
 
@@ -75,10 +101,9 @@ async def test_undone_work_and_a_time_out_give_no_figures() -> None:
     assert "idle/fifo timed out: after 6 s, at 'waiting in vain: 1 left'" in table
 
 
-def test_the_work_check_wants_a_status_and_the_worker_cap(trial: Trial) -> None:
+def test_the_work_check_wants_a_status_and_the_worker_cap(trial: WidgetTrial) -> None:
     trial.cluster.created_at[KEY] = 0
-    for event in ("start", "end"):
-        trial.ledger.record(event, KEY, 1)
+    note_pass(trial.ledger, KEY, 1, 1)
     with pytest.raises(TrialFailed, match="do not say done"):
         trial.check_work()
 
@@ -86,14 +111,51 @@ def test_the_work_check_wants_a_status_and_the_worker_cap(trial: Trial) -> None:
     trial.check_work()
 
     for name in "ab":
-        trial.ledger.record("start", Key("default", name), 3)
+        note_pass(trial.ledger, Key("default", name), 3)
     with pytest.raises(TrialFailed, match="2 passes ran on 1 workers"):
         trial.check_work()
 
 
-async def test_a_probe_needs_a_backlog(trial: Trial) -> None:
+async def test_a_probe_needs_a_backlog(trial: WidgetTrial) -> None:
     with pytest.raises(TrialFailed, match="backlog was down to 0"):
-        await trial.send_probes("default", lambda: 0)
+        await trial.send_probes("default", lambda _: 0)
+
+
+def test_worker_time_is_cut_at_the_edges_of_the_window() -> None:
+    ledger = Ledger()
+    for start, end in [(0, 5), (8, 12), (13, 14), (18, None)]:
+        note_pass(ledger, KEY, start, end)
+    assert ledger.worker_seconds([KEY], 10, 20) == 2 + 1 + 2
+
+
+@pytest.mark.parametrize(("done_at", "calls"), [(14.9, 2), (15.1, 2), (20.1, 3)])
+def test_a_wait_counts_the_call_under_way_and_all_until_done(done_at: float, calls: int) -> None:
+    log = CallLog()
+    for start in range(0, 25, 5):
+        note_call(log, "ours", start, ["probe"] if start == 10 else ["old"])
+        note_call(log, "other", start, ["stranger"])
+    assert log.count_waited("ours", "probe", created_at=7, done_at=done_at) == calls
+
+
+def test_the_work_check_wants_the_last_edit_in_the_cloud() -> None:
+    setup, key = attrs.evolve(SETUP, balancers=1), Key("default", "old-0")
+    cluster = Cluster(None, Services("unused", setup))
+    trial = ServiceTrial(RECONCILEKIT, setup, cluster, Path(), random.Random(0), print)
+    cluster.created_at[key], cluster.done_at[key], trial.edited_ports[key] = 0, 1, 81
+    note_call(trial.calls, "balancer-0", 0, [key.name], port=80)
+    with pytest.raises(TrialFailed, match="lack their rule"):
+        trial.check_work()
+
+    note_call(trial.calls, "balancer-0", 5, [key.name], port=81)
+    trial.check_work()
+
+
+@pytest.mark.parametrize(
+    ("samples", "outcome"), [([1, 2, 2], "met"), ([1, 1, 3], "missed"), ([], "not measured")]
+)
+def test_a_ceiling_bounds_the_worst_sample(samples: list[float], outcome: str) -> None:
+    results = [Result("noisy", RECONCILEKIT, SETUP, figures={"calls": samples})]
+    assert judge(SCENARIOS["noisy"][0], Ceiling(figure="calls", most=2), results).outcome == outcome
 
 
 def test_fifo_has_one_line_and_requeues_to_the_back() -> None:
@@ -125,4 +187,4 @@ def test_targets_compare_medians(change: dict[str, object], outcome: str) -> Non
         Result("noisy", name, SETUP, figures={LATENCY: samples[name]}) for name in CONTENDERS
     ]
     target = attrs.evolve(Target(figure=LATENCY, factor=0.6), **change)
-    assert judge(SCENARIOS["noisy"], target, results).outcome == outcome
+    assert judge(SCENARIOS["noisy"][0], target, results).outcome == outcome

@@ -9,18 +9,18 @@ from benchmarks.scenario import (
     Scenario,
     Setup,
 )
-from benchmarks.trial import Trial
-from benchmarks.widget import numbered_keys
+from benchmarks.trial import numbered_keys
+from benchmarks.widget_trial import WidgetTrial
 
 
-async def script(trial: Trial) -> Figures:
+async def script(trial: WidgetTrial) -> Figures:
     noisy = await trial.cluster.create_namespace("noisy")
     quiet = await trial.cluster.create_namespace("quiet")
     burst = numbered_keys(noisy, "burst", trial.setup.objects)
     async with trial.operator() as ledger:
         await trial.warm_up()
         await trial.create(burst)
-        probes = await trial.send_probes(quiet, lambda: ledger.count_unstarted(burst))
+        probes = await trial.send_probes(quiet, lambda _: ledger.count_unstarted(burst))
         await trial.wait_done("draining", burst)
         return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(burst)]}
 
@@ -32,6 +32,7 @@ SCENARIO = Scenario(
         "quick": Setup(objects=600, workers=16, pass_seconds=0.64, probes=5),
         "full": Setup(objects=2000, workers=16, pass_seconds=0.64, probes=9),
     },
+    trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, PROMPT_DRAIN),
 )

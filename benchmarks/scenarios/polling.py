@@ -4,15 +4,15 @@ import functools
 import time
 
 from benchmarks.scenario import LATENCY, PROMPT_LATENCY, Figures, Scenario, Setup, Target
-from benchmarks.trial import Trial
-from benchmarks.widget import numbered_keys
+from benchmarks.trial import numbered_keys
+from benchmarks.widget_trial import WidgetTrial
 
 POLL_RATE = "polls a second"
 # A poll is due up to a tenth later than it asked for.
 _MOST_JITTER = 1.1
 
 
-async def script(trial: Trial) -> Figures:
+async def script(trial: WidgetTrial) -> Figures:
     setup = trial.setup
     assert setup.poll_seconds is not None
     longest_rest = setup.poll_seconds * _MOST_JITTER
@@ -24,7 +24,7 @@ async def script(trial: Trial) -> Figures:
 
         since = time.monotonic()
         probes = await trial.send_probes(
-            "default", lambda: ledger.count_idle_since(time.monotonic() - longest_rest, pollers)
+            "default", lambda _: ledger.count_idle_since(time.monotonic() - longest_rest, pollers)
         )
         rate = ledger.passes_a_second(pollers, since, time.monotonic())
         return {LATENCY: await trial.latencies(probes), POLL_RATE: [rate]}
@@ -39,6 +39,7 @@ SCENARIO = Scenario(
         "quick": _setup(objects=200, workers=50, pass_seconds=1, poll_seconds=1, probes=3),
         "full": _setup(objects=500, workers=50, pass_seconds=1, poll_seconds=1, probes=9),
     },
+    trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, Target(figure=POLL_RATE, factor=0.8, at_least=True)),
 )

@@ -1,7 +1,5 @@
 """An operator restarts over old objects that need nothing, and somebody creates a new one."""
 
-import attrs
-
 from benchmarks.scenario import (
     DRAIN,
     LATENCY,
@@ -11,20 +9,18 @@ from benchmarks.scenario import (
     Scenario,
     Setup,
 )
-from benchmarks.trial import Trial
-from benchmarks.widget import numbered_keys
+from benchmarks.trial import numbered_keys
+from benchmarks.widget_trial import WidgetTrial
 
 
-async def script(trial: Trial) -> Figures:
+async def script(trial: WidgetTrial) -> Figures:
     old = numbered_keys("default", "old", trial.setup.objects)
-    await trial.create(old)
-    async with trial.operator(attrs.evolve(trial.setup, pass_seconds=0)):
-        await trial.wait_done("the earlier run", old)
+    await trial.create_up_to_date(old)
 
     async with trial.operator() as ledger:
         await trial.wait("restarting", lambda: int(ledger.most_at_once == 0))
         # In the old objects' namespace, so that fairness between groups cannot help.
-        probes = await trial.send_probes("default", lambda: ledger.count_unstarted(old))
+        probes = await trial.send_probes("default", lambda _: ledger.count_unstarted(old))
         await trial.wait_passes("draining", 1, old)
         return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(old)]}
 
@@ -36,6 +32,7 @@ SCENARIO = Scenario(
         "quick": Setup(objects=600, workers=16, pass_seconds=0.64, probes=5),
         "full": Setup(objects=6000, workers=16, pass_seconds=0.64, probes=11),
     },
+    trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, PROMPT_DRAIN),
 )

@@ -1,0 +1,55 @@
+"""Services share load balancers that take one slow update at a time."""
+
+import functools
+
+import attrs
+
+from benchmarks.scenario import LATENCY, RECONCILEKIT, Ceiling, Figures, Scenario, Setup
+from benchmarks.service import NAMESPACE_SUFFIX
+from benchmarks.service_trial import ServiceTrial
+from benchmarks.trial import numbered_keys
+
+RESTART_CALLS = "calls a balancer for a restart"
+CALLS_WAITED = "calls a new Service waits"
+
+
+async def script(trial: ServiceTrial) -> Figures:
+    namespace = await trial.cluster.create_namespace(NAMESPACE_SUFFIX)
+    old = numbered_keys(namespace, "old", trial.setup.objects)
+    await trial.create(old)
+    async with trial.operator(namespace, attrs.evolve(trial.setup, pass_seconds=0)):
+        await trial.wait_done("the earlier run", old)
+
+    async with trial.operator(namespace) as log:
+        await trial.wait_until_quiet("restarting", old)
+        restart_calls: list[float] = [len(calls) for calls in log.by_balancer.values()]
+
+        async with trial.kept_busy(old):
+            probes = await trial.send_probes(namespace, trial.count_pending_edits)
+            latencies = await trial.latencies(probes)
+        await trial.wait("the last edits", lambda: len(trial.lacking_rules()))
+        return {
+            RESTART_CALLS: restart_calls,
+            CALLS_WAITED: [trial.count_calls_waited(probe) for probe in probes],
+            LATENCY: latencies,
+        }
+
+
+def _scenario(balancers: int) -> Scenario:
+    setup = functools.partial(Setup, workers=16, balancers=balancers)
+    return Scenario(
+        name=f"batch-{balancers}",
+        sizes={
+            "tiny": setup(objects=20, pass_seconds=0.3, probes=2),
+            "quick": setup(objects=100, pass_seconds=5, probes=2),
+            "full": setup(objects=500, pass_seconds=5, probes=10),
+        },
+        trial_class=ServiceTrial,
+        script=script,
+        targets=(Ceiling(figure=RESTART_CALLS, most=2), Ceiling(figure=CALLS_WAITED, most=2)),
+        contenders=(RECONCILEKIT,),
+    )
+
+
+ONE_BALANCER = _scenario(1)
+FIVE_BALANCERS = _scenario(5)

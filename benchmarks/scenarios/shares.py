@@ -1,0 +1,88 @@
+"""Tenants with unlike weights and pass times are all backlogged in one lane."""
+
+import asyncio
+import time
+
+import attrs
+
+from benchmarks.scenario import Ceiling, Figures, Scenario, Setup, Tenant, TrialFailed
+from benchmarks.trial import numbered_keys
+from benchmarks.widget_trial import WidgetTrial
+from reconcilekit import Key
+
+SHARE_ERROR = "error of a group's share (%)"
+_POLL_SECONDS = 0.01
+_CHECK_SECONDS = 0.25
+
+
+async def script(trial: WidgetTrial) -> Figures:
+    setup = trial.setup
+    tenants = [
+        attrs.evolve(tenant, namespace=await trial.cluster.create_namespace(tenant.namespace))
+        for tenant in setup.tenants
+    ]
+    size = setup.objects // len(tenants)
+    groups = [numbered_keys(tenant.namespace, "poller", size) for tenant in tenants]
+    everything = [key for keys in groups for key in keys]
+    # Up-to-date objects start in the background lane, and their polls keep them there.
+    await trial.create_up_to_date(everything)
+
+    async with trial.operator(attrs.evolve(setup, tenants=tenants)) as ledger:
+        await trial.wait("starting", lambda: int(ledger.most_at_once == 0))
+        trial.say(f"measuring for {setup.window_seconds:g} s")
+        since = time.monotonic()
+        while (until := time.monotonic()) < since + setup.window_seconds:
+            _check_backlogs(trial, groups)
+            await asyncio.sleep(_CHECK_SECONDS)
+        await trial.wait_passes("until all have had a pass", 1, everything)
+    if len(ledger.lanes) > 1:
+        raise TrialFailed(f"passes ran in several lanes: {sorted(ledger.lanes)}")
+    return _compare(setup, [ledger.worker_seconds(keys, since, until) for keys in groups])
+
+
+def _check_backlogs(trial: WidgetTrial, groups: list[list[Key]]) -> None:
+    ledger, rested = trial.ledger, time.monotonic() - 2 * _POLL_SECONDS
+    for keys in groups:
+        if not ledger.count_unstarted(keys) + ledger.count_idle_since(rested, keys):
+            raise TrialFailed(f"{keys[0].namespace} had nothing waiting")
+
+
+def _compare(setup: Setup, seconds: list[float]) -> Figures:
+    figures: Figures = {SHARE_ERROR: []}
+    weights = sum(tenant.weight for tenant in setup.tenants)
+    for tenant, used in zip(setup.tenants, seconds, strict=True):
+        share, owed = used / sum(seconds), tenant.weight / weights
+        figures[SHARE_ERROR].append(100 * abs(share / owed - 1))
+        figures[f"worker time of {tenant.namespace}, owed {100 * owed:g} (%)"] = [100 * share]
+    return figures
+
+
+def _setup(*, objects: int, workers: int, longest_pass: float, window_seconds: float) -> Setup:
+    return Setup(
+        objects=objects,
+        workers=workers,
+        pass_seconds=longest_pass,
+        probes=0,
+        poll_seconds=_POLL_SECONDS,
+        window_seconds=window_seconds,
+        # Slow passes at both ends of the weights, so that neither can stand in for the other.
+        tenants=(
+            Tenant(namespace="slow-light", weight=1, pass_seconds=longest_pass),
+            Tenant(namespace="fast", weight=2, pass_seconds=longest_pass / 100),
+            Tenant(namespace="medium", weight=3, pass_seconds=longest_pass / 10),
+            Tenant(namespace="slow-heavy", weight=4, pass_seconds=longest_pass),
+        ),
+    )
+
+
+SCENARIO = Scenario(
+    name="shares",
+    sizes={
+        "tiny": _setup(objects=64, workers=4, longest_pass=0.2, window_seconds=1),
+        "quick": _setup(objects=120, workers=16, longest_pass=5, window_seconds=30),
+        "full": _setup(objects=120, workers=16, longest_pass=5, window_seconds=120),
+    },
+    trial_class=WidgetTrial,
+    script=script,
+    targets=(Ceiling(figure=SHARE_ERROR, most=5),),
+)
