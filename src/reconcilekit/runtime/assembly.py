@@ -52,6 +52,7 @@ async def build_controller(
         client=client,
         mirrors=mirrors,
         primary=primary,
+        scope=str(primary.selector),
         cache=Cache(used),
         recorder=recorder,
         log=get_logger(controller=declaration.name),

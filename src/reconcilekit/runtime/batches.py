@@ -35,7 +35,7 @@ class BatchWork:
         self._workplace = workplace
         self._timeout = options.timeout
         finalizer = declaration.finalizer
-        self._record = Record(finalizer, str(workplace.primary.selector)) if finalizer else None
+        self._record = Record(finalizer, workplace.scope) if finalizer else None
         self._roster = Roster(declaration.codec, reconciler.batch_key, self._record)
         self._calls: Workqueue[str] = Workqueue(
             workers=options.workers, fairness=options.fairness, lanes=options.lanes

@@ -41,6 +41,8 @@ class Workplace:
     client: Client
     mirrors: Mirrors
     primary: Mirror
+    scope: str
+    """Names the objects that this controller can see. Batch records store it."""
     cache: Cache
     recorder: Recorder
     log: Logger
