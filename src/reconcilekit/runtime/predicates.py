@@ -34,8 +34,9 @@ class MetadataChanged:
         return f"{self.field}_changed"
 
 
-generation_changed: Predicate = MetadataChanged("generation")
-labels_changed: Predicate = MetadataChanged("labels")
+# Not `Predicate`: in a class body, a type checker would take that for a method.
+generation_changed: MetadataChanged = MetadataChanged("generation")
+labels_changed: MetadataChanged = MetadataChanged("labels")
 
 
 def checked_predicates(name: str, when: When) -> tuple[Predicate, ...]:
