@@ -49,5 +49,6 @@ def adopt(
         "name": owner.key.name,
         "uid": owner.uid,
         "controller": True,
+        "blockOwnerDeletion": True,
     }
     metadata.update(namespace=namespace, ownerReferences=[*others, reference])
