@@ -1,7 +1,7 @@
-import json
 from typing import NamedTuple
 
 import anyio
+import attrs
 import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
@@ -88,7 +88,6 @@ async def test_a_start_takes_one_call_a_batch_and_saves_each_status(create, oper
     assert (await stored("not-mine")).metadata.finalizers == []
     metadata = (await stored("a")).metadata
     assert metadata.finalizers == [FINALIZER]
-    assert json.loads(metadata.annotations[FINALIZER]) == {"v": 1, "scope": "", "batches": ["x"]}
 
 
 async def test_arrivals_join_the_next_call_while_other_batches_go_on(create, operate):
@@ -302,3 +301,197 @@ async def test_each_member_can_own_children(client, create, namespace, operate):
 def test_a_bad_batch_declaration_is_refused_by_name(declared, told):
     with pytest.raises(rk.SetupError, match=told):
         rk.Manager().add(BySource(**declared))
+
+
+async def test_a_copied_object_leaves_no_batch(client, create, namespace, operate, stored):
+    await create("x", "a")
+    reconciler = BySource(finalizer=FINALIZER)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        reconciler.drain()
+        copy = gadget(namespace, "copy", source="y")
+        copy.metadata.finalizers = [FINALIZER]
+        copy.metadata.annotations = (await stored("a")).metadata.annotations
+        await client.create(copy)
+        await manager.wait_settled()
+
+    assert reconciler.drain() == [Call("y", "copy", "", "copy")]
+
+
+async def test_after_a_restart_the_record_places_an_object_whose_batch_key_raises(
+    client, create, move, operate, stored
+):
+    await create("x", "a", "b", "c")
+    async with operate(BySource(finalizer=FINALIZER)) as manager:
+        await manager.wait_settled()
+    await move("a", "unknowable")
+    await client.delete(await move("b", "unknowable"))
+
+    reconciler = BySource(finalizer=FINALIZER)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        assert reconciler.drain() == [Call("x", "c", "b", "a c")]
+        assert [key.name for _, key in manager.failures()] == ["a"]
+
+        await client.delete(await stored("a"))
+        await manager.wait_settled()
+        assert reconciler.drain() == [Call("x", "", "a", "c")]
+        assert not manager.failures()
+
+    assert [await stored(name) for name in "ab"] == [None, None]
+
+
+async def test_a_member_that_does_not_fit_is_named_or_removed_as_last_read(
+    client, create, move, namespace, operate, stored
+):
+    @attrs.define
+    class Strict:
+        source: str
+
+    @rk.resource(group="runtime.example.com", version="v1", kind="Gadget")
+    class StrictGadget(rk.Resource):
+        spec: Strict
+
+    seen = []
+
+    class Reconciler(rk.BatchReconciler[StrictGadget]):
+        finalizer = FINALIZER
+
+        def batch_key(self, obj):
+            return obj.spec.source
+
+        async def reconcile_batch(self, batch, ctx):
+            seen.append((names(batch.members()), names(batch.removed), batch.unreadable))
+
+    await create("x", "a", "b")
+    async with operate(Reconciler()) as manager:
+        await manager.wait_settled()
+    await move("a", None)
+    async with operate(Reconciler()) as manager:
+        await manager.wait_settled()
+        await client.delete(await move("b", None))
+        await manager.wait_settled()
+        assert [key.name for _, key in manager.failures()] == ["a"]
+
+    unreadable = [rk.Key(namespace, "a")]
+    assert seen[1:] == [("b", "", unreadable), ("", "b", unreadable)]
+    assert await stored("b") is None
+
+
+async def test_a_terminal_error_of_the_whole_call_halts_only_its_cause(create, operate, stored):
+    async def act(batch, ctx):
+        if "c" in names(batch.due):
+            raise rk.TerminalError("bad rule")
+        await stamp(batch, ctx)
+
+    class DueOnly(BySource):
+        async def reconcile_batch(self, batch, ctx):
+            await act(batch, ctx)
+
+    await create("x", *"abcd")
+    async with operate(DueOnly(), backoff=QUICK_RETRIES) as manager:
+        await eventually(lambda: [key.name for _, key in manager.failures()] == ["c"])
+        [item] = manager._controllers[0].work._batcher.agenda.items.values()
+        await eventually(lambda: item.state.name == "HALTED")
+
+    assert [(await stored(name)).status.note for name in "abcd"] == ["x", "x", None, "x"]
+
+
+async def test_members_recover_when_the_one_that_spoiled_every_call_is_mended(
+    client, create, operate, stored
+):
+    async def act(batch, ctx):
+        if any(obj.spec.size == 13 for obj in batch.members()):
+            raise rk.TerminalError("unlucky")
+
+    await create("x", "good")
+    await create("x", "bad", size=13)
+    reconciler = BySource(act)
+    async with operate(reconciler, backoff=QUICK_RETRIES) as manager:
+        await eventually(lambda: {"good", "bad"} <= {call.due for call in reconciler.calls})
+        await client.patch(await stored("bad"), {"spec": {"size": 1}})
+        await eventually(lambda: not manager.failures())
+
+
+async def test_results_for_members_that_were_not_due_count(create, namespace, operate):
+    async def act(batch, ctx):
+        if names(batch.due) == "new":
+            return {
+                rk.Key(namespace, "bad"): rk.TerminalError("no"),
+                rk.Key(namespace, "slow"): rk.Requeue(after=0.01),
+            }
+        return None
+
+    await create("x", "bad", "slow")
+    reconciler = BySource(act)
+    async with operate(reconciler) as manager:
+        await manager.wait_settled()
+        await create("x", "new")
+        await manager.wait_settled()
+        assert manager.failures() == {("gadget", rk.Key(namespace, "bad")): "no"}
+
+    assert [call.due for call in reconciler.calls] == ["bad slow", "new", "slow"]
+
+
+async def test_a_failed_save_of_a_member_that_was_not_due_is_retried(
+    create, operate, proxy, stored
+):
+    async def act(batch, ctx):
+        for obj in batch.members():
+            obj.status.note = names(batch.members())
+
+    await create("x", "a")
+    async with operate(BySource(act), through=proxy, backoff=QUICK_RETRIES) as manager:
+        await manager.wait_settled()
+        broken = proxy.answer(403, method="PATCH", path="/gadgets/a/")
+        await create("x", "b")
+        await eventually(lambda: [key.name for _, key in manager.failures()] == ["a"])
+        broken.release()
+        await eventually(lambda: not manager.failures())
+
+    assert (await stored("a")).status.note == "a b"
+
+
+async def test_a_member_is_not_shown_until_it_has_the_finalizer(create, operate, proxy):
+    await create("x", "a", "b")
+    broken = proxy.answer(403, method="PATCH", path="/gadgets/a")
+    reconciler = BySource(finalizer=FINALIZER)
+    async with operate(reconciler, through=proxy, backoff=QUICK_RETRIES) as manager:
+        await eventually(manager.failures)
+        assert reconciler.drain() == [Call("x", "b", "", "b")]
+        broken.release()
+        await eventually(lambda: not manager.failures())
+
+    assert reconciler.drain() == [Call("x", "a", "", "a b")]
+
+
+async def test_after_an_outage_the_suspects_share_one_call(create, operate):
+    async def act(batch, ctx):
+        if len(reconciler.calls) <= 8:
+            raise ConnectionError("the cloud is down")
+
+    await create("x", *(f"g{number}" for number in range(16)))
+    reconciler = BySource(act)
+    async with operate(reconciler, backoff=QUICK_RETRIES) as manager:
+        await eventually(lambda: len(reconciler.calls) > 8 and not manager.failures())
+
+    assert len(reconciler.calls) == 8 + 2
+
+
+async def test_a_call_that_always_conflicts_ends_up_failing(
+    client, create, monkeypatch, operate, stored
+):
+    monkeypatch.setattr("reconcilekit.runtime.passes.CONFLICTS_THAT_FAIL", 3)
+    await create("x", "a")
+    stale = await stored("a")
+    await client.patch(stale, {"spec": {"size": 2}})
+
+    async def act(batch, ctx):
+        lock = {"resourceVersion": stale.metadata.resource_version}
+        await ctx.client.patch(stale, {"metadata": lock, "spec": {"size": 3}})
+
+    reconciler = BySource(act)
+    async with operate(reconciler, backoff=NO_RETRIES) as manager:
+        await eventually(manager.failures)
+
+    assert len(reconciler.calls) == 3

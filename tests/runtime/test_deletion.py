@@ -1,7 +1,9 @@
 import pytest
+import structlog.testing
+from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
-from tests.support.gadgets import FINALIZER, QUICK_RETRIES, Gadget, Noting, gadget
+from tests.support.gadgets import FINALIZER, QUICK_RETRIES, Gadget, Noting, config_map, gadget
 from tests.support.waiting import eventually
 
 
@@ -120,3 +122,44 @@ async def test_a_deleted_object_leaves_no_timer_or_failure(client, namespace, op
             await client.delete(obj)
         await manager.wait_settled()
         assert (agenda.items, manager.failures()) == ({}, {})
+
+
+async def test_a_finalizer_left_outside_the_selector_is_warned_of_and_can_be_released(
+    client, namespace, operate, stored
+):
+    class WithoutHook(Noting):
+        finalizer = FINALIZER
+
+        async def finalize(self, obj, ctx):
+            pass
+
+    mine = {"mine": "yes"}
+    one, other = [await client.create(gadget(namespace, n, labels=mine)) for n in ("one", "other")]
+    with structlog.testing.capture_logs() as logs:
+        async with operate(WithoutHook(), selector="mine=yes") as manager:
+            await manager.wait_settled()
+            await client.patch(other, {"metadata": {"finalizers": None}})
+            await client.delete(other)
+            await client.patch(one, {"metadata": {"labels": None}})
+            await client.delete(one)
+            await manager.wait_settled()
+            assert (await stored()).metadata.finalizers == [FINALIZER]
+
+            await client.patch(one, {"metadata": {"labels": mine}})
+            await manager.wait_settled()
+            assert await stored() is None
+
+    [warning] = [line for line in logs if line["log_level"] == "warning"]
+    assert (warning["key"], warning["finalizer"]) == (f"{namespace}/one", FINALIZER)
+
+
+async def test_a_child_blocks_its_owners_foreground_deletion(client, namespace, operate):
+    async def act(obj, ctx):
+        await ctx.apply(config_map(namespace))
+
+    await client.create(gadget(namespace))
+    async with operate(Noting(act)) as manager:
+        await manager.wait_settled()
+
+    child = await client.get(V1ConfigMap, "one", namespace=namespace)
+    assert [one.block_owner_deletion for one in child.metadata.owner_references] == [True]

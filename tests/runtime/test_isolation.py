@@ -7,10 +7,12 @@ import threading
 import anyio
 import attrs
 import pytest
+from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta
 
 import reconcilekit as rk
 from tests.support.gadgets import NO_RETRIES, Gadget, Noting, gadget
 from tests.support.waiting import eventually
+from tests.test_docs import ROOT, blocks
 
 
 async def exits():
@@ -117,3 +119,39 @@ async def test_a_blocking_calls_result_arrives_before_the_timeout(client, namesp
         await eventually(manager.failures)
 
     assert (await client.get(Gadget, "one", namespace=namespace)).status.note == "id-42"
+
+
+async def test_a_lone_error_from_task_groups_keeps_its_meaning(client, namespace, operate):
+    async def refuse():
+        raise rk.TerminalError("never")
+
+    async def act(obj, ctx):
+        async with asyncio.TaskGroup(), anyio.create_task_group() as tasks:
+            tasks.start_soon(refuse)
+
+    await client.create(gadget(namespace))
+    noting = Noting(act)
+    async with operate(noting) as manager:
+        await manager.wait_settled()
+        assert list(manager.failures().values()) == ["never"]
+
+    assert len(noting.passes) == 1
+
+
+async def test_the_manuals_shielded_cleanup_outlasts_a_timeout(client, namespace, operate):
+    [example] = [one for one in blocks(ROOT / "docs/reconcilers.md", "python") if "shield" in one]
+    page = {"rk": rk, "V1ConfigMap": V1ConfigMap, "V1ObjectMeta": V1ObjectMeta}
+    exec(example, page)
+    held = []
+
+    async def act(obj, ctx):
+        async with page["scratch_space"](ctx, "scratch") as scratch:
+            held.append(scratch.metadata.name)
+            await anyio.sleep_forever()
+
+    await client.create(gadget(namespace))
+    async with operate(Noting(act), timeout=2, backoff=NO_RETRIES) as manager:
+        await eventually(manager.failures)
+
+    assert held == ["scratch"]
+    assert await client.get_or_none(V1ConfigMap, "scratch", namespace=namespace) is None

@@ -214,3 +214,20 @@ async def test_built_in_and_untyped_kinds_are_saved_alike(client, namespace, ope
 
     service = await client.get(V1Service, "web", namespace=namespace)
     assert service.status.load_balancer.ingress[0].hostname == "lb.example.com"
+
+
+async def test_the_tenth_conflict_in_a_row_is_a_failure(client, namespace, operate):
+    was_failing = []
+
+    async def act(obj, ctx):
+        was_failing.append(bool(manager.failures()))
+        if len(was_failing) <= 10:
+            await client.patch(obj, {"spec": {"size": obj.spec.size + 1}})
+            lock = {"resourceVersion": obj.metadata.resource_version}
+            await ctx.client.patch(obj, {"metadata": lock, "spec": {"source": "late"}})
+
+    async with operate(Noting(act), backoff=QUICK_RETRIES) as manager:
+        await client.create(gadget(namespace))
+        await eventually(lambda: len(was_failing) > 10 and not manager.failures())
+
+    assert was_failing[:11] == [False] * 10 + [True]

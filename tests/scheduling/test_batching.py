@@ -106,7 +106,7 @@ def test_one_bad_key_in_500_is_found_in_few_calls(bad):
         good |= set() if bad in call.jobs else set(call.jobs)
         rig.finish(call, ValueError() if bad in call.jobs else None)
 
-    assert calls <= 2 * 9 + 1
+    assert calls <= 2 * 9 + 3
 
 
 def test_a_change_neither_waits_for_suspects_nor_shares_their_call():
@@ -133,7 +133,48 @@ def test_an_outage_causes_no_storm_and_ends_in_few_calls():
         call = rig.next_call()
 
     assert failed <= 15
-    assert (len(recovered), sum(recovered)) == (failed + 1, 500)
+    assert (len(recovered), sum(recovered)) == (2, 500)
+
+
+def test_keys_that_failed_one_by_one_in_an_outage_are_retried_together():
+    rig = Rig()
+    for key in range(300):
+        rig.add([key])
+        rig.finish(rig.batcher.take(), ConnectionError())
+    recovered = []
+    while call := rig.next_call():
+        recovered.append(len(call.jobs))
+        rig.finish(call)
+
+    assert recovered == [1, 299]
+
+
+def test_suspects_are_rejoined_only_once_so_many_bad_keys_are_still_found():
+    rig = Rig()
+    rig.add(range(64))
+    bad, good, shared_calls = set(range(0, 64, 4)), set(), 0
+    while len(good) < 48:
+        call = rig.next_call()
+        shared_calls += len(call.jobs) > 1
+        is_spoiled = bool(bad & call.jobs.keys())
+        good |= set() if is_spoiled else set(call.jobs)
+        rig.finish(call, ValueError() if is_spoiled else None)
+
+    assert shared_calls <= 2 * 63
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [(rk.Poll(after=5), "poll"), (rk.Requeue(after=5), "requeue"), (ValueError(), "retry")],
+)
+def test_an_outcome_for_a_key_that_was_not_due_brings_it_a_call(outcome, cause):
+    rig = Rig()
+    rig.add("a")
+    outcomes = {"b": outcome, "c": rk.TerminalError("no")}
+    rig.batcher.finish(rig.next_call(), outcomes, failed_whole=False)
+
+    assert rig.batcher.take() is None
+    assert {key: job.cause for key, job in rig.next_call().jobs.items()} == {"b": cause}
 
 
 STEPS = st.one_of(

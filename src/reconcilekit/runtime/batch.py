@@ -1,6 +1,6 @@
 """What a user subclasses when many objects share one slow thing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from reconcilekit.model.key import Key
@@ -17,13 +17,21 @@ class Batch(Generic[T]):
     """The objects of one call. Each is a private copy, and a changed status is saved."""
 
     def __init__(
-        self, *, key: str, due: list[T], removed: list[T], members: Callable[[], list[T]]
+        self,
+        *,
+        key: str,
+        due: list[T],
+        removed: list[T],
+        members: Callable[[], list[T]],
+        unreadable: Sequence[Key] = (),
     ) -> None:
         self.key = key
         self.due = due
         """The members that asked for this call, the most urgent first."""
         self.removed = removed
         """Former members that are being deleted, are gone, or have moved, as last seen."""
+        self.unreadable = list(unreadable)
+        """Members by their record that do not fit their class, and so are not in `members()`."""
         self._members = members
 
     def members(self) -> list[T]:

@@ -12,7 +12,7 @@ from reconcilekit.runtime.calls import WHOLE_BATCH, BatchCall
 from reconcilekit.runtime.context import Context, Workplace
 from reconcilekit.runtime.declaration import Declaration
 from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.passes import describe, is_write_conflict, log_failure, unless_conflict
+from reconcilekit.runtime.passes import Conflicts, describe, log_failure
 from reconcilekit.runtime.record import Record
 from reconcilekit.runtime.roster import Roster
 from reconcilekit.scheduling.agenda import Job
@@ -51,6 +51,7 @@ class BatchWork:
         )
         self._failed: dict[Key, dict[str, str]] = {}
         self._unplaceable: dict[Key, str] = {}
+        self._conflicts = Conflicts()
 
     def failures(self) -> dict[Key, str]:
         failed = {
@@ -111,7 +112,7 @@ class BatchWork:
                 self._unplaceable[entry.key] = describe(error)
                 log = self._workplace.log.bind(key=str(entry.key))
                 log_failure(log, "cannot find the object's batch", error, None)
-            return set()
+            return set(self._roster.leavers.get(entry.key, ()))
         self._unplaceable.pop(entry.key, None)
         return self._roster.batches_of(entry.key)
 
@@ -121,17 +122,28 @@ class BatchWork:
         try:
             await running.run(self._reconciler, self._timeout)
         finally:
+            others = {k for k, outcome in running.outcomes.items() if outcome is not None}
             outcomes = {
-                key: unless_conflict(running.outcomes.get(key), job)
-                for key, job in call.jobs.items()
+                key: self._conflicts.judge((call.batch, key), running.outcomes.get(key))
+                for key in (*call.jobs, *sorted(others - call.jobs.keys()))
             }
-            error = None if is_write_conflict(running.error) else running.error
+            # A conflict that is only requeued has not failed the call.
+            error = running.error if running.error in outcomes.values() else None
             self._batcher.finish(call, outcomes, failed_whole=error is not None)
         if error:
             wait = self._batcher.seconds_until(call.batch, next(iter(call.jobs)))
-            log_failure(ctx.log.bind(objects=len(outcomes)), "call failed", error, wait)
+            log_failure(ctx.log.bind(objects=len(call.jobs)), "call failed", error, wait)
         for key, outcome in outcomes.items():
-            self._report(ctx, call.batch, key, outcome, is_logged=outcome is error)
+            if key in call.jobs:
+                self._report(ctx, call.batch, key, outcome, is_logged=outcome is error)
+            elif isinstance(outcome, Exception):
+                # Every call may say the same of a member that is not due.
+                is_known = self._failed.get(key, {}).get(call.batch) == describe(outcome)
+                self._report(ctx, call.batch, key, outcome, is_logged=is_known)
+
+    def _forget(self, batch: str, key: Key) -> None:
+        self._batcher.forget(batch, key)
+        self._conflicts.forget((batch, key))
 
     def _report(
         self, ctx: Context, batch: str, key: Key, outcome: Outcome, *, is_logged: bool
@@ -139,7 +151,7 @@ class BatchWork:
         errors = self._failed.pop(key, {})
         errors.pop(batch, None)
         if key != WHOLE_BATCH and batch not in self._roster.batches_of(key):
-            self._batcher.forget(batch, key)
+            self._forget(batch, key)
         elif isinstance(outcome, Exception):
             errors[batch] = describe(outcome)
             if not is_logged:

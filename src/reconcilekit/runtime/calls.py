@@ -13,11 +13,17 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.batch import Batch, BatchReconciler
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.draft import Draft
-from reconcilekit.runtime.passes import attempt, checked_outcome, newest_entry, save_status
+from reconcilekit.runtime.passes import (
+    UnattributedError,
+    attempt,
+    checked_outcome,
+    newest_entry,
+    save_status,
+)
 from reconcilekit.runtime.record import Record
 from reconcilekit.runtime.roster import NO_BATCH, Roster
 from reconcilekit.scheduling.batching import Call
-from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.results import Outcome, TerminalError
 
 # Stands in a call's jobs for the batch itself, which can be woken while it has no members.
 WHOLE_BATCH = Key("", "")
@@ -44,6 +50,9 @@ class BatchCall:
         self._primary = ctx._workplace.primary
         self._drafts: dict[Key, Draft[Any]] = {}
         self._removed: dict[Key, Draft[Any]] = {}
+        self._members: dict[Key, Entry] = {}
+        # Nothing may be made for these: without the finalizer, nobody might clean it up.
+        self._unheld: set[Key] = set()
 
     async def run(self, reconciler: BatchReconciler[Any], timeout: float | None) -> None:
         await self._prepare()
@@ -75,7 +84,12 @@ class BatchCall:
         batch, entry = self._call.batch, self._primary.store.get(key)
         if entry and not record.covers(decode_metadata(entry.body), batch):
             writer = self._ctx._writer(entry, self._call.jobs.get(key))
-            await writer.rebase_metadata(lambda metadata: record.patch_to_join(metadata, batch))
+            try:
+                await writer.rebase_metadata(lambda metadata: record.patch_to_join(metadata, batch))
+            finally:
+                known = decode_metadata(writer.body)
+                if record.finalizer not in known.finalizers and not record.batches(known):
+                    self._unheld.add(key)
 
     def _gather(self) -> Batch[Any]:
         """Does not await, so that `due`, `removed` and `members()` agree."""
@@ -84,8 +98,9 @@ class BatchCall:
             # Our own last writes may be ahead of the watch.
             if newest := self._primary.store.get(key):
                 self._reclassify(newest)
-        members = {
-            key: roster.placements[key].entry for key in sorted(roster.members.get(name, ()))
+        members = self._members = {
+            key: roster.placements[key].entry
+            for key in sorted(roster.members.get(name, set()) - self._unheld)
         }
         for key, job in self._call.jobs.items():
             if entry := roster.leavers.get(key, {}).get(name):
@@ -101,13 +116,14 @@ class BatchCall:
             due=[member(k) for k in self._call.jobs if k in members and k not in self.outcomes],
             removed=[draft.obj for draft in self._removed.values()],
             members=lambda: [member(key) for key in members],
+            unreadable=sorted(key for key, batch in roster.unreadable.items() if batch == name),
         )
 
     def _note(self, returned: object) -> None:
         if isinstance(returned, Mapping) and all(isinstance(key, Key) for key in returned):
-            for key, outcome in returned.items():
-                self.outcomes.setdefault(key, checked_outcome(outcome))
-            known = self._call.jobs.keys() | self._drafts.keys()
+            known = self._call.jobs.keys() | self._members.keys()
+            for key in returned.keys() & known:
+                self.outcomes.setdefault(key, checked_outcome(returned[key]))
             if strangers := [str(key) for key in returned if key not in known]:
                 self._ctx.log.warning("results name objects outside the call", keys=strangers[:5])
         elif returned is not None:
@@ -119,6 +135,9 @@ class BatchCall:
                     f"exception; not this {type(returned).__name__}."
                 )
             )
+            involved = self._call.jobs.keys() | self._drafts.keys()
+            if isinstance(self.error, TerminalError) and len(involved) > 1:
+                self.error = UnattributedError(str(self.error))
             for key in self._call.jobs:
                 self.outcomes.setdefault(key, self.error)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from reconcilekit.api.errors import ApiError, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
@@ -13,6 +14,7 @@ from reconcilekit.runtime.context import Context, Workplace
 from reconcilekit.runtime.declaration import Declaration, overrides
 from reconcilekit.runtime.options import Options
 from reconcilekit.runtime.passes import (
+    Conflicts,
     attempt,
     check_out,
     checked_outcome,
@@ -21,7 +23,6 @@ from reconcilekit.runtime.passes import (
     newest_entry,
     save_status,
     speaks_for_itself,
-    unless_conflict,
 )
 from reconcilekit.runtime.reconciler import Reconciler
 from reconcilekit.scheduling.agenda import Job
@@ -54,6 +55,9 @@ class ObjectWork:
         )
         self._hears_of_deletions = overrides(reconciler, Reconciler, "deleted")
         self._gone: set[Key] = set()
+        # Gone from the cache with our finalizer on: deleted, or only outside the selector?
+        self._maybe_stranded: set[Key] = set()
+        self._conflicts = Conflicts()
 
     def failures(self) -> dict[Key, str]:
         return self._failures
@@ -71,8 +75,13 @@ class ObjectWork:
     def gone(self, last: Entry, origin: Job[Any] | None) -> None:
         self._queue.forget(last.key)
         self._failures.pop(last.key, None)
+        self._conflicts.forget(last.key)
         if self._hears_of_deletions:
             self._gone.add(last.key)
+        was_finalized = last.deleting and origin is not None
+        if self._workplace.primary.selector and not was_finalized and self._is_held(last):
+            self._maybe_stranded.add(last.key)
+        if last.key in self._gone or last.key in self._maybe_stranded:
             self.add(last, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
 
     async def dispatch(self) -> None:
@@ -85,6 +94,9 @@ class ObjectWork:
 
     def is_settled(self) -> bool:
         return self._queue._agenda.is_settled()
+
+    def _is_held(self, entry: Entry) -> bool:
+        return bool(self._finalizer) and self._finalizer in decode_metadata(entry.body).finalizers
 
     def _group(self, entry: Entry) -> str:
         """An object that cannot be grouped waits in `""`, and its pass fails with the reason."""
@@ -110,7 +122,9 @@ class ObjectWork:
         except Exception as error:
             outcome = error
         finally:
-            outcome = unless_conflict(outcome, job)
+            outcome = self._conflicts.judge(job.key, outcome)
+            if self._workplace.primary.store.get(job.key) is None:
+                self._conflicts.forget(job.key)
             self._queue.finish(job, outcome)
         self._report(job, ctx, outcome, time.monotonic() - started)
 
@@ -121,13 +135,16 @@ class ObjectWork:
             if isinstance(error, Exception):
                 trace = None if speaks_for_itself(error) else error
                 ctx.log.error("`deleted` failed", error=describe(error), exc_info=trace)
+        if key in self._maybe_stranded:
+            self._maybe_stranded.remove(key)
+            await self._warn_if_stranded(key, ctx)
 
         entry = await newest_entry(ctx, key)
         # With `_gone`, this is a successor, and has a pass of its own coming after the hook.
         if entry is None or key in self._gone:
             return None
         finalizer = self._finalizer
-        if entry.deleting and finalizer not in decode_metadata(entry.body).finalizers:
+        if entry.deleting and not self._is_held(entry):
             return None
         if not ctx._job.group:
             self._checked_group(entry)
@@ -145,6 +162,28 @@ class ObjectWork:
         if finalizer and entry.deleting and outcome is None:
             await draft.remove_finalizer(finalizer)
         return outcome
+
+    async def _warn_if_stranded(self, key: Key, ctx: Context) -> None:
+        """Does not finalize it: another deployment may have taken it over."""
+        primary = self._workplace.primary
+        try:
+            live = primary.parse(await ctx.client._read(primary.resource, key, live=True))
+        except NotFound:
+            return
+        except ApiError as error:
+            ctx.log.warning(
+                "cannot tell if the object was deleted, or left the selector with its finalizer",
+                error=describe(error),
+            )
+            return
+        if self._is_held(live) and not primary.selects(live):
+            ctx.log.warning(
+                "the object left the selector and keeps its finalizer",
+                finalizer=self._finalizer,
+                selector=str(primary.selector),
+                hint="Unless another operator selects it, its deletion will hang. Restore its "
+                "labels to have it finalized, or remove the finalizer to skip the cleanup.",
+            )
 
     def _report(self, job: Job[Key], ctx: Context, outcome: Outcome, seconds: float) -> None:
         if not isinstance(outcome, Exception):

@@ -1,7 +1,7 @@
 """Calls a user's code so that, however it ends, only its own object is affected."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import anyio
@@ -12,16 +12,20 @@ from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.draft import Draft
-from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
 from reconcilekit.telemetry.logs import Logger
 
 # How long a status may take to save once its pass was cancelled.
 SAVE_GRACE_SECONDS = 5.0
+CONFLICTS_THAT_FAIL = 10
 
 
 class PassTimeout(TimeoutError):
     """A pass ran past its controller's timeout."""
+
+
+class UnattributedError(Exception):
+    """A terminal error that any of a call's objects may have caused, so it halts none of them."""
 
 
 async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> Any:
@@ -30,7 +34,7 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
         with anyio.move_on_after(timeout):
             return await call()
     except Exception as error:
-        return error
+        return _unwrapped(error)
     except BaseException as error:
         if is_cancelled() or isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise
@@ -42,6 +46,13 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
         f"The pass took more than {timeout:g} s and was cancelled. "
         "Wait by returning rk.Requeue, or raise manager.add(timeout=)."
     )
+
+
+def _unwrapped(error: Exception) -> Exception:
+    """A task group wraps even a lone exception, which would hide what it asks for."""
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
 
 
 def is_cancelled() -> bool:
@@ -100,10 +111,22 @@ def is_write_conflict(outcome: Outcome) -> bool:
     )
 
 
-def unless_conflict(outcome: Outcome, job: Job[Any]) -> Outcome:
-    if is_write_conflict(outcome):
-        return Requeue(after=min(0.01 * 2 ** min(job._unfinished, 16), 60))
-    return outcome
+class Conflicts:
+    """Counts each key's write conflicts in a row. A change to the object does not reset that."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, int] = {}
+
+    def judge(self, key: Hashable, outcome: Outcome) -> Outcome:
+        """Turns a conflict into a quick requeue, until there have been too many."""
+        before = self._counts.pop(key, 0)
+        if not is_write_conflict(outcome):
+            return outcome
+        self._counts[key] = before + 1
+        return Requeue(after=0.01 * 2**before) if before + 1 < CONFLICTS_THAT_FAIL else outcome
+
+    def forget(self, key: Hashable) -> None:
+        self._counts.pop(key, None)
 
 
 def log_failure(log: Logger, event: str, error: Exception, retry_in: float | None) -> None:
@@ -117,7 +140,9 @@ def log_failure(log: Logger, event: str, error: Exception, retry_in: float | Non
 
 def speaks_for_itself(error: Exception) -> bool:
     """Whether a traceback would add only noise."""
-    return isinstance(error, ApiError | TerminalError | PassTimeout | DecodeError)
+    return isinstance(
+        error, ApiError | TerminalError | UnattributedError | PassTimeout | DecodeError
+    )
 
 
 def describe(error: Exception) -> str:

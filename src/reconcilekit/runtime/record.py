@@ -1,10 +1,10 @@
 """Notes on an object which batches may hold it, so that a move or deletion outlasts a restart.
 
 The annotation has the finalizer's name, and is written with the finalizer. Format 1:
-`{"v": 1, "scope": "<the operator's selector>", "batches": ["<batch key>", ...]}`.
+`{"v": 1, "uid": "<the object's>", "scope": "<what the operator sees>", "batches": ["<key>", ...]}`.
+The batch that it joined last comes last.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ _VERSION = 1
 
 class _Stored(msgspec.Struct):
     v: int
+    uid: str
     scope: str
     batches: list[str]
 
@@ -26,23 +27,29 @@ class Record:
     finalizer: str
     scope: str
 
-    def batches(self, metadata: ObjectMeta) -> set[str] | None:
+    def batches(self, metadata: ObjectMeta) -> list[str] | None:
         """`None` if there is no record of ours.
 
         One from another scope is not ours to act on: we cannot see the other members of its
-        batches, so a call for one of them would empty it.
+        batches, so a call for one of them would empty it. Nor is one that came with a copy of
+        another object.
         """
         stored = self._read(metadata.annotations.get(self.finalizer))
-        return set(stored.batches) if stored and stored.scope == self.scope else None
+        if stored and (stored.uid, stored.scope) == (metadata.uid, self.scope):
+            return stored.batches
+        return None
 
     def covers(self, metadata: ObjectMeta, batch: str) -> bool:
-        return self.finalizer in metadata.finalizers and batch in (self.batches(metadata) or ())
+        return self.finalizer in metadata.finalizers and (self.batches(metadata) or [])[-1:] == [
+            batch
+        ]
 
     def patch_to_join(self, metadata: ObjectMeta, batch: str) -> dict[str, Any]:
         if metadata.deletion_timestamp or self.covers(metadata, batch):
             return {}
         finalizers = list(dict.fromkeys([*metadata.finalizers, self.finalizer]))
-        return self._patch(finalizers, {*(self.batches(metadata) or ()), batch})
+        others = [other for other in self.batches(metadata) or () if other != batch]
+        return self._patch(metadata, finalizers, [*others, batch])
 
     def patch_to_leave(
         self, metadata: ObjectMeta, batch: str, *, is_wanted: bool, in_scope: bool
@@ -52,14 +59,16 @@ class Record:
         is_taken_over = not in_scope and recorded is None
         if self.finalizer not in metadata.finalizers or is_taken_over:
             return {}
-        rest = (recorded or set()) - {batch}
+        rest = [other for other in recorded or () if other != batch]
         if rest or is_wanted:
-            return {} if rest == recorded else self._patch(metadata.finalizers, rest)
+            return {} if rest == recorded else self._patch(metadata, metadata.finalizers, rest)
         finalizers = [name for name in metadata.finalizers if name != self.finalizer]
         return {"metadata": {"finalizers": finalizers, "annotations": {self.finalizer: None}}}
 
-    def _patch(self, finalizers: list[str], batches: Iterable[str]) -> dict[str, Any]:
-        text = msgspec.json.encode(_Stored(_VERSION, self.scope, sorted(batches))).decode()
+    def _patch(
+        self, metadata: ObjectMeta, finalizers: list[str], batches: list[str]
+    ) -> dict[str, Any]:
+        text = msgspec.json.encode(_Stored(_VERSION, metadata.uid, self.scope, batches)).decode()
         return {"metadata": {"finalizers": finalizers, "annotations": {self.finalizer: text}}}
 
     @staticmethod

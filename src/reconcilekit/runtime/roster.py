@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import Codec, decode_metadata
+from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.record import Record
 
@@ -15,7 +16,8 @@ NO_BATCH = ""
 class Placement(NamedTuple):
     batch: str
     entry: Entry
-    """The last state that could be read and given a batch key."""
+    """The last state that could be read and given a batch."""
+    is_by_record: bool = False
 
 
 class Roster:
@@ -25,31 +27,34 @@ class Roster:
         self.placements: dict[Key, Placement] = {}
         self.members: dict[str, set[Key]] = {}
         self.leavers: dict[Key, dict[str, Entry]] = {}
+        self.unreadable: dict[Key, str] = {}
+        """The recorded batch of each object that has no state that fits its class."""
         self._codec = codec
         self._batch_key = batch_key
         self._record = record
 
     def place(self, entry: Entry) -> None:
-        """Raises if the object cannot be given a batch key. It then stays where it was."""
-        key = entry.key
-        placement = self.placements.get(key)
-        if placement and placement.entry is entry:
+        """Raises if the object has no batch key. It then stays where it was, unless deleting."""
+        placement = self.placements.get(entry.key)
+        if placement and placement.entry is entry and not placement.is_by_record:
             return
-        batch = self._batch_of(entry)
+        self.unreadable.pop(entry.key, None)
+        try:
+            obj = self._codec.decode(entry.body)
+        except DecodeError:
+            self._place_unreadable(entry)
+            raise
+        try:
+            batch = self._batch_of(obj)
+        except Exception:
+            self._place_by_record(entry)
+            raise
         wanted = None if entry.deleting else batch
-        holders = self._recorded_holders(entry, batch, wanted)
-        if placement and placement.batch != wanted:
-            holders.add(placement.batch)
-            self._unplace(key)
-        for holder in holders:
-            self.leavers.setdefault(key, {})[holder] = entry
-        if wanted:
-            self.placements[key] = Placement(wanted, entry)
-            self.members.setdefault(wanted, set()).add(key)
-            self.left(key, wanted, entry.uid)
+        self._move(entry, wanted, self._recorded_holders(entry, batch, wanted))
 
     def remove(self, key: Key) -> None:
         """The object has gone, or left the scope."""
+        self.unreadable.pop(key, None)
         if placement := self._unplace(key):
             self.leavers.setdefault(key, {})[placement.batch] = placement.entry
 
@@ -66,11 +71,45 @@ class Roster:
         placement = self.placements.get(key)
         return {*self.leavers.get(key, ()), *([placement.batch] if placement else ())}
 
-    def _batch_of(self, entry: Entry) -> str | None:
-        batch: object = self._batch_key(self._codec.decode(entry.body))
+    def _place_by_record(self, entry: Entry) -> None:
+        recorded = self._recorded(entry)
+        if entry.deleting:
+            self._move(entry, None, {NO_BATCH} if recorded == [] else set(recorded or ()))
+        elif recorded and entry.key not in self.placements:
+            self._move(entry, recorded[-1], set(recorded[:-1]))
+            self.placements[entry.key] = Placement(recorded[-1], entry, is_by_record=True)
+
+    def _place_unreadable(self, entry: Entry) -> None:
+        placement, recorded = self.placements.get(entry.key), self._recorded(entry)
+        if placement and entry.deleting:
+            self._move(placement.entry, None, set(recorded or ()))
+        elif recorded and not placement and not entry.deleting:
+            self.unreadable[entry.key] = recorded[-1]
+
+    def _move(self, entry: Entry, wanted: str | None, holders: set[str]) -> None:
+        key = entry.key
+        placement = self.placements.get(key)
+        if placement and placement.batch != wanted:
+            holders.add(placement.batch)
+            self._unplace(key)
+        for holder in holders:
+            self.leavers.setdefault(key, {})[holder] = entry
+        if wanted:
+            self.placements[key] = Placement(wanted, entry)
+            self.members.setdefault(wanted, set()).add(key)
+            self.left(key, wanted, entry.uid)
+
+    def _batch_of(self, obj: object) -> str | None:
+        batch: object = self._batch_key(obj)
         if batch is None or (isinstance(batch, str) and batch):
             return batch
         raise TypeError(f"batch_key must give a str that is not empty, or None; not {batch!r:.40}.")
+
+    def _recorded(self, entry: Entry) -> list[str] | None:
+        metadata = decode_metadata(entry.body)
+        if self._record and self._record.finalizer in metadata.finalizers:
+            return self._record.batches(metadata)
+        return None
 
     def _recorded_holders(self, entry: Entry, batch: str | None, wanted: str | None) -> set[str]:
         if self._record is None:
@@ -80,8 +119,8 @@ class Roster:
             return set()
         recorded = self._record.batches(metadata)
         if wanted:
-            return (recorded or set()) - {wanted}
-        return recorded or {batch if batch and recorded is None else NO_BATCH}
+            return set(recorded or ()) - {wanted}
+        return set(recorded or ()) or {batch if batch and recorded is None else NO_BATCH}
 
     def _unplace(self, key: Key) -> Placement | None:
         placement = self.placements.pop(key, None)

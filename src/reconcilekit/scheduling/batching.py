@@ -8,10 +8,10 @@ from typing import Any, Generic
 
 import attrs
 
-from reconcilekit.scheduling.agenda import Agenda, Group, Job, K
+from reconcilekit.scheduling.agenda import Agenda, Group, Job, K, State
 from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay
 from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
 from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.shares import LaneShares
 
@@ -38,13 +38,15 @@ class _Batch:
 class _Cohort(Group[Any]):
     """Keys that may share a call: those of a batch that are trusted, or half of a failed call."""
 
-    __slots__ = ("batch", "batcher", "is_suspect")
+    __slots__ = ("batch", "batcher", "is_suspect", "may_rejoin")
 
     def __init__(self, name: str, batch: _Batch, is_suspect: bool, batcher: "Batcher[Any]") -> None:
         super().__init__(name)
         self.batch = batch
         self.is_suspect = is_suspect
         self.batcher = batcher
+        self.may_rejoin: list[Any] = []
+        """The suspects put here that have not yet been retried together with all the others."""
 
     def changed(self, now: float) -> None:
         self.batcher._ask_for_call(self, now, gather=True)
@@ -68,7 +70,8 @@ class Batcher(Generic[K]):
     """`calls` is keyed and grouped by batch, so a batch has one call at a time, and its own quota.
 
     A call that fails as a whole may have been spoiled by one key. Its keys are retried in two
-    halves, apart from all others, until that key fails alone.
+    halves, apart from all others, until that key fails alone. Or the fault was an outage: so when
+    a half succeeds, the other suspects are retried together, once.
     """
 
     def __init__(
@@ -125,7 +128,7 @@ class Batcher(Generic[K]):
         return None
 
     def finish(self, call: Call[K], outcomes: Mapping[K, Outcome], *, failed_whole: bool) -> None:
-        """A key that `outcomes` leaves out succeeded."""
+        """A key that `outcomes` leaves out succeeded. It may also name keys that were not due."""
         now = self._clock()
         batch = self._batches[call.batch]
         self._jitter.drawn = self._rng.random()
@@ -137,11 +140,23 @@ class Batcher(Generic[K]):
         else:
             batch.failed_calls, batch.suspects_wait_until = 0, -math.inf
             halves = _TRUSTED, _TRUSTED
+        source = next(iter(call.jobs.values()))._group
+        assert isinstance(source, _Cohort)
+        was_rejoined = source.is_suspect and not source.may_rejoin
         for position, (key, job) in enumerate(call.jobs.items()):
             has_changed = self.agenda.has_changed(job.key)
             number = _TRUSTED if has_changed else halves[2 * position // len(call.jobs)]
             self.agenda.regroup(job.key, _cohort_name(call.batch, number), now)
+            if number != _TRUSTED and not was_rejoined:
+                cohort = self.agenda.items[job.key].group
+                assert isinstance(cohort, _Cohort)
+                cohort.may_rejoin.append(job.key)
             self.agenda.finish(job, outcomes.get(key), now)
+        if source.is_suspect and not failed_whole:
+            self._rejoin_suspects(batch, now)
+        for key, outcome in outcomes.items():
+            if key not in call.jobs:
+                self._follow_up_unasked(call, key, outcome)
         for cohort in batch.cohorts:
             self._ask_for_call(cohort, now, gather=True)
         self._calls.finish(call.turn)
@@ -153,6 +168,29 @@ class Batcher(Generic[K]):
 
     def seconds_until(self, batch: str, key: K) -> float | None:
         return self.agenda.seconds_until((batch, key), self._clock())
+
+    def _rejoin_suspects(self, batch: _Batch, now: float) -> None:
+        name = _cohort_name(batch.name, next(self._cohort_numbers))
+        for cohort in list(batch.cohorts):
+            for key in cohort.may_rejoin:
+                item = self.agenda.items.get(key)
+                if item and item.group is cohort and item.state is not State.HALTED:
+                    self.agenda.regroup(key, name, now)
+                    # Their own backoffs would part them again.
+                    self.agenda._unfile(item)
+                    item.due = now
+                    self.agenda._file(item, now)
+
+    def _follow_up_unasked(self, call: Call[K], key: K, outcome: Outcome) -> None:
+        """Never as a change, so a key that is backing off or halted stays so."""
+        lane = max(Lane.CATCH_UP, next(iter(call.jobs.values())).lane)
+        if isinstance(outcome, Poll):
+            self.add(call.batch, key, Cause.POLL, Lane.BACKGROUND, outcome.after)
+        elif isinstance(outcome, Requeue):
+            self.add(call.batch, key, Cause.REQUEUE, lane, outcome.after)
+        elif outcome is not None and not isinstance(outcome, TerminalError):
+            delay = backoff_delay(self.agenda.backoff, 1, self._jitter)
+            self.add(call.batch, key, Cause.RETRY, lane, delay)
 
     def _new_cohort(self, name: str) -> _Cohort:
         number, _, batch_name = name.partition(":")
