@@ -99,7 +99,8 @@ class Planner:
         if lease.uid in self._opens_at:
             if not self._has_come(self._opens_at[lease.uid]):
                 return False
-            opened = msgspec.structs.replace(table, is_open=True)
+            # Those who held slots by an earlier table had nowhere to leave their marks.
+            opened = msgspec.structs.replace(table, is_open=True, takeovers=table.takeovers + 1)
             yield from self._view.write(Swap(lease, Edit(note=encode_table(opened))))
             return True
         if not all(map(has_acknowledged, members)):
