@@ -141,10 +141,35 @@ def test_urgency_wears_off_until_a_new_change(queue, clock, by_echo):
         if by_echo:
             queue._add_echo("a", Cause.CHILD, job, None)
     assert lanes == [CHANGE] * 10 + [CATCH_UP] * 90 + [BACKGROUND] * 5
-    assert (queue.depth() == 0) is by_echo, "only runaway echoes are slowed down"
 
     queue.finish(start(queue), Requeue())
     assert queue.take().lane is CHANGE
+
+
+def waits_between_passes(queue, clock, passes, outcome, *, echo=False):
+    job, waits = start(queue), []
+    for _ in range(passes):
+        if echo:
+            queue._add_echo("a", Cause.CHILD, job, None)
+        queue.finish(job, outcome)
+        ended = clock.now
+        job = take_when_due(queue, clock)
+        waits.append(clock.now - ended)
+    queue.finish(job, outcome)
+    return waits
+
+
+@pytest.mark.parametrize(("after", "echo"), [(None, True), (0, False), (0, True), (0.25, False)])
+def test_a_runaway_loop_gets_a_growing_delay_until_a_new_change(queue, clock, after, echo):
+    outcome = None if after is None else Requeue(after=after)
+    waits = waits_between_passes(queue, clock, 6100, outcome, echo=echo)
+    assert set(waits[:99]) == {after or 0}
+    assert [waits[99], waits[199], waits[-1]] == pytest.approx([1, 2, 60])
+    assert waits_between_passes(queue, clock, 1, outcome, echo=echo) == pytest.approx([after or 0])
+
+
+def test_a_requeue_that_paces_itself_is_never_slowed(queue, clock):
+    assert set(waits_between_passes(queue, clock, 300, Requeue(after=1))) == {1}
 
 
 def test_the_bounds_of_urgency_are_settable(clock):
@@ -155,7 +180,7 @@ def test_the_bounds_of_urgency_are_settable(clock):
     job = start(queue)
     for lane in (CATCH_UP, BACKGROUND):
         queue.finish(job, Requeue())
-        job = queue.take()
+        job = take_when_due(queue, clock)
         assert job.lane is lane
     queue.finish(start(queue, "b"), OSError())
     assert take_when_due(queue, clock).lane is BACKGROUND

@@ -140,7 +140,8 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
             self.wish(key, Wish(Lane.BACKGROUND, now + outcome.after))
         elif isinstance(outcome, Requeue):
             lane = max(ran.lane, Lane(min(ran.passes, 2)))
-            self.wish(key, Wish(lane, now + outcome.after, passes=ran.passes + 1))
+            runaway = 1 + (ran.passes - 2) * 0.01 if ran.passes >= 2 else 0
+            self.wish(key, Wish(lane, now + (outcome.after or runaway), passes=ran.passes + 1))
         elif isinstance(outcome, TerminalError) and not changed:
             self.wishes.pop(key, None)
             self.halted.add(key)

@@ -101,8 +101,15 @@ class World:
     def assert_nothing_could_start(self):
         everything = [*self.waiting.values(), *(work for _, work in self.running.values())]
         load = collections.Counter((work.queue, work.group, work.lane) for work in everything)
+        # Under a rate, a change may leave the seat alone to save a start for a lower lane.
+        may_save_a_start = {
+            work.group
+            for work in self.waiting.values()
+            if work.lane is not Lane.CHANGE and self.limits[work.group].quota.rate
+        }
         for work in set(self.waiting.values()):
             seat = work.lane is Lane.CHANGE and load[work.queue, work.group, work.lane] <= 4
+            seat = seat and work.group not in may_save_a_start
             assert not all(limit.has_room(seat) for limit in self.limits_of(work))
 
     def run_until(self, end):

@@ -1,5 +1,7 @@
 """How workers are divided: lanes, seats, groups, quotas and shared budgets."""
 
+import itertools
+
 import pytest
 
 from reconcilekit.scheduling.fairness import Fairness
@@ -114,18 +116,30 @@ def test_idle_time_earns_no_credit(clock):
     assert shares(ran, "group")["idle"] == pytest.approx(0.5, abs=0.05)
 
 
-def test_a_stream_of_short_lived_groups_does_not_starve_a_lasting_one(clock):
-    queue = scheduler(clock)
-    fill(queue, "lasting", 100, group="lasting")
-    served = 0
-    for number in range(100):
-        if len(queue._agenda.groups) < 3:
-            queue.add(number, group=str(number))
+@pytest.mark.parametrize(
+    ("streams", "lasting", "weight"), [(1, 1, 1), (2, 1, 1), (8, 1, 1), (2, 4, 1), (2, 1, 3)]
+)
+@pytest.mark.parametrize(("short_cost", "error"), [(1, 0.03), (0.1, 0.25), (10, 0.25)])
+def test_a_stream_of_short_lived_groups_leaves_lasting_ones_their_share(
+    clock, streams, lasting, weight, short_cost, error
+):
+    quotas = {f"lasting{number}": Quota(weight=weight) for number in range(lasting)}
+    queue = scheduler(clock, fairness=Fairness(quotas=quotas))
+    for group in quotas:
+        fill(queue, group, 2, group=group)
+    fresh = (f"short{number}" for number in itertools.count())
+    for group in itertools.islice(fresh, streams):
+        queue.add(group, group=group)
+    ran = []
+    for _ in range(1000):
         job = queue.take()
-        served += job.group == "lasting"
-        clock.advance(1)
+        ran.append((job, 1 if job.group in quotas else short_cost))
+        clock.advance(ran[-1][1])
         queue.finish(job)
-    assert served >= 15
+        key, group = (job.key, job.group) if job.group in quotas else (next(fresh),) * 2
+        queue.add(key, group=group)
+    owed = weight / (lasting * weight + streams)
+    assert shares(ran, "group")["lasting0"] == pytest.approx(owed, rel=error)
 
 
 def test_a_group_keeps_seats_of_its_own(clock):
@@ -155,6 +169,32 @@ def test_at_its_limit_a_groups_changes_go_first_and_its_polls_do_not_starve(cloc
     ran = run_backlogged([queue], clock, 300, lambda job: 1)
     own = shares([run for run in ran if run[0].group == "limited"], "lane")
     assert 0.05 < own[BACKGROUND] < 0.4
+
+
+@pytest.mark.parametrize("quota", [{}, {"burst": 5}, {"max_workers": 4}])
+def test_a_hot_key_on_a_seat_does_not_use_up_the_rate_of_its_groups_polls(clock, quota):
+    queue = limited(clock, 8, rate=1, **quota)
+    fill(queue, "other", 20, group="other", lane=BACKGROUND)
+    fill(queue, "poll", 20, group="limited", lane=BACKGROUND)
+    queue.add("hot", group="limited")
+    ran = run_backlogged([queue], clock, 500, lambda job: 7.3 if job.group == "other" else 0.25)
+    own = shares([run for run in ran if run[0].group == "limited"], "lane")
+    assert 0.08 < own[BACKGROUND] < 0.4
+
+
+def test_a_change_gets_its_seat_back_once_the_poll_has_started(clock):
+    queue = limited(clock, 4, rate=1)
+    fill(queue, "other", 3, group="other", lane=BACKGROUND)
+    others = take_all(queue)
+    queue.add("poll", group="limited", lane=BACKGROUND)
+    for _ in range(20):
+        queue.add("hot", group="limited")
+        clock.advance(1)
+        drain(queue)
+    assert queue.depth(CHANGE) == 1
+    queue.finish(others[0])
+    assert keys(take_all(queue)) == ["poll"]
+    assert take_when_due(queue, clock).key == "hot"
 
 
 @pytest.mark.parametrize("limit", ["default", "total"])

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 import attrs
 
-from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay
+from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay, unfinished_delay
 from reconcilekit.scheduling.heap import Heap, Member
 from reconcilekit.scheduling.lanes import (
     Cause,
@@ -24,9 +24,6 @@ from reconcilekit.scheduling.lanes import (
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
 
 K = TypeVar("K", bound=Hashable)
-
-# Passes that feed on their own echoes raise no error, so only this slows them down.
-RUNAWAY_ECHO_DELAY = 1.0
 
 
 class State(enum.Enum):
@@ -142,7 +139,7 @@ class Agenda(Generic[K]):
         """Asks for a run because of something that `origin`, of any agenda, wrote."""
         passes = origin._unfinished + 1
         lane = lane_after_unfinished(self.policy, origin.lane, passes)
-        delay = RUNAWAY_ECHO_DELAY if passes >= self.policy.background_after_passes else 0
+        delay = unfinished_delay(self.policy, passes)
         force = _ROUTINE if origin._agenda is self and origin.key == key else _OTHER_PASS
         self._request(self._item(key, group, now), cause, lane, now + delay, force, passes, now)
 
@@ -246,7 +243,8 @@ class Agenda(Generic[K]):
         elif isinstance(outcome, Requeue):
             passes = job._unfinished + 1
             lane = lane_after_unfinished(self.policy, job.lane, passes)
-            self._merge(item, Cause.REQUEUE, lane, now + outcome.after, _ROUTINE, passes, now)
+            due = now + unfinished_delay(self.policy, passes, asked=outcome.after)
+            self._merge(item, Cause.REQUEUE, lane, due, _ROUTINE, passes, now)
             # Not for ever: a key that never finishes would keep the head of its lane. That has a
             # count of its own, because each outside change resets `passes`.
             item.place_kept += 1

@@ -173,7 +173,10 @@ class Budget:
             turns.append(pool.lanes.begin(lane))
         estimate = share.line.begin(share, usual_cost, now)
         gate = account.gate
-        if gate.limited and not on_seat and gate.admits(now, False) and gate.is_scarce(now):
+        if on_seat:
+            if account.lanes and gate.is_rate_scarce(now):
+                turns.append(account.lanes.begin(lane))
+        elif gate.limited and gate.admits(now, False) and gate.is_scarce(now):
             tenant, lane = self._groups_own_choice(tenant, turns, now)
             if tenant is not share.owner:
                 share.owner.keys += 1  # The share that was charged must outlive the run.
@@ -189,6 +192,8 @@ class Budget:
             gate.enter(now),
             self._total.enter(now),
         )
+        if account.parked:
+            account.unpark(now)  # This may be the start for which its changes gave up a seat.
         return pool, job
 
     def _groups_own_choice(
@@ -205,8 +210,8 @@ class Budget:
             for lane in Lane
             if tenant.ready[lane].size and self._could_start(tenant, lane, now)
         ]
-        account.lanes = account.lanes or LaneShares(turn_holder.pool.policy.lower_share)
-        lane = account.lanes.pick(sum({1 << lane for _, lane in choices}))
+        lane = account.pick_lane((lane for _, lane in choices), turn_holder.pool.policy)
+        assert account.lanes
         turns.append(account.lanes.begin(lane))
         choice = next(choice for choice in choices if choice[1] is lane)
         _send_to_back(account.tenants, choice[0])

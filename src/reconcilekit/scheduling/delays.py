@@ -1,4 +1,4 @@
-"""How long work is held back: after a failure, and during a burst of changes."""
+"""How long work is held back: after a failure, in a runaway loop, and in a burst of changes."""
 
 import random
 
@@ -6,6 +6,11 @@ import attrs
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.scheduling.checks import checked, positive
+from reconcilekit.scheduling.lanes import LanePolicy
+
+_FIRST_RUNAWAY_DELAY = 1.0
+_RUNAWAY_DELAY_STEP = 0.01
+_LONGEST_RUNAWAY_DELAY = 60.0
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +28,17 @@ class Backoff:
 def backoff_delay(backoff: Backoff, failures: int, rng: random.Random) -> float:
     doublings = min(failures - 1, 64)
     return min(backoff.first * 2.0**doublings, backoff.cap) * rng.uniform(0.75, 1)
+
+
+def unfinished_delay(policy: LanePolicy, passes: int, *, asked: float = 0.0) -> float:
+    """Passes that requeue at once or feed on their echoes raise no error, so only this slows them.
+
+    It grows slowly, since long work in many steps looks the same, and that does end.
+    """
+    excess = passes - policy.background_after_passes
+    if excess < 0 or asked >= _FIRST_RUNAWAY_DELAY:
+        return asked
+    return min(_FIRST_RUNAWAY_DELAY + excess * _RUNAWAY_DELAY_STEP, _LONGEST_RUNAWAY_DELAY)
 
 
 @attrs.frozen(kw_only=True)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from reconcilekit.scheduling.agenda import Agenda, Group, Job
@@ -32,7 +32,7 @@ class Account(Member):
         self.weight = 1.0
         self.tenants: list[Tenant] = []
         self.lanes: LaneShares | None = None
-        # Whether it was taken out of a line for being at its limit.
+        # Whether it was taken out of a line because of its quota.
         self.parked = False
 
     def set_quota(self, quota: Quota, now: float) -> None:
@@ -46,6 +46,17 @@ class Account(Member):
         self.parked = False
         for tenant in self.tenants:
             tenant.changed(now)
+
+    def pick_lane(self, waiting: Iterable[Lane], policy: LanePolicy) -> Lane:
+        """Which of the group's own lanes is next, when its quota lets only one of them start."""
+        self.lanes = self.lanes or LaneShares(policy.lower_share)
+        return self.lanes.pick(sum({1 << lane for lane in waiting}))
+
+    def owes_its_start_to_a_lower_lane(self, policy: LanePolicy, now: float) -> bool:
+        """Lower lanes cannot take a seat, so changes that do could use up the whole rate."""
+        tenants = (tenant for tenant in self.tenants if tenant.pool.has_asked())
+        waiting = (lane for tenant in tenants for lane in Lane if tenant.ready[lane].size)
+        return self.gate.is_rate_scarce(now) and self.pick_lane(waiting, policy) is not Lane.CHANGE
 
 
 class Tenant(Group[Any]):
@@ -139,11 +150,14 @@ class Pool:
             share = line.first(now)
             tenant = share.owner
             if tenant.may_take_seat() if index == SEATS else tenant.ready[index].size:
-                gate = tenant.account.gate
-                if not gate.limited:
+                account = tenant.account
+                if not account.gate.limited:
                     return share
-                if gate.admits(now, index in (0, SEATS) and tenant.may_take_seat()):
+                if not account.gate.admits(now, index in (0, SEATS) and tenant.may_take_seat()):
+                    self.budget.park(account, now)
+                elif index == SEATS and account.owes_its_start_to_a_lower_lane(self.policy, now):
+                    account.parked = True
+                else:
                     return share
-                self.budget.park(tenant.account, now)
             line.remove(share)
         return None

@@ -69,10 +69,11 @@ class Gate:
 
     def is_scarce(self, now: float) -> bool:
         """Whether one more start would close the gate."""
-        return (
-            self.ordinary + 1 >= self._ordinary_limit
-            or max(self.rested_at, now) + self._interval - self._slack > now
-        )
+        return self.ordinary + 1 >= self._ordinary_limit or self.is_rate_scarce(now)
+
+    def is_rate_scarce(self, now: float) -> bool:
+        """Whether one more start would use up what the rate allows."""
+        return max(self.rested_at, now) + self._interval - self._slack > now
 
     def enter(self, now: float) -> bool:
         """Starts a run, and says whether it took an ordinary worker rather than a seat."""

@@ -90,12 +90,16 @@ class Share(Member, Generic[T]):
 class Line(Heap[Share[T]]):
     """Groups in order of least use. Use only grows as time passes, so ranks are mended lazily."""
 
-    __slots__ = ("_floor",)
+    __slots__ = ("_even", "_floor", "_forgotten")
 
     def __init__(self) -> None:
         super().__init__()
         # Where a group that was idle starts, so that idle time earns no credit.
         self._floor = 0.0
+        # Where the floor would be had each run been spread evenly over the line.
+        self._even = 0.0
+        # The highest use of a group that has gone.
+        self._forgotten = 0.0
 
     def join(self, share: Share[T], now: float) -> None:
         share.spent += max(0.0, self._floor - share.used(now))
@@ -123,7 +127,9 @@ class Line(Heap[Share[T]]):
     def end(
         self, share: Share[T], started: float, seconds: float, estimate: float, now: float
     ) -> None:
-        share.spent += seconds / share.weight
+        use = seconds / share.weight
+        share.spent += use
+        self._spread(use, groups=self.size + (share.slot is None))
         share.estimate += (seconds - share.estimate) * (_LEARNING if share.estimate else 1)
         share.running -= 1
         if share.running:
@@ -137,6 +143,22 @@ class Line(Heap[Share[T]]):
     def retire(self, share: Share[T]) -> None:
         if share.slot is not None:
             self.remove(share)
-        # Its use is forgotten. Were the floor to stay, a stream of short-lived groups, each
-        # starting there, would hold off for ever a group that stands above it.
-        self._floor += max(0.0, share.spent - self._floor) / (self.size + 1)
+        self._forgotten = max(self._forgotten, share.spent)
+        self._raise_floor()
+
+    def _spread(self, use: float, groups: int) -> None:
+        # Never more than one run above the floor, so that errors cannot pile up against newcomers.
+        lead = self._even - self._floor if self._even > self._floor else 0.0
+        if lead < use:
+            lead += use / groups
+            self._even = self._floor + (lead if lead < use else use)
+        if self._forgotten > self._floor:
+            self._raise_floor()
+
+    def _raise_floor(self) -> None:
+        """Keeps the floor in step with every run, until it has passed the groups that have gone.
+
+        Otherwise a stream of short-lived groups, each starting at the floor and taking its use
+        away with it, would crowd out a lasting group that stands above.
+        """
+        self._floor = max(self._floor, min(self._even, self._forgotten))
