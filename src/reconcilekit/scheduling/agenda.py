@@ -165,15 +165,12 @@ class Agenda(Generic[K]):
 
     def release_due(self, now: float) -> None:
         timers = self.timers
-        while timers.size and (item := timers.top()).due <= now:
-            timers.remove(item)
-            self._file(item, now)
+        while timers.size and timers.top().due <= now:
+            self._file(timers.pop(), now)
 
     def start(self, group: Group[K], lane: Lane) -> Job[K]:
         """Starts the first ready key in one of a group's lanes."""
-        ready = group.ready[lane]
-        item = ready.top()
-        ready.remove(item)
+        item = group.ready[lane].pop()
         item.state, item.wanted = _RUNNING, False
         # The job holds the group, even if the key moves to another meanwhile.
         group.keys += 1
@@ -280,7 +277,8 @@ class Agenda(Generic[K]):
         if state is _READY and lane >= item.lane:
             self._merge(item, cause, lane, due, force, unfinished, now)
             return
-        self._unfile(item)
+        if state is not _NEW:
+            self._unfile(item)
         self._merge(item, cause, lane, due, force, unfinished, now)
         self._file(item, now)
 

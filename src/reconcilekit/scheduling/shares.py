@@ -52,12 +52,14 @@ class LaneShares:
     def begin(self, lane: Lane) -> "Turn":
         """Charges a run in the lane that was just picked."""
         estimate = self.estimates[lane]
-        self._charge(lane, self._waiting, estimate)
+        if _PASSED_OVER[self._waiting]:
+            self._charge(lane, self._waiting, estimate)
         return self, lane, self._waiting, estimate
 
     def end(self, turn: "Turn", seconds: float) -> None:
         _, lane, waiting, estimate = turn
-        self._charge(lane, waiting & self._waiting, seconds - estimate)
+        if _PASSED_OVER[waiting]:
+            self._charge(lane, waiting & self._waiting, seconds - estimate)
         self.estimates[lane] += (seconds - self.estimates[lane]) * _LEARNING
 
     def _charge(self, served: Lane, waiting: int, seconds: float) -> None:
