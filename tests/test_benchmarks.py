@@ -8,6 +8,7 @@ import attrs
 import pytest
 from click.testing import CliRunner
 
+from benchmarks import dispatch
 from benchmarks.__main__ import main
 from benchmarks.calls import CallLog
 from benchmarks.cluster import Cluster
@@ -27,6 +28,7 @@ from benchmarks.scenario import (
     TrialFailed,
 )
 from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.service import Services
 from benchmarks.service_trial import ServiceTrial
 from benchmarks.table import render
@@ -128,6 +130,21 @@ def test_worker_time_is_cut_at_the_edges_of_the_window() -> None:
     assert ledger.worker_seconds([KEY], 10, 20) == 2 + 1 + 2
 
 
+def test_a_share_needs_a_backlog_but_not_at_every_look() -> None:
+    ledger = Ledger()
+    check = BacklogCheck(ledger, [[KEY]])
+    for second in range(10):
+        note_pass(ledger, KEY, second, second + 0.5)
+        check.look(second + 0.5)
+        check.look(second + 0.9)
+
+    note_pass(ledger, KEY, 10)
+    for second in (11, 12, 13):
+        check.look(second)
+    with pytest.raises(TrialFailed, match="default had nothing waiting"):
+        check.look(14)
+
+
 @pytest.mark.parametrize(("done_at", "calls"), [(14.9, 2), (15.1, 2), (20.1, 3)])
 def test_a_wait_counts_the_call_under_way_and_all_until_done(done_at: float, calls: int) -> None:
     log = CallLog()
@@ -188,3 +205,14 @@ def test_targets_compare_medians(change: dict[str, object], outcome: str) -> Non
     ]
     target = attrs.evolve(Target(figure=LATENCY, factor=0.6), **change)
     assert judge(SCENARIOS["noisy"][0], target, results).outcome == outcome
+
+
+@pytest.mark.parametrize(("least", "code"), [(1, 0), (10**12, 1)])
+def test_the_dispatch_benchmark_keeps_its_backlog_and_reports_a_miss(monkeypatch, least, code):
+    small = {"KEYS": 500, "MANY_GROUPS": 50, "CYCLES_A_ROUND": 500, "MOST_COST_RATIO": 10**6}
+    for name, value in (small | {"LEAST_CYCLES_A_SECOND": least}).items():
+        monkeypatch.setattr(dispatch, name, value)
+    scheduler = dispatch.backlogged(50)
+    dispatch.cycles_a_second(scheduler)
+    assert (scheduler.depth(), len(scheduler._agenda.groups)) == (500, 50)
+    assert dispatch.main() == code

@@ -1,10 +1,12 @@
 """Tenants with unlike weights and pass times are all backlogged in one lane."""
 
 import asyncio
+import collections
 import time
 
 import attrs
 
+from benchmarks.ledger import Ledger
 from benchmarks.scenario import Ceiling, Figures, Scenario, Setup, Tenant, TrialFailed
 from benchmarks.trial import numbered_keys
 from benchmarks.widget_trial import WidgetTrial
@@ -13,6 +15,26 @@ from reconcilekit import Key
 SHARE_ERROR = "error of a group's share (%)"
 _POLL_SECONDS = 0.01
 _CHECK_SECONDS = 0.25
+# A driver that was held up reads many reports at once: every pass seems just to have ended.
+_MOST_EMPTY_LOOKS = 3
+
+
+@attrs.define
+class BacklogCheck:
+    """A group that has nothing waiting is owed nothing, so its share would say nothing."""
+
+    ledger: Ledger
+    groups: list[list[Key]]
+    _empty_looks: collections.Counter[str] = attrs.Factory(collections.Counter)
+
+    def look(self, now: float) -> None:
+        ledger, rested = self.ledger, now - 2 * _POLL_SECONDS
+        for keys in self.groups:
+            name = keys[0].namespace
+            waiting = ledger.count_unstarted(keys) + ledger.count_idle_since(rested, keys)
+            self._empty_looks[name] = 0 if waiting else self._empty_looks[name] + 1
+            if self._empty_looks[name] > _MOST_EMPTY_LOOKS:
+                raise TrialFailed(f"{name} had nothing waiting")
 
 
 async def script(trial: WidgetTrial) -> Figures:
@@ -31,20 +53,14 @@ async def script(trial: WidgetTrial) -> Figures:
         await trial.wait("starting", lambda: int(ledger.most_at_once == 0))
         trial.say(f"measuring for {setup.window_seconds:g} s")
         since = time.monotonic()
+        check = BacklogCheck(ledger, groups)
         while (until := time.monotonic()) < since + setup.window_seconds:
-            _check_backlogs(trial, groups)
+            check.look(until)
             await asyncio.sleep(_CHECK_SECONDS)
         await trial.wait_passes("until all have had a pass", 1, everything)
     if len(ledger.lanes) > 1:
         raise TrialFailed(f"passes ran in several lanes: {sorted(ledger.lanes)}")
     return _compare(setup, [ledger.worker_seconds(keys, since, until) for keys in groups])
-
-
-def _check_backlogs(trial: WidgetTrial, groups: list[list[Key]]) -> None:
-    ledger, rested = trial.ledger, time.monotonic() - 2 * _POLL_SECONDS
-    for keys in groups:
-        if not ledger.count_unstarted(keys) + ledger.count_idle_since(rested, keys):
-            raise TrialFailed(f"{keys[0].namespace} had nothing waiting")
 
 
 def _compare(setup: Setup, seconds: list[float]) -> Figures:
