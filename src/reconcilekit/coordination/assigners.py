@@ -1,6 +1,5 @@
 """Decide which replica should hold each slot."""
 
-import heapq
 import re
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -72,7 +71,8 @@ class LoadAware:
 
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
         plan = {slot: layout.current[slot] for slot in layout.slots if slot in layout.current}
-        has_newcomer = len(set(plan.values())) < min(len(layout.members), len(layout.slots))
+        holders = set(layout.current.values())
+        has_newcomer = len(holders) < min(len(layout.members), len(layout.slots))
         if has_newcomer or len(plan) < len(layout.slots):
             plan = dict(Balanced().assign(layout))
         if not (layout.loads and plan):
@@ -80,9 +80,14 @@ class LoadAware:
         resting = _RESTING_LOAD * len(layout.members) / len(plan)
         loads = {slot: layout.loads.get(slot, 0.0) + resting for slot in plan}
         held = _slots_by_member(layout, plan)
-        totals = {member: sum(loads[slot] for slot in held[member]) for member in held}
-        # No plan does better than the mean, or than the heaviest slot.
-        best = max(sum(totals.values()) / len(totals), *loads.values())
+        # Slots that are not ours to assign, such as pinned ones, still keep their holders busy.
+        fixed = dict.fromkeys(held, 0.0)
+        for slot, member in layout.current.items():
+            if slot not in plan:
+                fixed[member] += layout.loads.get(slot, 0.0)
+        totals = {one: fixed[one] + sum(loads[slot] for slot in held[one]) for one in held}
+        # No plan does better than the mean, or than the heaviest load that cannot be split.
+        best = max(sum(totals.values()) / len(totals), *loads.values(), *fixed.values())
         before = max(totals.values())
         if before <= best * (1 + self.tolerance):
             return plan
@@ -155,7 +160,11 @@ class Pinned:
             for key, member in self._pins.items()
             if member in layout.members
         }
-        rest = attrs.evolve(layout, slots=[slot for slot in layout.slots if slot not in pinned])
+        rest = attrs.evolve(
+            layout,
+            slots=[slot for slot in layout.slots if slot not in pinned],
+            current={**layout.current, **pinned},
+        )
         return {**self._base.assign(rest), **pinned}
 
     def _check_slots(self, slot_count: int) -> None:
@@ -175,19 +184,6 @@ def check_assigner(name: str, assigner: object) -> None:
             f"{name} must be an object with an assign(layout) method, such as rk.Balanced(), "
             f"not {assigner!r}."
         )
-
-
-def complete(layout: Layout, partial: Mapping[int, str]) -> dict[int, str]:
-    """Gives each slot that has no live member to the member with the fewest."""
-    held = _slots_by_member(layout, partial)
-    plan = {slot: member for member, slots in held.items() for slot in slots}
-    counts = [(len(slots), member) for member, slots in held.items()]
-    heapq.heapify(counts)
-    for slot in layout.slots:
-        if slot not in plan:
-            count, plan[slot] = counts[0]
-            heapq.heapreplace(counts, (count + 1, plan[slot]))
-    return plan
 
 
 def _slots_by_member(layout: Layout, plan: Mapping[int, str]) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Hashable, Mapping
 
-from reconcilekit.coordination.formats import Parting, decode_parting, encode
+from reconcilekit.coordination.formats import Parting, can_store, decode_parting, encode
 from reconcilekit.coordination.leases import Create, Edit, Lease, Miss, Steps, Swap, Wait
 from reconcilekit.coordination.standing import Marks, Standing, Timings
 from reconcilekit.coordination.tenure import Tenure
@@ -37,7 +37,8 @@ class Candidate:
         self._is_leading = self._is_leaving = False
         # The leader of a Lease that was deleted may not know it yet, so a new Lease is held for a
         # whole duration before it is acted on.
-        self._acts_at: float | None = None
+        self._acts_at = math.inf
+        self._led_uid: str | None = None
         self._inherited: Parting | None = None
         self._parting_marks: Marks | None = None
 
@@ -77,7 +78,13 @@ class Candidate:
         return lease if lease and lease.holder == self._holder else None
 
     def _follow_lease(self) -> None:
-        if self._acts_at is not None and not self._own_lease():
+        own = self._own_lease()
+        if own and self._led_uid is None:
+            # Only a Lease that we made has seen no transition.
+            is_new = own.transitions == 0
+            self._led_uid = own.uid
+            self._acts_at = self._clock() + (self._timings.duration if is_new else 0)
+        if self.view.is_void or self._led_uid != (own.uid if own else None):
             self.has_ended = True
 
     def _run(self) -> Steps[None]:
@@ -123,9 +130,6 @@ class Candidate:
 
     def _lead(self, own: Lease) -> Steps[None]:
         now = self._clock()
-        if self._acts_at is None:
-            # Only a Lease that we made has seen no transition.
-            self._acts_at = now + (self._timings.duration if own.transitions == 0 else 0)
         if now >= self._acts_at and not self._is_leaving:
             self._is_leading = True
         if now >= self._tenure.renew_at:
@@ -142,12 +146,14 @@ class Candidate:
 
     def _step_down(self, own: Lease | None) -> Steps[None]:
         # A new Lease that has not been waited out is left to expire, which waits it out.
-        if own is None or self._acts_at is None or self._clock() < self._acts_at:
+        if own is None or self._clock() < self._acts_at:
             self.has_ended = True
             return
         marks = self._parting_marks
-        parting = None if marks is None else Parting(transitions=own.transitions, marks=dict(marks))
-        edit = Edit(holder="", duration=1, note=encode(parting) if parting else "", renew=True)
+        note = ""
+        if marks is not None and can_store(marks):
+            note = encode(Parting(transitions=own.transitions, marks=dict(marks)))
+        edit = Edit(holder="", duration=1, note=note, renew=True)
         if not (yield from self.view.write(Swap(own, edit))):
             yield from self._back_off()
 

@@ -1,6 +1,6 @@
 """The JSON that is stored in a Lease's annotation. Each format carries its version as `v`."""
 
-import functools
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,6 +9,9 @@ from reconcilekit.model.errors import SetupError
 
 VERSION = 1
 NOBODY = ""
+
+# Of the 256 KiB that the annotations of a Lease may take.
+_MOST_MARK_BYTES = 64 * 1024
 
 T = TypeVar("T")
 
@@ -83,6 +86,10 @@ def encode(note: Heartbeat | Parting) -> str:
     return msgspec.json.encode(note).decode()
 
 
+def can_store(marks: Mapping[str, int]) -> bool:
+    return len(msgspec.json.encode(marks)) <= _MOST_MARK_BYTES
+
+
 def encode_table(table: Table) -> str:
     """Slots refer to `names` by position, which keeps 1,024 of them to about 5 KB."""
     names = sorted({NOBODY, *table.wanted, *table.holders})
@@ -118,7 +125,6 @@ def decode_table(note: str, lease_name: str) -> Table:
     )
 
 
-@functools.lru_cache(maxsize=512)
 def decode_heartbeat(note: str) -> Heartbeat | None:
     return _decode(note, Heartbeat)
 

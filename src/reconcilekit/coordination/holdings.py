@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from reconcilekit.coordination.formats import NOBODY, Table
+from reconcilekit.coordination.formats import NOBODY, Table, can_store
 from reconcilekit.coordination.standing import Marks
 
 
@@ -71,11 +71,13 @@ class Holdings:
             holders[slot] = NOBODY
         for slot in claims:
             holders[slot] = self._incarnation
+        marks = _highest(table.marks, self._marks or {})
+        is_marked = self._marks is not None and can_store(marks)
         return msgspec.structs.replace(
             table,
             holders=tuple(holders),
-            takeovers=table.takeovers + (self._marks is None),
-            marks=_highest(table.marks, self._marks or {}),
+            takeovers=table.takeovers + (not is_marked),
+            marks=marks if is_marked else {},
             longest_duration=max(table.longest_duration, duration),
         )
 

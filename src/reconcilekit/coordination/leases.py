@@ -5,10 +5,13 @@ runs against the API server and in a simulation.
 """
 
 import enum
+import functools
 from collections.abc import Generator
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
+
+from reconcilekit.coordination.formats import Heartbeat, decode_heartbeat
 
 T = TypeVar("T")
 
@@ -25,6 +28,10 @@ class Lease:
     transitions: int = 0
     note: str = ""
     """Our annotation."""
+
+    @functools.cached_property
+    def heartbeat(self) -> Heartbeat | None:
+        return decode_heartbeat(self.note)
 
 
 @attrs.frozen(kw_only=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reconcilekit.coordination.formats import Heartbeat, decode_heartbeat
+from reconcilekit.coordination.formats import Heartbeat
 from reconcilekit.coordination.leases import Lease
 from reconcilekit.coordination.view import View
 
@@ -35,7 +35,7 @@ def member_of(group: str, lease: Lease) -> Member | None:
     incarnation = lease.name.removeprefix(lease_name(group, ""))
     if incarnation == lease.name:
         return None
-    return Member(incarnation, lease, decode_heartbeat(lease.note))
+    return Member(incarnation, lease, lease.heartbeat)
 
 
 def find_member(view: View, group: str, incarnation: str) -> Member | None:

@@ -2,10 +2,12 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
+import attrs
 import msgspec
 
-from reconcilekit.coordination.assigners import Assigner, Balanced, Layout, complete
+from reconcilekit.coordination.assigners import Assigner, Balanced, Layout
 from reconcilekit.coordination.formats import Table
 from reconcilekit.coordination.members import Member
 
@@ -44,12 +46,14 @@ def replan(
 ) -> Table:
     chosen = eligible(table, members)
     names = _distinct(chosen)
+    current = {slot: names[one] for slot, one in enumerate(table.wanted) if one in names}
+    # Read-only, because it is used again if the assigner fails.
     layout = Layout(
-        members=list(names.values()),
+        members=tuple(names.values()),
         slots=range(len(table.wanted)),
         slot_count=len(table.wanted),
-        current={slot: names[one] for slot, one in enumerate(table.wanted) if one in names},
-        loads=dict(loads) if len(loads) == len(table.wanted) else {},
+        current=MappingProxyType(current),
+        loads=MappingProxyType(loads if len(loads) == len(table.wanted) else {}),
     )
     plan = _checked_plan(assigner, layout, complain)
     incarnations = {name: incarnation for incarnation, name in names.items()}
@@ -77,22 +81,21 @@ def _checked_plan(
     assigner: Assigner, layout: Layout, complain: Callable[[str], None]
 ) -> Mapping[int, str]:
     title = type(assigner).__name__
+    members = set(layout.members)
     try:
         given = assigner.assign(layout)
-        plan = complete(layout, given)
+        plan = {slot: given[slot] for slot in layout.slots if given.get(slot) in members}
     except Exception as error:
         complain(
             f"{title}.assign failed, so slots are shared evenly. {type(error).__name__}: {error}"
         )
         return Balanced().assign(layout)
-    if missing := [slot for slot in layout.slots if given.get(slot) != plan[slot]]:
+    if missing := [slot for slot in layout.slots if slot not in plan]:
         complain(
             f"{title}.assign gave no live member for {len(missing)} slots, such as {missing[0]}, "
             "so those are shared evenly. Name one of layout.members for each of layout.slots."
         )
-        # Where they were, if that is still possible: a faulty assigner must not cause churn.
-        kept = {slot: layout.current[slot] for slot in missing if slot in layout.current}
-        return complete(layout, {slot: plan[slot] for slot in set(plan) - set(missing)} | kept)
+        plan |= Balanced().assign(attrs.evolve(layout, slots=missing))
     return plan
 
 

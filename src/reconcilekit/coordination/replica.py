@@ -61,7 +61,7 @@ class Replica:
             complain=complain,
         )
         self._heartbeat = Heartbeat(identity=identity, scope=scope)
-        self._loads: Mapping[int, float] = {}
+        self._loads: dict[int, float] = {}
         self._joined_at = clock()
         self._give_up_at = math.inf
         self._table: tuple[Lease, Table] | None = None
@@ -98,7 +98,8 @@ class Replica:
         self._follow_table()
 
     def measured(self, loads: Mapping[int, float]) -> None:
-        self._loads = loads
+        # With all their digits, the loads of many slots would not fit in a Lease.
+        self._loads = {slot: round(load, 5) for slot, load in loads.items()}
 
     def leave(self, *, patience: float) -> None:
         self._give_up_at = min(self._give_up_at, self._clock() + patience)
@@ -130,7 +131,7 @@ class Replica:
 
     def _renewal(self, *, first: bool) -> Edit:
         up = int(self._clock() - self._joined_at)
-        note = encode(msgspec.structs.replace(self._heartbeat, up=up, loads=dict(self._loads)))
+        note = encode(msgspec.structs.replace(self._heartbeat, up=up, loads=self._loads))
         if not first:
             return Edit(note=note, renew=True)
         holder, duration = self._heartbeat.identity, self._timings.duration
@@ -186,6 +187,7 @@ class Replica:
         own = self.view.leases.get(self._name)
         if self._tenure.until > -math.inf and not (own and own.holder):
             self.has_ended = True  # Fenced, or its Lease was deleted.
+        self.has_ended |= self.view.is_void
         self._read_table()
         holdings = self._holdings
         if self._table is None or self._table[0].uid != self._heartbeat.table:

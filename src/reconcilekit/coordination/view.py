@@ -11,6 +11,8 @@ _DELETIONS_REMEMBERED = 1024
 class View:
     def __init__(self, clock: Callable[[], float], on_change: Callable[[], None]) -> None:
         self.leases: dict[str, Lease] = {}
+        self.is_void = False
+        """The server went back, as when etcd is restored. Only a new view can follow it."""
         self._clock = clock
         self._on_change = on_change
         self._changed_at: dict[str, float] = {}
@@ -21,6 +23,8 @@ class View:
         if known and known.version >= lease.version:
             return
         if (known and known.uid == lease.uid) or lease.uid not in self._deleted:
+            if known and known.uid != lease.uid:
+                self._deleted.append(known.uid)
             self.leases[lease.name] = lease
             self._changed_at[lease.name] = self._clock()
             self._on_change()
@@ -41,9 +45,14 @@ class View:
         self._changed_at = dict.fromkeys(self._changed_at, self._clock())
 
     def read(self, name: str) -> Steps[Lease | Miss]:
-        known = self.leases.get(name)
+        known, gone = self.leases.get(name), tuple(self._deleted)
         reply: Lease | Miss = yield Get(name)
-        if isinstance(reply, Lease):
+        if isinstance(reply, Lease) and (
+            reply.uid in gone or (known and reply.version < known.version)
+        ):
+            self.is_void = True
+            self._on_change()
+        elif isinstance(reply, Lease):
             self.observe(reply)
         elif reply is Miss.ABSENT and known:
             self.observe_deletion(known)
