@@ -1,7 +1,7 @@
 """The JSON that is stored in a Lease's annotation. Each format carries its version as `v`."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ NOBODY = ""
 _MOST_MARK_BYTES = 64 * 1024
 
 T = TypeVar("T")
+_Position = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,8 +68,8 @@ class _StoredTable(msgspec.Struct, kw_only=True):
     hash: str
     key: str
     names: list[str]
-    wanted: list[int]
-    holders: list[int]
+    wanted: list[_Position]
+    holders: list[_Position]
     is_open: bool = msgspec.field(name="open")
     epoch: int
     takeovers: int

@@ -97,7 +97,9 @@ class Workers:
         self._drained_at |= dict.fromkeys(slots & self.busy, now)
         self.busy -= slots
         is_marked = self.world.rng.random() >= self.world.unmarked_drains
-        marks = {"objects": math.ceil(now * 1e6) + 1} if is_marked else None
+        marks = (
+            {"objects": math.ceil(now * 1e6) + 1, **self.world.idle_marks} if is_marked else None
+        )
         self.life.tell(lambda participant: participant.drained(slots, marks))
 
     def _loaded(self, standing):

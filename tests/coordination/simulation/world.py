@@ -37,6 +37,7 @@ class World:
         self.watch_lag = self.unmarked_drains = 0.0
         self.latest_landing = 2 * DURATION
         self.last_landing = 0.0
+        self.idle_marks = {}
         self.longest_drain = self.longest_load = 0.2
         self.longest_gap = 0.0
         self._unserved_since = None
