@@ -7,7 +7,9 @@ gets it, and not the work of whichever pool asked first.
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import attrs
 
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.heap import Heap
@@ -18,7 +20,8 @@ from reconcilekit.scheduling.results import Outcome
 from reconcilekit.scheduling.shares import LEAST_COST, LaneShares, Share, Turn
 
 
-class _Run(NamedTuple):
+@attrs.define
+class _Run:
     """What a running job holds and was charged."""
 
     tenant: Tenant
@@ -107,15 +110,17 @@ class Budget:
         return asker.granted.popleft()
 
     def finish(self, job: Job[Any], outcome: Outcome, now: float) -> None:
-        tenant, share, started, estimate, turns, in_pool, in_account, in_total = self.runs.pop(job)
-        seconds = max(now - started, LEAST_COST)
-        share.line.end(share, started, seconds, estimate, now)
-        for turn in turns:
+        run = self.runs.pop(job)
+        tenant, share, account = run.tenant, run.share, run.tenant.account
+        seconds = now - run.started
+        if seconds < LEAST_COST:
+            seconds = LEAST_COST
+        share.line.end(share, run.started, seconds, run.estimate, now)
+        for turn in run.turns:
             turn[0].end(turn, seconds)
-        account = tenant.account
-        tenant.pool.gate.leave(in_pool)
-        account.gate.leave(in_account)
-        self._total.leave(in_total)
+        tenant.pool.gate.leave(run.ordinary_in_pool)
+        account.gate.leave(run.ordinary_in_account)
+        self._total.leave(run.ordinary_in_total)
         if account.parked:
             account.unpark(now)
         tenant.pool.agenda.finish(job, outcome, now)

@@ -7,6 +7,9 @@ import attrs
 from reconcilekit.scheduling.checks import checked, optional, positive, whole
 from reconcilekit.scheduling.lanes import default_seats
 
+# A small int, which compares with a count faster than infinity does.
+_NO_LIMIT = 2**30 - 1
+
 
 @attrs.frozen(kw_only=True)
 class Quota:
@@ -42,12 +45,12 @@ class Gate:
         self.limited = False
         # When all of the burst is available again.
         self.rested_at = -math.inf
-        self._limit = self._ordinary_limit = math.inf
+        self._limit = self._ordinary_limit = _NO_LIMIT
         self._interval = self._slack = 0.0
 
     def set_quota(self, quota: Quota, now: float, *, seats: int | None = None) -> None:
         self.limited = quota.max_workers is not None or quota.rate is not None
-        self._limit = self._ordinary_limit = quota.max_workers or math.inf
+        self._limit = self._ordinary_limit = quota.max_workers or _NO_LIMIT
         if quota.max_workers:
             self._ordinary_limit -= default_seats(quota.max_workers) if seats is None else seats
         interval = 1 / quota.rate if quota.rate else 0.0
@@ -80,10 +83,12 @@ class Gate:
         self.running += 1
         if self._interval:
             self.rested_at = max(self.rested_at, now) + self._interval
-        ordinary = self.ordinary < self._ordinary_limit
-        self.ordinary += ordinary
-        return ordinary
+        if self.ordinary < self._ordinary_limit:
+            self.ordinary += 1
+            return True
+        return False
 
     def leave(self, ordinary: bool) -> None:
         self.running -= 1
-        self.ordinary -= ordinary
+        if ordinary:
+            self.ordinary -= 1

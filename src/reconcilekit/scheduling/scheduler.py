@@ -69,7 +69,7 @@ class Scheduler(Generic[K]):
         In the `CHANGE` lane it is a new change: it cuts a backoff short, and ends the wait after a
         `TerminalError`. Without `group`, a known key stays in its group and a new one joins `""`.
         """
-        if after != 0:
+        if after != 0.0:
             not_negative("after", after)
         if type(lane) is not Lane or type(cause) is not Cause:
             instance_of(Lane)("lane", lane)
