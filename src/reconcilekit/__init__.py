@@ -16,6 +16,15 @@ from reconcilekit.api.errors import (
 from reconcilekit.cache.index import Index
 from reconcilekit.cache.informer import Change, Informer
 from reconcilekit.cache.reader import Cache
+from reconcilekit.coordination.assigners import (
+    Assigner,
+    Balanced,
+    Layout,
+    LoadAware,
+    Ordinal,
+    Pinned,
+)
+from reconcilekit.coordination.sharding import Sharding, by_object
 from reconcilekit.model.conditions import Condition, find_condition, set_condition
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.fields import Rule, field
@@ -42,7 +51,9 @@ from reconcilekit.scheduling.workqueue import Workqueue
 __all__ = [
     "AlreadyExists",
     "ApiError",
+    "Assigner",
     "Backoff",
+    "Balanced",
     "Batch",
     "BatchReconciler",
     "Cache",
@@ -66,11 +77,15 @@ __all__ = [
     "KindNotServed",
     "Lane",
     "LanePolicy",
+    "Layout",
+    "LoadAware",
     "Manager",
     "NotFound",
     "ObjectMeta",
+    "Ordinal",
     "Outcome",
     "OwnerReference",
+    "Pinned",
     "Poll",
     "Quota",
     "Reconciler",
@@ -80,6 +95,7 @@ __all__ = [
     "Rule",
     "Scheduler",
     "SetupError",
+    "Sharding",
     "TerminalError",
     "Unauthorized",
     "Unreachable",
@@ -88,6 +104,7 @@ __all__ = [
     "Workqueue",
     "by_label",
     "by_namespace",
+    "by_object",
     "field",
     "find_condition",
     "generation_changed",

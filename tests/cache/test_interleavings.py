@@ -137,7 +137,8 @@ class Interleavings(RuleBasedStateMachine):
         key, _ = self.history[version]
         new = self.visible(key, version)
         if shown := new or self.visible(key, version - 1):
-            self.mirror.apply_event(encoded(stamped(shown, version)), deleted=new is None)
+            kind = "MODIFIED" if new else "DELETED"
+            self.mirror.apply_event(encoded(stamped(shown, version)), kind)
         self.reflector.position = str(version)
         if bookmark:
             self.mirror.catch_up(self.reflector)

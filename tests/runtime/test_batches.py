@@ -135,7 +135,7 @@ async def test_moves_and_deletions_reach_removed_once(
         await manager.wait_settled()
         assert reconciler.drain() == [Call("x", "", "c", "d")]
         assert await stored("c") is None
-        work = manager._controllers[0].work
+        work = manager._operation.controllers[0].work
         assert (work._roster.leavers, work._batcher.agenda.items) == ({}, {})
 
 
@@ -391,7 +391,7 @@ async def test_a_terminal_error_of_the_whole_call_halts_only_its_cause(create, o
     await create("x", *"abcd")
     async with operate(DueOnly(), backoff=QUICK_RETRIES) as manager:
         await eventually(lambda: [key.name for _, key in manager.failures()] == ["c"])
-        [item] = manager._controllers[0].work._batcher.agenda.items.values()
+        [item] = manager._operation.controllers[0].work._batcher.agenda.items.values()
         await eventually(lambda: item.state.name == "HALTED")
 
     assert [(await stored(name)).status.note for name in "abcd"] == ["x", "x", None, "x"]

@@ -116,7 +116,7 @@ async def test_a_deleted_object_leaves_no_timer_or_failure(client, namespace, op
     created = [await client.create(gadget(namespace, f"g{size}", size=size)) for size in (1, 13)]
     async with operate(Noting(act)) as manager:
         await manager.wait_settled()
-        agenda = manager._controllers[0].work._queue._agenda
+        agenda = manager._operation.controllers[0].work._queue._agenda
         assert len(agenda.items) == 2
         for obj in created:
             await client.delete(obj)

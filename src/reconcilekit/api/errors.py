@@ -31,6 +31,10 @@ class Unreachable(ApiError):
     """No answer came. A write that fails this way may still have landed."""
 
 
+class LeaseLost(ApiError):
+    """The write was not sent, because another replica may own the object by now."""
+
+
 class Unauthorized(ApiError):
     """The server does not accept the credentials."""
 

@@ -60,7 +60,7 @@ async def list_pages(
     selector: Selector | None = None,
     metadata_only: bool = False,
     page_size: int = 500,
-) -> AsyncIterator[Page]:
+) -> AsyncGenerator[Page, None]:
     """A consistent list, whose items all state their apiVersion and kind."""
     scope = {"labelSelector": str(selector)} if selector else {}
     paging = {"limit": str(page_size)}

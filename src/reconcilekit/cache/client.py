@@ -58,7 +58,7 @@ class CachedClient(Client):
             entry = mirror.store.get(key)
             if entry and not mirror.metadata_only:
                 return entry.body
-            if entry is None and not mirror.selector:
+            if entry is None and not mirror.selector and mirror.has_all_of(key.namespace):
                 raise NotFound(f"There is no {resource.kind} {key}.")
 
         began = [mirror.store.moment() for mirror in mirrors]
@@ -93,7 +93,7 @@ class CachedClient(Client):
         self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
     ) -> builtins.list[bytes]:
         for mirror in () if live else self._mirrors.of(resource):
-            complete = mirror.is_filled(namespace) and selector.implies(mirror.selector)
+            complete = mirror.has_all_of(namespace) and selector.implies(mirror.selector)
             if complete and not mirror.metadata_only:
                 await self._end_doubts(mirror, namespace)
                 doubts = mirror.store.doubts

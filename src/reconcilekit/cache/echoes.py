@@ -60,6 +60,8 @@ class Delta:
     old: Entry | None
     new: Entry | None
     echo_of: Flight | None = None
+    moved: bool = False
+    """It was neither made nor deleted: it came from another replica's portion, or went to one."""
 
 
 class Echoes:

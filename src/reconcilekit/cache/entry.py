@@ -26,6 +26,7 @@ class Entry:
         "key",
         "observed_generation",
         "owner",
+        "slot",
         "uid",
         "version",
     )
@@ -38,6 +39,8 @@ class Entry:
     deleting: bool
     owner: Owner | None
     body: bytes
+    slot: int | None
+    """Its shard slot, once that has been worked out."""
     indexed: "tuple[tuple[Index[Any], str], ...]"
 
 
@@ -99,7 +102,7 @@ def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only:
     entry.observed_generation = _observed_generation(fields.get("status"))
     entry.deleting = metadata.deletion_timestamp is not None
     entry.owner = _controller(metadata.owner_references) if metadata.owner_references else None
-    entry.indexed = ()
+    entry.indexed, entry.slot = (), None
     # Through a buffer, because what `encode` returns keeps its spare capacity.
     buffer = bytearray()
     _encode_into(fields, buffer)

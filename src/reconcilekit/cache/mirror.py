@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 import anyio.lowlevel
 import msgspec
@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Forbidden
+from reconcilekit.api.errors import Forbidden
 from reconcilekit.cache.echoes import Delta, Echoes
 from reconcilekit.cache.entry import Entry, is_newer, parse
 from reconcilekit.cache.index import Index, values_of
@@ -19,6 +19,7 @@ from reconcilekit.cache.store import Store
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
+from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.lanes import Cause
 from reconcilekit.scheduling.signal import Signal
@@ -26,6 +27,14 @@ from reconcilekit.telemetry.logs import get_logger
 
 ALL_NAMESPACES = ""
 _DELTAS_BETWEEN_YIELDS = 1000
+
+
+class Portion(Protocol):
+    """The objects that this replica stores, of all that the server sends."""
+
+    def is_empty(self) -> bool: ...
+    def has(self, entry: Entry) -> bool: ...
+    def has_all_of(self, namespace: str) -> bool: ...
 
 
 class Mirror:
@@ -49,17 +58,24 @@ class Mirror:
         self.indexes: list[Index[Any]] = []
         self.subscribers: list[Callable[[Delta], None]] = []
         self.reflectors: dict[str, Reflector] = {}
+        self.portion: Portion | None = None
+        """After it has grown, list again. After it has shrunk, `prune`."""
+        self.last_change = "0"
+        """A version by which a watch has told all the changes that this mirror has seen."""
+        self._listed_elsewhere: set[Key] = set()
         self._progress = progress
         self._log = get_logger(kind=resource.kind)
 
     def follow(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
-        """Sets the namespaces to copy. Objects of one that is left are dropped in silence."""
+        """Sets the namespaces to copy. Objects of one that is left are reported as deleted."""
         wanted = set(namespaces) if self.resource.namespaced else {ALL_NAMESPACES}
         for namespace in self.reflectors.keys() - wanted:
             self.reflectors.pop(namespace).scope.cancel()
+            self.echoes.forget(lambda key, _: not self.follows(key.namespace))
             for key in self.store.known_keys(namespace):
+                last = self.store.watched(key)
                 self.store.drop(key)
-        self.echoes.forget(lambda key, _: not self.follows(key.namespace))
+                self._report(key, last, None, listed=True)
         for namespace in wanted - self.reflectors.keys():
             self.reflectors[namespace] = Reflector(self, namespace)
             tasks.start_soon(self.reflectors[namespace].run)
@@ -71,13 +87,28 @@ class Mirror:
         reflector = self.reflector(namespace)
         return reflector is not None and reflector.filled
 
+    def has_all_of(self, namespace: str) -> bool:
+        """Whether an object that matches the selector, and is not stored, does not exist."""
+        reflector = self.reflector(namespace)
+        if reflector is None or not reflector.filled:
+            return False
+        return self.portion is None or (reflector.is_listed and self.portion.has_all_of(namespace))
+
+    async def prune(self) -> None:
+        """Drops, in silence, what is no longer in its portion."""
+        for count, entry in enumerate(self.store.entries() if self.portion else (), 1):
+            if self.store.get(entry.key) is entry and not self._is_here(entry):
+                self.store.drop(entry.key)
+            if count % _DELTAS_BETWEEN_YIELDS == 0:
+                await anyio.lowlevel.checkpoint()
+
     def has_started(self) -> bool:
         """Whether all that may be listed has been. Raises what waiting would not mend.
 
         A forbidden namespace is only waited for, unless all are forbidden.
         """
         waiting = [one for one in self.reflectors.values() if not one.filled]
-        refusals = [one.error for one in waiting if one.error and _is_refusal(one.error)]
+        refusals = [one.error for one in waiting if one.error and one.is_refused]
         for error in refusals:
             if not isinstance(error, Forbidden) or len(refusals) == len(self.reflectors):
                 raise error
@@ -94,8 +125,15 @@ class Mirror:
         entry = self.parse(body)
         return entry if self.selects(entry) else None
 
+    def is_in_scope(self, metadata: ObjectMeta) -> bool:
+        return self.follows(metadata.namespace) and self.selector.matches(metadata.labels)
+
     def selects(self, entry: Entry) -> bool:
-        return not self.selector or self.selector.matches(decode_metadata(entry.body).labels)
+        matches = not self.selector or self.selector.matches(decode_metadata(entry.body).labels)
+        return matches and self._is_here(entry)
+
+    def _is_here(self, entry: Entry) -> bool:
+        return self.portion is None or self.portion.has(entry)
 
     def subscribe_late(self, subscriber: Callable[[Delta], None]) -> None:
         """Adds a subscriber, and tells it of all that is there."""
@@ -105,12 +143,19 @@ class Mirror:
 
     # What the reflectors report.
 
+    def stores_nothing(self) -> bool:
+        return self.portion is not None and self.portion.is_empty()
+
     def begin_list(self) -> int:
         return self.store.moment()
 
     def read_listed(self, data: msgspec.Raw) -> Entry | None:
         entry = self.parse(data)
         known = self.store.watched(entry.key)
+        if not self._is_here(entry):
+            if known and known.uid == entry.uid:
+                self._listed_elsewhere.add(entry.key)
+            return None
         # Sharing unchanged entries keeps a relist from doubling the memory.
         if known and known.version == entry.version and _same_content(known, entry):
             return known
@@ -122,6 +167,8 @@ class Mirror:
         initial = not reflector.position
         reflector.position = version
         namespace = reflector.namespace
+        if not initial:
+            self.last_change = version
         self.echoes.forget(
             lambda key, flight: (
                 namespace in (ALL_NAMESPACES, key.namespace)
@@ -129,6 +176,8 @@ class Mirror:
             )
         )
         vanished = self.store.known_keys(namespace) - listed.keys()
+        elsewhere = self._listed_elsewhere & vanished
+        self._listed_elsewhere -= elsewhere | listed.keys()
         # No await until the store has all that `position` promises: responses are judged by it.
         changed: list[tuple[Key, Entry | None, Entry | None]] = []
         for key in itertools.chain(sorted(vanished), listed):
@@ -139,17 +188,29 @@ class Mirror:
         for count, (key, old, new) in enumerate(changed, 1):
             if initial and new:
                 self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
+            elif key in elsewhere:
+                self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
             else:
                 self._report(key, old, new, listed=True)
             if count % _DELTAS_BETWEEN_YIELDS == 0:
                 await anyio.lowlevel.checkpoint()
 
-    def apply_event(self, data: msgspec.Raw, *, deleted: bool) -> str:
+    def apply_event(self, data: msgspec.Raw, kind: str) -> str:
         entry = self.parse(data)
-        key = entry.key
-        new = None if deleted else self.indexed(entry)
+        key, deleted, is_here = entry.key, kind == "DELETED", self._is_here(entry)
+        self.last_change = entry.version
+        new = self.indexed(entry) if is_here and not deleted else None
         old = self.store.apply_event(key, new, entry.version)
-        self._report(key, old, new, listed=False)
+        if self.portion is None or (old and (new or deleted)) or (new and kind == "ADDED"):
+            self._report(key, old, new, listed=False)
+        elif deleted:
+            self.store.saw_deletion(entry)
+            if is_here:
+                # A child that has not been stored since its owner moved here.
+                self.echoes.deliver(Delta(Cause.DELETE, key, entry, None))
+        elif old or new:
+            cause = Cause.UPDATE if new else Cause.DELETE
+            self.echoes.deliver(Delta(cause, key, old, new, moved=True))
         return entry.version
 
     def catch_up(self, reflector: Reflector) -> None:
@@ -200,7 +261,3 @@ def _same_content(known: Entry, listed: Entry) -> bool:
     if known.body == listed.body:
         return True
     return bool(msgspec.json.decode(known.body) == msgspec.json.decode(listed.body))
-
-
-def _is_refusal(error: ApiError) -> bool:
-    return error.status < 500 and error.status not in (408, 410, 429)

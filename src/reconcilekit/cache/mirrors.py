@@ -1,6 +1,6 @@
 """The mirrors of one program: one for each kind and scope, however many use it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from anyio.abc import TaskGroup
@@ -43,17 +43,21 @@ class Mirrors:
         # A list, so that a refusal is raised even while another mirror is still filling.
         await self.progress.until(lambda: all([mirror.has_started() for mirror in self]))  # noqa: C419
 
-    async def relist(self) -> None:
-        """Returns once the mirrors hold everything that was written before the call."""
+    async def relist(self, chosen: Iterable[Mirror] | None = None) -> None:
+        """Returns once the mirrors hold everything that was written before the call.
+
+        It does not wait for a namespace that may not be listed.
+        """
         asked = [
             (reflector, reflector.relist())
-            for mirror in self
+            for mirror in (self if chosen is None else chosen)
             for reflector in mirror.reflectors.values()
-            if reflector.filled
         ]
         await self.progress.until(
             lambda: all(
-                reflector.lists_done >= wanted or reflector.scope.cancel_called
+                reflector.lists_done >= wanted
+                or reflector.scope.cancel_called
+                or reflector.is_refused
                 for reflector, wanted in asked
             )
         )

@@ -1,5 +1,6 @@
 """Lists and watches one kind in one namespace, or in all, for ever."""
 
+import contextlib
 import math
 import random
 from typing import Protocol
@@ -36,12 +37,13 @@ class Sink(Protocol):
     selector: Selector
     metadata_only: bool
 
+    def stores_nothing(self) -> bool: ...
     def begin_list(self) -> int: ...
     def read_listed(self, data: msgspec.Raw) -> Entry | None: ...
     async def commit_list(
         self, reflector: "Reflector", listed: dict[Key, Entry], version: str, began: int
     ) -> None: ...
-    def apply_event(self, data: msgspec.Raw, *, deleted: bool) -> str: ...
+    def apply_event(self, data: msgspec.Raw, kind: str) -> str: ...
     def catch_up(self, reflector: "Reflector") -> None: ...
     def progressed(self) -> None: ...
 
@@ -68,6 +70,16 @@ class Reflector:
         self._lists_wanted += 1
         self._watching.cancel()
         return self._lists_wanted
+
+    @property
+    def is_listed(self) -> bool:
+        return self.lists_done == self._lists_wanted
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether its last error is one that a retry alone will not mend."""
+        status = self.error.status if self.error else 0
+        return 0 < status < 500 and status not in (408, 410, 429)
 
     @property
     def is_rewound(self) -> bool:
@@ -115,21 +127,25 @@ class Reflector:
         wanted, began = self._lists_wanted, sink.begin_list()
         listed: dict[Key, Entry] = {}
         version = ""
-        async for page in list_pages(
+        pages = list_pages(
             sink.client._connection,
             resource,
             namespace=self.namespace,
             selector=sink.selector,
             metadata_only=sink.metadata_only,
-        ):
-            if page.first:
-                listed.clear()
-            version = page.resource_version
-            for count, item in enumerate(page.items, 1):
-                if entry := sink.read_listed(item):
-                    listed[entry.key] = entry
-                if count % 500 == 0:
-                    await anyio.lowlevel.checkpoint()
+        )
+        async with contextlib.aclosing(pages):
+            async for page in pages:
+                if page.first:
+                    listed.clear()
+                version = page.resource_version
+                if sink.stores_nothing():
+                    break
+                for count, item in enumerate(page.items, 1):
+                    if entry := sink.read_listed(item):
+                        listed[entry.key] = entry
+                    if count % 500 == 0:
+                        await anyio.lowlevel.checkpoint()
         await anyio.lowlevel.checkpoint_if_cancelled()
         await sink.commit_list(self, listed, version, began)
         self.lists_done = wanted
@@ -158,8 +174,7 @@ class Reflector:
                             self.position = version_of(event.object)
                             sink.catch_up(self)
                         else:
-                            deleted = event.type == "DELETED"
-                            self.position = sink.apply_event(event.object, deleted=deleted)
+                            self.position = sink.apply_event(event.object, event.type)
                     if len(events) > 16:
                         await anyio.lowlevel.checkpoint()
             finally:

@@ -63,6 +63,10 @@ class Store:
         noted = {key for key in (*self.doubts, *self._leads) if namespace in ("", key.namespace)}
         return noted | {entry.key for entry in self.entries(namespace)}
 
+    def versions_ahead(self) -> list[str]:
+        """Those that responses have told of, and the watch has yet to reach."""
+        return [lead.version for lead in self._leads.values()]
+
     def apply_event(self, key: Key, entry: Entry | None, version: str) -> Entry | None:
         """Takes in what the watch said, and returns what it had said before."""
         old = self.watched(key)

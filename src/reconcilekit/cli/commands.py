@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.settings import MODES, Settings
 from reconcilekit.telemetry.logs import LEVELS, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +35,12 @@ def _manager_flags(command: F) -> F:
     """The flags that `run` and `dev` share."""
     flags = (
         click.option(
+            "--mode",
+            type=click.Choice(MODES, case_sensitive=False),
+            help="Run every controller (default), or only those of cluster-scoped or of "
+            "namespaced kinds.",
+        ),
+        click.option(
             "--namespace",
             "-n",
             "namespaces",
@@ -44,10 +50,18 @@ def _manager_flags(command: F) -> F:
             help="Watch only this namespace. Repeatable. Default: all.",
         ),
         click.option(
+            "--namespace-selector",
+            metavar="SELECTOR",
+            help="Watch only the namespaces with these labels, as they come and go.",
+        ),
+        click.option(
             "--selector",
             "-l",
             metavar="SELECTOR",
             help="Reconcile only objects with these labels, such as 'tier=web,env!=test'.",
+        ),
+        click.option(
+            "--http", metavar="HOST:PORT", help="Serve /healthz and /readyz there. Default: off."
         ),
         click.option(
             "--log-level",
@@ -63,6 +77,20 @@ def _manager_flags(command: F) -> F:
 @main.command()
 @_target
 @_manager_flags
+@click.option("--leader-election", metavar="NAME", help="Work only while holding this Lease.")
+@click.option("--shard-group", metavar="NAME", help="Share the work with this group's replicas.")
+@click.option("--identity", metavar="NAME", help="This replica's name. Default: the hostname.")
+@click.option(
+    "--lease-namespace",
+    metavar="NAME",
+    help="Where the Leases are kept. Default: the pod's namespace, or the context's.",
+)
+@click.option(
+    "--lease-duration",
+    type=int,
+    metavar="SECONDS",
+    help="How long a silent replica keeps its work. Default: 15.",
+)
 @click.option(
     "--kubeconfig",
     metavar="FILE",

@@ -38,8 +38,11 @@ def run_dev(
         module = load(target)
         _point_process_at(plane)
         manager = manager_of(module, target)
-        flags = attrs.evolve(flags, kubeconfig=plane.kubeconfig, context=CONTEXT)
-        namespaces = [name for name in flags.over(manager._settings).namespaces or () if name]
+        # Nobody else is on this plane, and a new Lease would first have to be waited out.
+        flags = attrs.evolve(
+            flags, kubeconfig=plane.kubeconfig, context=CONTEXT, leader_election="", shard_group=""
+        )
+        namespaces = flags.over(manager._settings).named_namespaces
 
         try:
             plane._install_crds(crds_of(module))

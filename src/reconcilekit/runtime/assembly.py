@@ -1,11 +1,12 @@
 """Connects a reconciler to the mirrors that it needs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
 from reconcilekit.api.client import Client
+from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.selector import Selector
@@ -17,21 +18,33 @@ from reconcilekit.runtime.declaration import Declaration
 from reconcilekit.runtime.events import Recorder
 from reconcilekit.runtime.objects import ObjectWork
 from reconcilekit.runtime.options import Options
+from reconcilekit.runtime.partition import Partition
 from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
+from reconcilekit.runtime.scope import describe_scope
+from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.territory import Territory
+from reconcilekit.runtime.watch import Watch
 from reconcilekit.runtime.work import Work
 from reconcilekit.telemetry.logs import get_logger
 
 
+class Registration(NamedTuple):
+    reconciler: BaseReconciler[Any]
+    declaration: Declaration
+    options: Options
+
+
 async def build_controller(
-    reconciler: BaseReconciler[Any],
-    declaration: Declaration,
-    options: Options,
+    registration: Registration,
+    settings: Settings,
     *,
-    selector: Selector,
     client: Client,
     mirrors: Mirrors,
     recorder: Recorder,
+    territory: Territory,
 ) -> Controller:
+    reconciler, declaration, options = registration
+    selector = Selector.parse(settings.selector)
     primary = await mirrors.get(declaration.codec, selector & options.selector, metadata_only=False)
     watched = [
         (
@@ -46,15 +59,17 @@ async def build_controller(
         for mirror in used:
             if (mirror.api_version, mirror.kind) == kind and index not in mirror.indexes:
                 mirror.indexes.append(index)
+    _divide(territory.partition, primary, watched, isinstance(reconciler, BatchReconciler))
     workplace = Workplace(
         name=declaration.name,
         codec=declaration.codec,
         client=client,
         mirrors=mirrors,
         primary=primary,
-        scope=str(primary.selector),
+        scope=describe_scope(primary, settings),
         cache=Cache(used),
         recorder=recorder,
+        territory=territory,
         log=get_logger(controller=declaration.name),
         # The workers are the cap. anyio's default of 40 threads would be a hidden one.
         threads=anyio.CapacityLimiter(math.inf),
@@ -66,3 +81,15 @@ async def build_controller(
         assert isinstance(reconciler, Reconciler)
         work = ObjectWork(reconciler, declaration, workplace, options)
     return Controller(reconciler, declaration, workplace, work, options, watched)
+
+
+def _divide(
+    partition: Partition, primary: Mirror, watched: list[tuple[Watch[Any], Mirror]], is_batch: bool
+) -> None:
+    """Every replica follows all of a batch's objects, to see them move between its batches."""
+    (partition.store_whole if is_batch else partition.store_own)(primary)
+    for watch, mirror in watched:
+        if watch._to or is_batch:
+            partition.store_whole(mirror)
+        else:
+            partition.store_children(mirror, of=primary)

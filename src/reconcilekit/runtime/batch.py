@@ -60,6 +60,9 @@ class BatchReconciler(BaseReconciler[T]):
         """Gives a result or an exception for each object that needs one. The rest succeeded."""
         raise NotImplementedError
 
+    async def released(self, keys: Sequence[str], /) -> None:
+        """Another replica takes these batches over, and their last calls here have ended."""
+
     def enqueue(self, key: Key | str, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
         """Makes one object due, or all the members of a batch key. Any thread may call it."""
         if not isinstance(key, str):

@@ -1,6 +1,9 @@
 """Queues and runs the calls of a BatchReconciler."""
 
+import collections
+import contextlib
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import anyio
@@ -12,9 +15,9 @@ from reconcilekit.runtime.calls import WHOLE_BATCH, BatchCall
 from reconcilekit.runtime.context import Context, Workplace
 from reconcilekit.runtime.declaration import Declaration
 from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.passes import Conflicts, describe, log_failure
+from reconcilekit.runtime.passes import Conflicts, call_hook, describe, log_failure
 from reconcilekit.runtime.record import Record
-from reconcilekit.runtime.roster import Roster
+from reconcilekit.runtime.roster import NO_BATCH, Roster
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.batching import Batcher, Call
 from reconcilekit.scheduling.delays import Backoff
@@ -52,6 +55,9 @@ class BatchWork:
         self._failed: dict[Key, dict[str, str]] = {}
         self._unplaceable: dict[Key, str] = {}
         self._conflicts = Conflicts()
+        self._territory = workplace.territory
+        self._slot_of = workplace.territory.partition.slot_of_batch
+        self._unreleased: dict[int, set[str]] = collections.defaultdict(set)
 
     def failures(self) -> dict[Key, str]:
         failed = {
@@ -72,6 +78,8 @@ class BatchWork:
     def wake_batch(
         self, batch: str, cause: Cause, lane: Lane, after: float, origin: Job[Any] | None
     ) -> None:
+        if not self._territory.serves_batch(batch):
+            return
         for key in (WHOLE_BATCH, *sorted(self._roster.members.get(batch, ()))):
             if origin:
                 self._batcher.add_echo(batch, key, cause, origin)
@@ -86,11 +94,39 @@ class BatchWork:
         if (before and before.batch) != (after and after.batch):
             self.add(entry, Cause.UPDATE, Lane.CHANGE)
 
-    def gone(self, last: Entry, origin: Job[Any] | None) -> None:
+    def gone(self, last: Entry, origin: Job[Any] | None, *, has_moved: bool) -> None:
         self._unplaceable.pop(last.key, None)
         self._roster.remove(last.key)
+        self._leave_to_others(last.key, None)
         for batch in self._roster.batches_of(last.key):
             self._batcher.add(batch, last.key, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
+
+    def follow_move(self, old: Entry, new: Entry) -> None:
+        """An object has no slot of its own here. Its batches have."""
+
+    def gathering(self) -> contextlib.AbstractContextManager[None]:
+        return self._batcher.paused()
+
+    def gain(self, entry: Entry, lane: Lane, slots: set[int]) -> None:
+        for batch in self._served(self._roster.batches_of(entry.key)):
+            if self._slot_of(batch) in slots:
+                self._batcher.add(batch, entry.key, Cause.INITIAL, lane)
+
+    def close_slots(self, slots: set[int]) -> None:
+        queued = list(self._batcher.agenda.items)
+        known = {*self._roster.members, *(batch for batch, _ in queued)} - {NO_BATCH}
+        for batch in known:
+            if (slot := self._slot_of(batch)) in slots:
+                self._unreleased[slot].add(batch)
+        for batch, key in queued:
+            if not self._territory.serves_batch(batch):
+                self._forget(batch, key)
+                self._leave_to_others(key, self._workplace.primary.store.get(key))
+
+    async def release_slots(self, slots: set[int]) -> None:
+        if batches := sorted(one for slot in slots for one in self._unreleased.pop(slot, ())):
+            hook = self._reconciler.released
+            await call_hook(self._workplace.log, hook, batches, timeout=self._timeout)
 
     async def dispatch(self) -> None:
         async with anyio.create_task_group() as calls:
@@ -104,7 +140,8 @@ class BatchWork:
         return self._batcher.agenda.is_settled()
 
     def _place(self, entry: Entry) -> set[str]:
-        """The batches that the object concerns."""
+        """The batches of ours that the object concerns."""
+        self._leave_to_others(entry.key, entry)
         try:
             self._roster.place(entry)
         except Exception as error:
@@ -112,12 +149,30 @@ class BatchWork:
                 self._unplaceable[entry.key] = describe(error)
                 log = self._workplace.log.bind(key=str(entry.key))
                 log_failure(log, "cannot find the object's batch", error, None)
-            return set(self._roster.leavers.get(entry.key, ()))
+            return self._served(self._roster.leavers.get(entry.key, ()))
         self._unplaceable.pop(entry.key, None)
-        return self._roster.batches_of(entry.key)
+        return self._served(self._roster.batches_of(entry.key))
+
+    def _served(self, batches: Iterable[str]) -> set[str]:
+        return set(filter(self._territory.serves_batch, batches))
+
+    def _leave_to_others(self, key: Key, newest: Entry | None) -> None:
+        """Of other replicas' removals, keeps only those that the newest state asks for."""
+        for batch, last in list(self._roster.leavers.get(key, {}).items()):
+            if last is not newest and not self._territory.serves_batch(batch):
+                self._roster.left(key, batch, last.uid)
 
     async def _run(self, call: Call[Key]) -> None:
-        ctx = Context(self._workplace, next(iter(call.jobs.values())), subject=call.batch)
+        slot, first = self._slot_of(call.batch), next(iter(call.jobs.values()))
+        if not self._territory.may_start(slot):
+            self._batcher.finish(call, {}, failed_whole=False)
+            return
+        is_measured = first.cause is not Cause.INITIAL
+        with self._territory.hold(slot, call.batch, is_measured=is_measured) as hold:
+            ctx = Context(self._workplace, first, subject=call.batch, guard=hold.guard)
+            await self._call(call, ctx)
+
+    async def _call(self, call: Call[Key], ctx: Context) -> None:
         running = BatchCall(call, ctx, self._roster, self._record, self.reclassify)
         try:
             await running.run(self._reconciler, self._timeout)
@@ -144,13 +199,18 @@ class BatchWork:
     def _forget(self, batch: str, key: Key) -> None:
         self._batcher.forget(batch, key)
         self._conflicts.forget((batch, key))
+        errors = self._failed.pop(key, {})
+        errors.pop(batch, None)
+        if errors:
+            self._failed[key] = errors
 
     def _report(
         self, ctx: Context, batch: str, key: Key, outcome: Outcome, *, is_logged: bool
     ) -> None:
         errors = self._failed.pop(key, {})
         errors.pop(batch, None)
-        if key != WHOLE_BATCH and batch not in self._roster.batches_of(key):
+        has_left = key != WHOLE_BATCH and batch not in self._roster.batches_of(key)
+        if has_left or not self._territory.serves_batch(batch):
             self._forget(batch, key)
         elif isinstance(outcome, Exception):
             errors[batch] = describe(outcome)

@@ -160,10 +160,10 @@ class BatchCall:
     async def _release(self, record: Record, entry: Entry) -> None:
         key, primary = entry.key, self._primary
         if primary.store.get(key) is None:
-            if not primary.selector:
+            if not primary.selector and primary.follows(key.namespace):
                 return
             try:
-                # It may only have left the selector, and then nobody else would release it.
+                # It may only have left the scope, and then nobody else would release it.
                 live = primary.parse(await self._ctx.client._read(primary.resource, key, live=True))
             except NotFound:
                 return
@@ -173,7 +173,7 @@ class BatchCall:
                 metadata,
                 self._call.batch,
                 is_wanted=key in self._roster.placements,
-                in_scope=primary.selector.matches(metadata.labels),
+                in_scope=primary.is_in_scope(metadata),
             )
         )
 

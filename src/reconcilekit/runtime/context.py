@@ -23,6 +23,7 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.draft import Draft
 from reconcilekit.runtime.events import Event, Recorder
 from reconcilekit.runtime.ownership import adopt
+from reconcilekit.runtime.territory import Territory
 from reconcilekit.runtime.writer import Writer
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
@@ -45,6 +46,7 @@ class Workplace:
     """Names the objects that this controller can see. Batch records store it."""
     cache: Cache
     recorder: Recorder
+    territory: Territory
     log: Logger
     threads: anyio.CapacityLimiter
 
@@ -104,7 +106,7 @@ class Context:
         draft = self._draft_of(owner, "ctx.apply", "owner")
         resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
         document = codec.encode(child)
-        adopt(document, resource, workplace.mirrors, draft.entry, workplace.primary.resource)
+        await adopt(document, resource, self._client, draft.entry, workplace.primary.resource)
         return codec.decode(msgspec.json.encode(await draft.client.apply(document)))
 
     async def save(self, obj: object, /) -> None:

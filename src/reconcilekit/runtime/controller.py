@@ -4,7 +4,7 @@ import asyncio
 import functools
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import anyio
@@ -13,6 +13,7 @@ import anyio.lowlevel
 from reconcilekit.cache.echoes import Delta
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import ALL_NAMESPACES, Mirror
+from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.batches import BatchWork
 from reconcilekit.runtime.context import Workplace
@@ -44,7 +45,7 @@ class Controller:
         self.is_started = False
         self._reconciler = reconciler
         self._declaration = declaration
-        self._workplace = workplace
+        self.workplace = workplace
         self._options = options
         self._primary = workplace.primary
         self._others = [mirror for _, mirror in watched]
@@ -52,36 +53,41 @@ class Controller:
             self._primary.resource, workplace.cache, workplace.log, isinstance(work, BatchWork)
         )
         # Namespaces whose caches are all filled, or "" for all of them.
-        self._open: set[str] = set()
+        self._open: dict[str, Reflector] = {}
         # Live changes to keys whose caches were still filling.
         self._early: dict[Key, Cause] = {}
-        self._passes = anyio.CancelScope()
+        # Asked for by hand before then, as from `lifespan`.
+        self._early_requests: dict[Key | str, tuple[Lane, float]] = {}
 
         self._primary.subscribers.append(self._on_own_change)
         for watch, mirror in watched:
             mirror.subscribers.append(functools.partial(self._on_related_change, watch))
 
     async def run(self) -> None:
-        """Dispatches until `stop`, and returns when the last pass has ended."""
-        async with self._reconciler.lifespan(), background_tasks() as chores:
-            self._reconciler._rk_enqueue = self._enqueuer()
-            try:
+        """Dispatches until its work is closed, and returns when the last pass has ended."""
+        self._reconciler._rk_enqueue = self._enqueuer()
+        try:
+            async with self._reconciler.lifespan(), background_tasks() as chores:
                 await self._open_filled_namespaces()
                 chores.start_soon(self._follow_namespaces)
                 if self._options.resync:
                     chores.start_soon(self._resync, self._options.resync)
                 self.is_started = True
-                self._workplace.mirrors.progress.fire()
-                with self._passes:
-                    await self.work.dispatch()
-            finally:
-                self._reconciler._rk_enqueue = None
-                self.work.close()
+                self.workplace.mirrors.progress.fire()
+                await self.work.dispatch()
+        finally:
+            self._reconciler._rk_enqueue = None
+            self.work.close()
 
-    def stop(self, grace: float) -> None:
-        """Starts no more passes, and cancels those that outlast `grace` seconds."""
-        self.work.close()
-        self._passes.deadline = min(self._passes.deadline, anyio.current_time() + grace)
+    async def open_slots(self, slots: set[int]) -> None:
+        """Enqueues their objects as an initial list does."""
+        with self.work.gathering():
+            async for key in _paced([entry.key for entry in self._primary.store.entries()]):
+                if self._is_open(key.namespace) and (entry := self._primary.store.get(key)):
+                    self.work.gain(entry, self._initial_lane(entry), slots)
+
+    def is_settled(self) -> bool:
+        return self._filled_namespaces() == self._open and self.work.is_settled()
 
     def _is_open(self, namespace: str) -> bool:
         return ALL_NAMESPACES in self._open or namespace in self._open
@@ -93,23 +99,31 @@ class Controller:
             assert delta.old is not None
             self._early.pop(delta.key, None)
             if self._is_open(delta.key.namespace):
-                self.work.gone(delta.old, _origin_job(delta))
+                self.work.gone(delta.old, _origin_job(delta), has_moved=delta.moved)
             return
+        if delta.old and self._is_open(delta.key.namespace):
+            self.work.follow_move(delta.old, delta.new)
         declaration = self._declaration
         if not self._is_own_bookkeeping(delta) and self._triggers.passes(
             delta, declaration.when, declaration.codec, False
         ):
             cause = Cause.DELETE if delta.new.deleting else delta.cause
-            self._wake(delta.key, cause, _origin_job(delta))
+            # Even a pass that deleted its own object, and then failed for good, must finalize it.
+            began_deleting = delta.new.deleting and not (delta.old and delta.old.deleting)
+            is_news = began_deleting and self._is_own_write(delta)
+            self._wake(delta.key, cause, None if is_news else _origin_job(delta))
         elif self._is_open(delta.key.namespace) and (newest := self._primary.store.get(delta.key)):
             self.work.reclassify(newest)
 
     def _on_related_change(self, watch: Watch[Any], delta: Delta) -> None:
         is_initial = delta.cause is Cause.INITIAL
-        if (is_initial and not self._open) or self._is_own_bookkeeping(delta):
+        is_bookkeeping = self._is_own_bookkeeping(delta)
+        if (is_initial and not self._open) or (is_bookkeeping and not watch._to):
             return
         cause = Cause.WATCH if watch._to else Cause.CHILD
         for key in self._triggers.keys_for(delta, watch):
+            if is_bookkeeping and not _is_bystander(key, delta):
+                continue
             if isinstance(key, str):
                 lane = Lane.BACKGROUND if is_initial else Lane.CHANGE
                 self._wake_batch(key, cause, lane, origin=_origin_job(delta))
@@ -119,11 +133,12 @@ class Controller:
                 # From a namespace that opened late, about an object elsewhere.
                 self._request(key, Cause.INITIAL, Lane.BACKGROUND)
 
+    def _is_own_write(self, delta: Delta) -> bool:
+        origin = delta.echo_of.origin if delta.echo_of else None
+        return origin is not None and origin.controller is self.workplace
+
     def _is_own_bookkeeping(self, delta: Delta) -> bool:
-        write = delta.echo_of
-        if write is None or write.origin is None:
-            return False
-        return write.is_bookkeeping and write.origin.controller is self._workplace
+        return bool(delta.echo_of and delta.echo_of.is_bookkeeping and self._is_own_write(delta))
 
     def _wake(self, key: Key, cause: Cause, origin: Job[Any] | None) -> None:
         entry = self._primary.store.get(key)
@@ -159,38 +174,54 @@ class Controller:
         def enqueue(key: Key | str, lane: Lane, after: float) -> None:
             if threading.get_ident() != thread:
                 loop.call_soon_threadsafe(enqueue, key, lane, after)
-            elif isinstance(key, str):
-                self._wake_batch(key, Cause.EXTERNAL, lane, after=after)
             else:
-                key = key if self._primary.resource.namespaced else Key("", key.name)
-                self._request(key, Cause.EXTERNAL, lane, after)
+                self._enqueue(key, lane, after)
 
         return enqueue
 
-    def _filled_namespaces(self) -> set[str]:
-        return {
-            namespace
+    def _enqueue(self, key: Key | str, lane: Lane, after: float) -> None:
+        if not self._open:
+            self._early_requests[key] = min(
+                self._early_requests.get(key, (lane, after)), (lane, after)
+            )
+        elif isinstance(key, str):
+            self._wake_batch(key, Cause.EXTERNAL, lane, after=after)
+        else:
+            key = key if self._primary.resource.namespaced else Key("", key.name)
+            self._request(key, Cause.EXTERNAL, lane, after)
+
+    def _filled_namespaces(self) -> dict[str, Reflector]:
+        filled = {
+            namespace: reflector
             for namespace, reflector in self._primary.reflectors.items()
             if reflector.filled
             and (not namespace or all(mirror.is_filled(namespace) for mirror in self._others))
         }
+        # A call that lacked a namespace's members could remove them from the shared thing.
+        must_wait = isinstance(self.work, BatchWork) and not self._open
+        return {} if must_wait and len(filled) < len(self._primary.reflectors) else filled
 
     async def _follow_namespaces(self) -> None:
-        progress = self._workplace.mirrors.progress
+        progress = self.workplace.mirrors.progress
         while True:
             await progress.until(lambda: self._filled_namespaces() != self._open)
             await self._open_filled_namespaces()
 
     async def _open_filled_namespaces(self) -> None:
-        for namespace in self._filled_namespaces() - self._open:
-            self._open.add(namespace)
-            for count, entry in enumerate(self._primary.store.entries(namespace), 1):
-                if cause := self._early.pop(entry.key, None):
-                    self._request(entry.key, cause, Lane.CHANGE)
-                else:
-                    self._request(entry.key, Cause.INITIAL, self._initial_lane(entry))
-                if count % _KEYS_BETWEEN_YIELDS == 0:
-                    await anyio.lowlevel.checkpoint()
+        filled = self._filled_namespaces()
+        # One that has left the scope and come back has a new reflector.
+        opening = [name for name in filled if filled[name] is not self._open.get(name)]
+        self._open = filled
+        store = self._primary.store
+        with self.work.gathering():
+            async for key in _paced([one.key for name in opening for one in store.entries(name)]):
+                if cause := self._early.pop(key, None):
+                    self._request(key, cause, Lane.CHANGE)
+                elif entry := store.get(key):
+                    self._request(key, Cause.INITIAL, self._initial_lane(entry))
+            requests, self._early_requests = self._early_requests, {}
+            for asked, (lane, after) in requests.items():
+                self._enqueue(asked, lane, after)
 
     def _initial_lane(self, entry: Entry) -> Lane:
         """What changed while nobody was looking goes ahead of what did not."""
@@ -213,10 +244,21 @@ class Controller:
                     await anyio.lowlevel.checkpoint()
             for keys in keys_by_slice:
                 await anyio.sleep(period / slices)
-                for count, key in enumerate(keys, 1):
+                async for key in _paced(keys):
                     self._request(key, Cause.RESYNC, Lane.BACKGROUND)
-                    if count % _KEYS_BETWEEN_YIELDS == 0:
-                        await anyio.lowlevel.checkpoint()
+
+
+async def _paced(keys: list[Key]) -> AsyncIterator[Key]:
+    for count, key in enumerate(keys, 1):
+        yield key
+        if count % _KEYS_BETWEEN_YIELDS == 0:
+            await anyio.lowlevel.checkpoint()
+
+
+def _is_bystander(key: Key | str, delta: Delta) -> bool:
+    """Whether a status that we wrote is news to this object, as to one that depends on it."""
+    writer = _origin_job(delta)
+    return isinstance(key, Key) and key != delta.key and (writer is None or key != writer.key)
 
 
 def _origin_job(delta: Delta) -> Job[Any] | None:

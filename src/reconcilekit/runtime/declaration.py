@@ -47,6 +47,8 @@ def declaration_of(reconciler: object) -> Declaration:
     else:
         _check_methods(reconciler, title)
     _check_lifespan(reconciler, title)
+    if not inspect.iscoroutinefunction(reconciler.released):
+        raise SetupError(f"{title}.released is not async. Write: async def released(self, keys)")
     declaration = Declaration(
         name=reconciler.name or codec.kind.lower(),
         codec=codec,

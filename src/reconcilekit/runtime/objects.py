@@ -1,18 +1,20 @@
 """Queues and runs the passes of a Reconciler, one object at a time."""
 
+import collections
+import contextlib
 import logging
 import time
 from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import ApiError, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context, Workplace
-from reconcilekit.runtime.declaration import Declaration, overrides
+from reconcilekit.runtime.declaration import Declaration
 from reconcilekit.runtime.options import Options
+from reconcilekit.runtime.partings import Partings
 from reconcilekit.runtime.passes import (
     Conflicts,
     attempt,
@@ -22,13 +24,12 @@ from reconcilekit.runtime.passes import (
     log_failure,
     newest_entry,
     save_status,
-    speaks_for_itself,
 )
 from reconcilekit.runtime.reconciler import Reconciler
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane
-from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.results import Outcome, Requeue
 from reconcilekit.scheduling.workqueue import Workqueue
 
 
@@ -53,36 +54,64 @@ class ObjectWork:
             backoff=options.backoff,
             debounce=options.debounce,
         )
-        self._hears_of_deletions = overrides(reconciler, Reconciler, "deleted")
-        self._gone: set[Key] = set()
-        # Gone from the cache with our finalizer on: deleted, or only outside the selector?
-        self._maybe_stranded: set[Key] = set()
+        self._territory = workplace.territory
+        self._slot_of = workplace.territory.partition.slot_of
+        self._partings = Partings(reconciler, workplace, options.timeout)
+        self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
         self._conflicts = Conflicts()
 
     def failures(self) -> dict[Key, str]:
         return self._failures
 
     def add(self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0) -> None:
-        self._queue.add(entry.key, cause=cause, lane=lane, group=self._group(entry), after=after)
+        if self._territory.serves(entry):
+            group = self._group(entry)
+            self._queue.add(entry.key, cause=cause, lane=lane, group=group, after=after)
 
     def add_echo(self, entry: Entry, cause: Cause, origin: Job[Any]) -> None:
-        self._queue._add_echo(entry.key, cause, origin, self._group(entry))
+        if self._territory.serves(entry):
+            self._queue._add_echo(entry.key, cause, origin, self._group(entry))
 
     def reclassify(self, entry: Entry) -> None:
         if self._group_by is not by_namespace:
             self._queue._regroup(entry.key, self._group(entry))
 
-    def gone(self, last: Entry, origin: Job[Any] | None) -> None:
-        self._queue.forget(last.key)
-        self._failures.pop(last.key, None)
-        self._conflicts.forget(last.key)
-        if self._hears_of_deletions:
-            self._gone.add(last.key)
+    def gone(self, last: Entry, origin: Job[Any] | None, *, has_moved: bool) -> None:
+        self._forget(last.key)
         was_finalized = last.deleting and origin is not None
-        if self._workplace.primary.selector and not was_finalized and self._is_held(last):
-            self._maybe_stranded.add(last.key)
-        if last.key in self._gone or last.key in self._maybe_stranded:
+        if self._territory.serves(last) and self._partings.note(
+            last, has_moved=has_moved, was_finalized=was_finalized
+        ):
             self.add(last, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
+
+    def follow_move(self, old: Entry, new: Entry) -> None:
+        was_ours, is_ours = self._territory.serves(old), self._territory.serves(new)
+        if was_ours and not is_ours:
+            self.gone(old, None, has_moved=True)
+        elif is_ours and not was_ours:
+            self.add(new, Cause.UPDATE, Lane.CHANGE)
+
+    def gathering(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def gain(self, entry: Entry, lane: Lane, slots: set[int]) -> None:
+        if self._slot_of(entry) in slots:
+            self.add(entry, Cause.INITIAL, lane)
+
+    def close_slots(self, slots: set[int]) -> None:
+        pending = self._partings.pending
+        for entry in self._workplace.primary.store.entries():
+            if (slot := self._slot_of(entry)) in slots:
+                self._forget(entry.key)
+                self._unreleased[slot].append(entry.key)
+        for key, parting in list(pending.items()):
+            if (slot := self._slot_of(parting.last)) in slots:
+                del pending[key]
+                self._unreleased[slot].append(key)
+
+    async def release_slots(self, slots: set[int]) -> None:
+        if keys := {key for slot in slots for key in self._unreleased.pop(slot, ())}:
+            await self._partings.release(sorted(keys))
 
     async def dispatch(self) -> None:
         async with anyio.create_task_group() as passes:
@@ -95,8 +124,14 @@ class ObjectWork:
     def is_settled(self) -> bool:
         return self._queue._agenda.is_settled()
 
-    def _is_held(self, entry: Entry) -> bool:
-        return bool(self._finalizer) and self._finalizer in decode_metadata(entry.body).finalizers
+    def _forget(self, key: Key) -> None:
+        self._queue.forget(key)
+        self._failures.pop(key, None)
+        self._conflicts.forget(key)
+
+    def _is_ours(self, key: Key) -> bool:
+        entry = self._workplace.primary.store.get(key)
+        return entry is not None and self._territory.serves(entry)
 
     def _group(self, entry: Entry) -> str:
         """An object that cannot be grouped waits in `""`, and its pass fails with the reason."""
@@ -114,37 +149,37 @@ class ObjectWork:
         return group
 
     async def _run(self, job: Job[Key]) -> None:
-        ctx = Context(self._workplace, job, subject=job.key)
-        started = time.monotonic()
-        outcome: Outcome = None
-        try:
-            outcome = await self._pass(job.key, ctx)
-        except Exception as error:
-            outcome = error
-        finally:
-            outcome = self._conflicts.judge(job.key, outcome)
-            if self._workplace.primary.store.get(job.key) is None:
-                self._conflicts.forget(job.key)
-            self._queue.finish(job, outcome)
-        self._report(job, ctx, outcome, time.monotonic() - started)
+        key = job.key
+        parting = self._partings.pending.get(key)
+        entry = parting.last if parting else self._workplace.primary.store.get(key)
+        if entry is None or not self._territory.may_start(slot := self._slot_of(entry)):
+            self._queue.finish(job)
+            return
+        with self._territory.hold(slot, key, is_measured=job.cause is not Cause.INITIAL) as hold:
+            ctx = Context(self._workplace, job, subject=key, guard=hold.guard)
+            outcome: Outcome = None
+            try:
+                outcome = await self._pass(key, ctx, slot)
+            except Exception as error:
+                outcome = error
+            finally:
+                outcome = self._conflicts.judge(key, outcome)
+                if not self._is_ours(key):
+                    self._conflicts.forget(key)
+                self._queue.finish(job, outcome)
+            self._report(job, ctx, outcome, time.monotonic() - hold.began)
 
-    async def _pass(self, key: Key, ctx: Context) -> Outcome:
-        if key in self._gone:
-            self._gone.remove(key)
-            error = await attempt(lambda: self._reconciler.deleted(key, ctx), self._timeout)
-            if isinstance(error, Exception):
-                trace = None if speaks_for_itself(error) else error
-                ctx.log.error("`deleted` failed", error=describe(error), exc_info=trace)
-        if key in self._maybe_stranded:
-            self._maybe_stranded.remove(key)
-            await self._warn_if_stranded(key, ctx)
-
+    async def _pass(self, key: Key, ctx: Context, slot: int) -> Outcome:
+        if key in self._partings.pending:
+            await self._partings.settle(key, ctx)
         entry = await newest_entry(ctx, key)
-        # With `_gone`, this is a successor, and has a pass of its own coming after the hook.
-        if entry is None or key in self._gone:
+        # With a parting, this is a successor, and has a pass of its own coming after the hook.
+        if entry is None or key in self._partings.pending:
             return None
+        if self._slot_of(entry) != slot:
+            return Requeue(after=0) if self._territory.serves(entry) else None
         finalizer = self._finalizer
-        if entry.deleting and not self._is_held(entry):
+        if entry.deleting and not self._partings.is_held(entry):
             return None
         if not ctx._job.group:
             self._checked_group(entry)
@@ -163,34 +198,12 @@ class ObjectWork:
             await draft.remove_finalizer(finalizer)
         return outcome
 
-    async def _warn_if_stranded(self, key: Key, ctx: Context) -> None:
-        """Does not finalize it: another deployment may have taken it over."""
-        primary = self._workplace.primary
-        try:
-            live = primary.parse(await ctx.client._read(primary.resource, key, live=True))
-        except NotFound:
-            return
-        except ApiError as error:
-            ctx.log.warning(
-                "cannot tell if the object was deleted, or left the selector with its finalizer",
-                error=describe(error),
-            )
-            return
-        if self._is_held(live) and not primary.selects(live):
-            ctx.log.warning(
-                "the object left the selector and keeps its finalizer",
-                finalizer=self._finalizer,
-                selector=str(primary.selector),
-                hint="Unless another operator selects it, its deletion will hang. Restore its "
-                "labels to have it finalized, or remove the finalizer to skip the cleanup.",
-            )
-
     def _report(self, job: Job[Key], ctx: Context, outcome: Outcome, seconds: float) -> None:
         if not isinstance(outcome, Exception):
             self._failures.pop(job.key, None)
             if self._workplace.log.is_enabled_for(logging.DEBUG):
                 ctx.log.debug("pass ended", result=repr(outcome), seconds=round(seconds, 3))
             return
-        if self._workplace.primary.store.get(job.key):
+        if self._is_ours(job.key):
             self._failures[job.key] = describe(outcome)
         log_failure(ctx.log, "pass failed", outcome, self._queue._seconds_until(job.key))

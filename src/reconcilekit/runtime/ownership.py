@@ -1,19 +1,20 @@
 """Makes one object the child of another."""
 
+import contextlib
 from typing import Any
 
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import AlreadyExists
+from reconcilekit.api.errors import AlreadyExists, NotFound
+from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.entry import Entry, Owner
-from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 
 
-def adopt(
+async def adopt(
     child: dict[str, Any],
     child_kind: ApiResource,
-    mirrors: Mirrors,
+    client: CachedClient,
     owner: Entry,
     owner_kind: ApiResource,
 ) -> None:
@@ -34,13 +35,11 @@ def adopt(
     # The server allows one controller, but two owners of one reconciler are the same field
     # manager: each would quietly take the child from the other, for ever.
     ours = Owner(owner_kind.group, owner_kind.kind, owner.key.name)
-    for mirror in mirrors.of(child_kind):
-        known = None if key in mirror.store.doubts else mirror.store.get(key)
-        if known and known.owner and known.owner != ours:
-            raise AlreadyExists(
-                f"{child_kind.kind} {key} belongs to {known.owner.kind} {known.owner.name}. "
-                "Give this child another name."
-            )
+    if (theirs := await _owner_of(client, child_kind, key)) and theirs != ours:
+        raise AlreadyExists(
+            f"{child_kind.kind} {key} belongs to {theirs.kind} {theirs.name}. "
+            "Give this child another name."
+        )
 
     others = [ref for ref in metadata.get("ownerReferences") or () if ref.get("uid") != owner.uid]
     reference = {
@@ -52,3 +51,15 @@ def adopt(
         "blockOwnerDeletion": True,
     }
     metadata.update(namespace=namespace, ownerReferences=[*others, reference])
+
+
+async def _owner_of(client: CachedClient, kind: ApiResource, key: Key) -> Owner | None:
+    """As far as is known, for a kind that is cached. Its owner may be on another replica."""
+    mirrors = client._mirrors.of(kind)
+    for mirror in mirrors:
+        if key not in mirror.store.doubts and (known := mirror.store.get(key)):
+            return known.owner
+    if key.name and any(one.portion and not one.has_all_of(key.namespace) for one in mirrors):
+        with contextlib.suppress(NotFound):
+            return mirrors[0].parse(await client._read(kind, key, live=True)).owner
+    return None

@@ -48,6 +48,16 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
     )
 
 
+async def call_hook(
+    log: Logger, hook: Callable[..., Awaitable[None]], *args: object, timeout: float | None
+) -> None:
+    """A hook is best effort: its failure is logged, and not retried."""
+    error = await attempt(lambda: hook(*args), timeout)
+    if isinstance(error, Exception):
+        trace = None if speaks_for_itself(error) else error
+        log.error(f"`{hook.__name__}` failed", error=describe(error), exc_info=trace)
+
+
 def _unwrapped(error: Exception) -> Exception:
     """A task group wraps even a lone exception, which would hide what it asks for."""
     while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:

@@ -33,6 +33,10 @@ def run_process(
         anyio.run(_run, manager, settings, alongside)
     except (SetupError, ApiError) as error:
         sys.exit(f"Error: {printable(str(error))}")
+    except Exception:
+        # Such as a failed `lifespan`. A bare traceback would be many lines to a log collector.
+        get_logger().exception("the operator cannot go on")
+        sys.exit(1)
     sys.exit(0)
 
 

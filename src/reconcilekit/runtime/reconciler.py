@@ -63,6 +63,12 @@ class Reconciler(BaseReconciler[T]):
     async def deleted(self, key: Key, ctx: Context, /) -> None:
         """The object is gone, or left the scope. Best effort: not retried, and lost in downtime."""
 
+    async def released(self, keys: Sequence[Key], /) -> None:
+        """Another replica takes these objects over, and their last passes here have ended.
+
+        Drop what you hold for them in memory. They still exist, so remove nothing outside.
+        """
+
     def enqueue(self, key: Key, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
         """Asks for a pass, from a webhook, a queue or any thread. An unknown key is ignored."""
         instance_of(Key)("key", key)

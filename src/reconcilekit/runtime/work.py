@@ -1,5 +1,6 @@
 """What a controller asks of the part that queues and runs its passes."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from reconcilekit.cache.entry import Entry
@@ -19,7 +20,23 @@ class Work(Protocol):
     def reclassify(self, entry: Entry) -> None:
         """The object changed in a way that needs no pass, but may have changed its group."""
 
-    def gone(self, last: Entry, origin: Job[Any] | None) -> None: ...
+    def gone(self, last: Entry, origin: Job[Any] | None, *, has_moved: bool) -> None:
+        """It was deleted or left the scope, or else has moved to a slot that is not stored."""
+
+    def follow_move(self, old: Entry, new: Entry) -> None:
+        """Any update may have changed the object's slot."""
+
+    def gathering(self) -> AbstractContextManager[None]:
+        """Surrounds the enqueuing of a whole list."""
+
+    def gain(self, entry: Entry, lane: Lane, slots: set[int]) -> None:
+        """Asks for an initial pass, if the object has anything to do with these slots."""
+
+    def close_slots(self, slots: set[int]) -> None:
+        """Drops their waiting passes, timers and backoffs."""
+
+    async def release_slots(self, slots: set[int]) -> None:
+        """Tells the reconciler what it had in these closed slots, where no pass runs any more."""
 
     async def dispatch(self) -> None:
         """Runs passes until closed, and then waits for them."""

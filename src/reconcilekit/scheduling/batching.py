@@ -1,9 +1,10 @@
 """Gathers keys that share a batch into calls. Each key keeps its own lane, timer and backoff."""
 
+import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic
 
 import attrs
@@ -90,6 +91,7 @@ class Batcher(Generic[K]):
         self._limit = limit or math.inf
         self._window = window
         self._rng = rng
+        self._pauses = 0
         self._jitter = _SharedJitter()
         self._batches: dict[str, _Batch] = {}
         self._cohort_numbers = itertools.count(_TRUSTED + 1)
@@ -112,7 +114,19 @@ class Batcher(Generic[K]):
     def forget(self, batch: str, key: K) -> None:
         self.agenda.forget((batch, key), self._clock())
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No call starts meanwhile, so that a list that is added in steps goes into one."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._calls._pool.wake()
+
     def take(self) -> Call[K] | None:
+        if self._pauses:
+            return None
         self.agenda.release_due(self._clock())
         while turn := self._calls.take():
             now = self._clock()
@@ -162,6 +176,8 @@ class Batcher(Generic[K]):
         self._calls.finish(call.turn)
 
     def next_due(self) -> float | None:
+        if self._pauses:
+            return None
         calls_due = self._calls.next_due()
         due = min(self.agenda.next_due(), math.inf if calls_due is None else calls_due)
         return None if due == math.inf else due

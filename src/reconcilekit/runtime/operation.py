@@ -1,0 +1,205 @@
+"""A Manager at work: starts its parts in order, and stops them in order."""
+
+import contextlib
+import hashlib
+import socket
+from collections.abc import Iterator, Sequence
+
+import anyio
+
+from reconcilekit.api.client import Client
+from reconcilekit.cache.client import CachedClient
+from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.coordination.coordinator import Membership
+from reconcilekit.coordination.sharding import Sharding
+from reconcilekit.coordination.standing import Timings
+from reconcilekit.runtime.assembly import Registration, build_controller
+from reconcilekit.runtime.controller import Controller
+from reconcilekit.runtime.events import Recorder
+from reconcilekit.runtime.handover import Handover
+from reconcilekit.runtime.partition import Partition
+from reconcilekit.runtime.scope import chosen_by_mode, follow_namespaces
+from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.territory import Territory
+from reconcilekit.scheduling.signal import Signal
+from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.telemetry.logs import get_logger
+
+_FLUSH_EVENTS_SECONDS = 2.0
+# How much of the shutdown's grace may go on serving slots while their next holders load them.
+_HANDOVER_SHARE = 0.25
+
+
+class Operation:
+    _mirrors: Mirrors
+    _namespace_watch: Mirrors
+    _recorder: Recorder
+    _territory: Territory
+
+    def __init__(self, grace: float) -> None:
+        self.changed = Signal()
+        self.client: CachedClient | None = None
+        self.controllers: list[Controller] = []
+        self.handover: Handover | None = None
+        self.has_started = self.has_ended = self._is_stopping = False
+        self._grace = grace
+        self._are_caches_filled = False
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.changed.fire()
+        if self.client:
+            self._territory.changed.fire()
+
+    def readiness(self) -> dict[str, str | None]:
+        """Each check, with what is wrong if it fails."""
+        are_started = self._are_caches_filled and all(one.is_started for one in self.controllers)
+        checks = {
+            "caches": None if self._are_caches_filled else "not filled yet",
+            "controllers": None if are_started else "not started yet",
+            "shutdown": "stopping" if self._is_stopping else None,
+        }
+        if self.handover:
+            checks["lease"] = None if self.handover.is_in_touch() else "no fresh heartbeat"
+        return checks
+
+    def is_idle(self) -> bool:
+        return (
+            all(mirror.echoes.is_idle() for mirror in self._mirrors)
+            and all(controller.is_settled() for controller in self.controllers)
+            and self._recorder.is_idle()
+            and (self.handover is None or self.handover.is_settled())
+        )
+
+    async def relist(self) -> None:
+        await self._namespace_watch.relist()
+        await self._mirrors.relist()
+
+    @contextlib.contextmanager
+    def lifetime(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.client, self.has_ended = None, True
+            self.changed.fire()
+
+    async def run(
+        self, added: Sequence[Registration], settings: Settings, sharding: Sharding | None
+    ) -> None:
+        async with (
+            Client.connect(
+                kubeconfig=settings.kubeconfig or None, context=settings.context or None
+            ) as client,
+            background_tasks() as tasks,
+        ):
+            tasks.start_soon(self._abort_start_on_stop, tasks.cancel_scope)
+            await self._assemble(client, added, settings, sharding)
+            tasks.start_soon(self._recorder.run)
+            self._namespace_watch = await follow_namespaces(client, self._mirrors, settings, tasks)
+            await self._mirrors.wait_started()
+            self._are_caches_filled = True
+            await self._run_controllers(client, settings)
+            with anyio.move_on_after(_FLUSH_EVENTS_SECONDS):
+                await self._recorder.flush()
+
+    async def _assemble(
+        self,
+        client: Client,
+        added: Sequence[Registration],
+        settings: Settings,
+        sharding: Sharding | None,
+    ) -> None:
+        chosen = await chosen_by_mode(client, [one.declaration for one in added], settings)
+        identity = settings.identity or socket.gethostname()
+        self._mirrors = mirrors = Mirrors(client)
+        self._territory = territory = Territory(Partition(sharding))
+        self._recorder = recorder = Recorder(client, identity)
+        self.client = CachedClient(client, mirrors, field_manager=client._field_manager)
+        self.controllers = [
+            await build_controller(
+                one,
+                settings,
+                client=client,
+                mirrors=mirrors,
+                recorder=recorder,
+                territory=territory,
+            )
+            for one in added
+            if one.declaration.name in chosen
+        ]
+        if not (name := settings.shard_group or settings.leader_election):
+            territory.served.add(0)
+            return
+        assert settings.lease_duration
+        scopes = sorted((one.name, one.workplace.scope) for one in self.controllers)
+        membership = Membership(
+            name=name,
+            sharding=sharding,
+            identity=identity,
+            scope=hashlib.blake2b(repr(scopes).encode(), digest_size=6).hexdigest(),
+            namespace=settings.lease_namespace or client._namespace,
+            timings=Timings(settings.lease_duration),
+            kubeconfig=settings.kubeconfig or None,
+            context=settings.context or None,
+        )
+        self.handover = Handover(membership, territory, mirrors, self.controllers)
+
+    async def _run_controllers(self, client: Client, settings: Settings) -> None:
+        async with background_tasks(wait=True) as running:
+            for controller in self.controllers:
+                running.start_soon(controller.run)
+            await self._mirrors.progress.until(
+                lambda: all(controller.is_started for controller in self.controllers)
+            )
+            # It joins last, so that a replica that cannot start is given no work.
+            async with self.handover.running() if self.handover else contextlib.nullcontext():
+                await self._territory.changed.until(self._has_joined_or_stopped)
+                self.has_started = True
+                self.changed.fire()
+                get_logger().info(
+                    "running",
+                    controllers=[controller.name for controller in self.controllers],
+                    server=client._connection.server,
+                    namespaces=settings.named_namespaces or settings.namespace_selector or "all",
+                )
+                await self.changed.until(lambda: self._is_stopping)
+                await self._wind_down()
+            for controller in self.controllers:
+                controller.work.close()
+
+    def _has_joined_or_stopped(self) -> bool:
+        return self._is_stopping or self.handover is None or self.handover.is_in_touch()
+
+    async def _wind_down(self) -> None:
+        """Stops dispatching, drains, cancels, and only then gives up its slots."""
+        with anyio.move_on_after(self._grace):
+            if self.handover:
+                await self.handover.stop_serving(patience=self._grace * _HANDOVER_SHARE)
+            await self._drain()
+        if self.handover:
+            await self.handover.stop_serving(patience=0)
+        await self._cancel_passes()
+        if self.handover:
+            await self.handover.wait_left()
+
+    async def _drain(self) -> None:
+        self._territory.served.clear()
+        await self._territory.changed.until(lambda: not self._territory.holds)
+
+    async def _cancel_passes(self) -> None:
+        if holds := self._territory.holds:
+            get_logger().warning(
+                "cancelling the passes that outlasted the shutdown's grace",
+                passes=sorted(str(hold.subject) for hold in holds),
+            )
+        self._territory.cancel_passes(revoke=False)
+        await self._drain()
+
+    async def _abort_start_on_stop(self, everything: anyio.CancelScope) -> None:
+        await self.changed.until(lambda: self._is_stopping)
+        if self.controllers and all(controller.is_started for controller in self.controllers):
+            return
+        # One is stuck in its lifespan, perhaps, while others have passes running.
+        if any(controller.is_started for controller in self.controllers):
+            await self._wind_down()
+        everything.cancel()
