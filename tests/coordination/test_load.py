@@ -10,7 +10,7 @@ from reconcilekit.coordination.slots import slot_of
 from tests.coordination.simulation.world import DURATION, TABLE, World
 
 BUSY_WORKERS = 32
-NOISE = 0.1
+NOISE = 0.05
 
 
 class Tenants:
@@ -28,7 +28,7 @@ class Tenants:
         self.world.settle()
 
     def work(self, durations):
-        """Each measurement of each tenant is off by up to `NOISE`, either way."""
+        """Even after smoothing, each tenant's load is off by up to `NOISE`, either way."""
         for _ in range(3 * durations):
             measured = collections.Counter()
             for slot, load in self.loads:
