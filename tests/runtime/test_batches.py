@@ -1,3 +1,4 @@
+import contextlib
 from typing import NamedTuple
 
 import anyio
@@ -495,3 +496,15 @@ async def test_a_call_that_always_conflicts_ends_up_failing(
         await eventually(manager.failures)
 
     assert len(reconciler.calls) == 3
+
+
+async def test_a_batch_can_be_enqueued_while_the_lifespan_opens(operate):
+    class Sweeping(BySource):
+        @contextlib.asynccontextmanager
+        async def lifespan(self):
+            self.enqueue("orphaned")
+            yield
+
+    async with operate(reconciler := Sweeping()) as manager:
+        await manager.wait_settled()
+    assert reconciler.calls == [Call("orphaned", "", "", "")]

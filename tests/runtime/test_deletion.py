@@ -163,3 +163,22 @@ async def test_a_child_blocks_its_owners_foreground_deletion(client, namespace, 
 
     child = await client.get(V1ConfigMap, "one", namespace=namespace)
     assert [one.block_owner_deletion for one in child.metadata.owner_references] == [True]
+
+
+async def test_a_pass_that_deletes_its_object_and_fails_for_good_still_finalizes_it(
+    client, namespace, operate
+):
+    class Expiring(Noting):
+        finalizer = FINALIZER
+
+        async def reconcile(self, obj, ctx):
+            await ctx.client.delete(obj)
+            raise rk.TerminalError("expired")
+
+        async def finalize(self, obj, ctx):
+            pass
+
+    await client.create(gadget(namespace))
+    async with operate(Expiring()) as manager:
+        await manager.wait_settled()
+    assert await client.get_or_none(Gadget, "one", namespace=namespace) is None

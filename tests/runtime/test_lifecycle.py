@@ -41,7 +41,7 @@ async def test_stop_drains_what_is_running_and_starts_nothing(client, namespace,
 
 @pytest.mark.parametrize("how", ["stop", "cancel"])
 async def test_a_pass_cancelled_at_shutdown_keeps_its_status_and_is_no_failure(
-    client, namespace, new_manager, how
+    client, namespace, new_manager, how, capsys
 ):
     async def act(obj, ctx):
         obj.status.note = "id-42"
@@ -57,6 +57,7 @@ async def test_a_pass_cancelled_at_shutdown_keeps_its_status_and_is_no_failure(
 
     assert (await client.get(Gadget, "one", namespace=namespace)).status.note == "id-42"
     assert not manager.failures()
+    assert (f'"passes": ["{namespace}/one"]' in capsys.readouterr().err) == (how == "stop")
 
 
 async def test_stop_ends_a_start_that_is_stuck(new_manager, proxy):

@@ -230,3 +230,28 @@ async def test_no_pass_starts_before_every_cache_is_filled(client, namespace, ne
 
     assert seen == [1, 1]
     assert noting.passes[0] == Pass("new", Cause.CREATE, Lane.CHANGE)
+
+
+async def test_a_status_that_we_wrote_wakes_the_objects_that_depend_on_it(
+    client, namespace, operate
+):
+    by_source = rk.Index(Gadget, by=lambda obj: obj.spec.source)
+    dependents = rk.Watch(Gadget, to=lambda obj, cache: cache.keys(by_source, obj.metadata.name))
+    may_finish = anyio.Event()
+
+    async def follow(obj, ctx):
+        if obj.spec.source:
+            obj.status.note = (await ctx.client.get(Gadget, obj.spec.source)).status.note
+        else:
+            await may_finish.wait()
+            obj.status.note = "ready"
+
+    await client.create(gadget(namespace, "base"))
+    await client.create(gadget(namespace, "top", source="base"))
+    reconciler = Noting(follow, watches=(dependents,), indexes=(by_source,))
+    async with operate(reconciler) as manager:
+        await eventually(lambda: len(reconciler.passes) == 2)
+        may_finish.set()
+        await manager.wait_settled()
+    assert (await client.get(Gadget, "top", namespace=namespace)).status.note == "ready"
+    assert sorted(reconciler.names) == ["base", "top", "top"]

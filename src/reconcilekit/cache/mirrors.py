@@ -55,7 +55,7 @@ class Mirrors:
         ]
         await self.progress.until(
             lambda: all(
-                reflector.lists_done >= wanted
+                (reflector.filled and reflector.lists_done >= wanted)
                 or reflector.scope.cancel_called
                 or reflector.is_refused
                 for reflector, wanted in asked

@@ -57,7 +57,13 @@ class Handover:
         async with self._coordinator.running(self._follow), background_tasks() as tasks:
             for loop in (self._load, self._open, self._release, self._watch_clock, self._measure):
                 tasks.start_soon(loop)
-            yield
+            try:
+                yield
+            finally:
+                # However it ends, the Lease is renewed for as long as a pass may be running.
+                self._is_winding_down = True
+                with anyio.CancelScope(shield=True):
+                    await self._territory.vacate()
 
     def is_in_touch(self) -> bool:
         return time.monotonic() < self._coordinator.standing.in_touch_until
@@ -100,7 +106,7 @@ class Handover:
         territory = self._territory
         if territory.served or any(not hold.is_revoked for hold in territory.holds):
             self._log.warning("lost the Lease; cancelling passes", passes=len(territory.holds))
-        territory.cancel_passes(revoke=True)
+        territory.revoke()
         self._opening.clear()
         self._close(set(territory.served))
 

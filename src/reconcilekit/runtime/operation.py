@@ -164,36 +164,32 @@ class Operation:
                 )
                 await self.changed.until(lambda: self._is_stopping)
                 await self._wind_down()
-            for controller in self.controllers:
-                controller.work.close()
+            self._close_queues()
+
+    def _close_queues(self) -> None:
+        for controller in self.controllers:
+            controller.work.close()
 
     def _has_joined_or_stopped(self) -> bool:
         return self._is_stopping or self.handover is None or self.handover.is_in_touch()
 
     async def _wind_down(self) -> None:
         """Stops dispatching, drains, cancels, and only then gives up its slots."""
-        with anyio.move_on_after(self._grace):
-            if self.handover:
-                await self.handover.stop_serving(patience=self._grace * _HANDOVER_SHARE)
-            await self._drain()
+        deadline = anyio.current_time() + self._grace
         if self.handover:
-            await self.handover.stop_serving(patience=0)
-        await self._cancel_passes()
-        if self.handover:
-            await self.handover.wait_left()
-
-    async def _drain(self) -> None:
-        self._territory.served.clear()
-        await self._territory.changed.until(lambda: not self._territory.holds)
-
-    async def _cancel_passes(self) -> None:
+            await self.handover.stop_serving(patience=self._grace * _HANDOVER_SHARE)
+        else:
+            self._close_queues()
+        with anyio.CancelScope(deadline=deadline):
+            await self._territory.drain()
         if holds := self._territory.holds:
             get_logger().warning(
                 "cancelling the passes that outlasted the shutdown's grace",
                 passes=sorted(str(hold.subject) for hold in holds),
             )
-        self._territory.cancel_passes(revoke=False)
-        await self._drain()
+            await self._territory.vacate()
+        if self.handover and self.has_started:
+            await self.handover.wait_left()
 
     async def _abort_start_on_stop(self, everything: anyio.CancelScope) -> None:
         await self.changed.until(lambda: self._is_stopping)

@@ -74,11 +74,21 @@ class Territory:
             if slot not in self.served:
                 self.changed.fire()
 
-    def cancel_passes(self, *, revoke: bool) -> None:
-        """Unless they are revoked, passes may still save their statuses."""
+    def revoke(self) -> None:
+        """Cancels all passes, and refuses their writes from now on."""
         for hold in self.holds:
-            hold.is_revoked |= revoke
+            hold.is_revoked = True
             hold.scope.cancel()
+
+    async def drain(self) -> None:
+        self.served.clear()
+        await self.changed.until(lambda: not self.holds)
+
+    async def vacate(self) -> None:
+        """Cancels all passes, and waits while they save their statuses."""
+        for hold in self.holds:
+            hold.scope.cancel()
+        await self.drain()
 
     def take_worker_seconds(self) -> dict[int, float]:
         """What each slot has used since the last call, passes still running included."""
