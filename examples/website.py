@@ -8,6 +8,8 @@ from kubernetes_asyncio import client as k8s
 
 import reconcilekit as rk
 
+DIRECTORY = "website-directory"
+
 
 @attrs.define
 class WebsiteSpec:
@@ -44,6 +46,12 @@ class WebsiteReconciler(rk.Reconciler[Website]):
     # A change to a child wakes its Website. Deleting a Website deletes its children.
     owns = (k8s.V1ConfigMap, k8s.V1Deployment, k8s.V1Service)
     finalizer = "example.com/unlist"
+    # `reconcilekit manifests` derives all other RBAC from the lines above.
+    permissions = (
+        rk.Permission(
+            k8s.V1ConfigMap, verbs=["create", "patch"], names=[DIRECTORY], namespace="default"
+        ),
+    )
 
     async def reconcile(self, site: Website, ctx: rk.Context) -> None:
         # The status is saved when the pass ends, also if it raises.
@@ -90,7 +98,7 @@ async def list_in_directory(site: Website, ctx: rk.Context, *, url: str | None) 
     The garbage collector cannot remove one entry of an object, so the finalizer does.
     """
     directory = k8s.V1ConfigMap(
-        metadata=k8s.V1ObjectMeta(name="website-directory", namespace="default"),
+        metadata=k8s.V1ObjectMeta(name=DIRECTORY, namespace="default"),
         data={f"{site.metadata.namespace}.{site.metadata.name}": url} if url else {},
     )
     # With a field manager for each site, an apply touches only that site's entry.

@@ -35,6 +35,7 @@ from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.batch import Batch, BatchReconciler
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.permissions import Permission
 from reconcilekit.runtime.predicates import generation_changed, labels_changed
 from reconcilekit.runtime.reconciler import Reconciler
 from reconcilekit.runtime.watch import Watch
@@ -85,6 +86,7 @@ __all__ = [
     "Ordinal",
     "Outcome",
     "OwnerReference",
+    "Permission",
     "Pinned",
     "Poll",
     "Quota",

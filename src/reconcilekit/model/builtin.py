@@ -92,8 +92,18 @@ def builtin_kind(cls: Any) -> BuiltinKind | None:
         return None
     prefix, version, kind = match.groups()
     group, namespaced = ("events.k8s.io", True) if prefix == "Events" else _KINDS[kind]
-    plural = "endpoints" if kind == "Endpoints" else plural_of(kind)
-    return BuiltinKind(f"{group}/{version.lower()}".lstrip("/"), kind, plural, namespaced)
+    api_version = f"{group}/{version.lower()}".lstrip("/")
+    return BuiltinKind(api_version, kind, plural_of_kind(kind), namespaced)
+
+
+def plural_of_kind(kind: str) -> str:
+    return "endpoints" if kind == "Endpoints" else plural_of(kind)
+
+
+def builtin_scopes(group: str) -> dict[str, bool]:
+    """Whether each resource of a built-in group is namespaced, by its plural."""
+    kinds = [*_KINDS.items(), ("Event", ("events.k8s.io", True))]
+    return {plural_of_kind(kind): namespaced for kind, (home, namespaced) in kinds if home == group}
 
 
 @functools.cache

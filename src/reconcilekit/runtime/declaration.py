@@ -12,6 +12,7 @@ from reconcilekit.cache.index import Index
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.batch import BatchReconciler
+from reconcilekit.runtime.permissions import Permission
 from reconcilekit.runtime.predicates import Predicate, check_function, checked_predicates
 from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
 from reconcilekit.runtime.watch import Watch
@@ -30,6 +31,7 @@ class Declaration:
     """Children too: those have no `to`."""
     indexes: tuple[Index[Any], ...]
     finalizer: str | None
+    permissions: tuple[Permission, ...]
 
     def codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch._codec for watch in self.watches)]
@@ -57,6 +59,7 @@ def declaration_of(reconciler: object) -> Declaration:
         watches=(*_children(reconciler, title), *_watches(reconciler, title)),
         indexes=tuple(_items(reconciler.indexes, f"{title}.indexes", Index)),
         finalizer=reconciler.finalizer,
+        permissions=tuple(_items(reconciler.permissions, f"{title}.permissions", Permission)),
     )
     _check_names(declaration, title)
     _check_indexes(declaration, title)

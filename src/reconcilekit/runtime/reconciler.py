@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from reconcilekit.cache.index import Index
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.permissions import Permission
 from reconcilekit.runtime.predicates import When
 from reconcilekit.runtime.watch import Watch
 from reconcilekit.scheduling.checks import instance_of, not_negative
@@ -30,6 +31,8 @@ class BaseReconciler(Generic[T]):
     """If given, an update of the object itself wakes it only when one of these is true."""
     finalizer: str | None = None
     """A name such as `"example.com/cleanup"`. It is stored on objects, so never change it."""
+    permissions: Sequence[Permission] = ()
+    """What else it does through `ctx.client`, for the RBAC of `reconcilekit manifests`."""
 
     # Set while a Manager runs this reconciler.
     _rk_enqueue: Callable[[Any, Lane, float], None] | None = None
