@@ -45,7 +45,14 @@ from reconcilekit.scheduling.fairness import Fairness
 from reconcilekit.scheduling.grouping import by_label, by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
 from reconcilekit.scheduling.quotas import Quota
-from reconcilekit.scheduling.results import Outcome, Poll, Requeue, Result, TerminalError
+from reconcilekit.scheduling.results import (
+    Outcome,
+    Poll,
+    Requeue,
+    Result,
+    TerminalError,
+    TransientError,
+)
 from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.workqueue import Workqueue
 
@@ -99,6 +106,7 @@ __all__ = [
     "SetupError",
     "Sharding",
     "TerminalError",
+    "TransientError",
     "Unauthorized",
     "Unreachable",
     "Untyped",

@@ -69,20 +69,41 @@ class Client:
         context: str | None = None,
         field_manager: str = "reconcilekit",
         timeout: float = 30.0,
+        max_reply_bytes: int | None = None,
     ) -> AsyncIterator[Self]:
         """A client for a kubeconfig, given as a path or already parsed.
 
         The default is KUBECONFIG, else ~/.kube/config, else the pod's service account.
-        `timeout` is the deadline of each request, in seconds.
+        `timeout` is the deadline of each request, in seconds. `max_reply_bytes` keeps a cluster
+        that somebody else runs from filling this process's memory.
         """
         settings = load_settings(kubeconfig, context=context)
-        async with Connection.open(settings, timeout=timeout) as connection:
+        async with Connection.open(
+            settings, timeout=timeout, max_reply_bytes=max_reply_bytes
+        ) as connection:
             yield cls(
                 connection,
                 Discovery(connection),
                 field_manager=field_manager,
                 namespace=connection.default_namespace,
             )
+
+    def impersonate(self, *, user: str) -> "Client":
+        """A client that acts as `user`, on this one's connections. It needs no closing.
+
+        It never reads from a cache, so the server checks that user's permissions for every call.
+        """
+        return Client(
+            self._connection.acting_as(user),
+            self._discovery,
+            field_manager=self._field_manager,
+            namespace=self._namespace,
+            guard=self._guard,
+        )
+
+    async def is_namespaced(self, *, api_version: str, kind: str) -> bool:
+        """Whether objects of a kind live in namespaces. Raises KindNotServed."""
+        return (await self._discovery.resolve(api_version, kind)).namespaced
 
     async def get(
         self, cls: type[T], name: str, /, *, namespace: str | None = None, live: bool = False

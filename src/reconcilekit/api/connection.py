@@ -1,7 +1,8 @@
 """HTTP to one API server: deadlines, credentials, and which requests may be sent again."""
 
+import copy
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Self, cast
 from urllib.parse import urlencode
@@ -59,12 +60,20 @@ class _Call:
 class Connection:
     """Sends requests to one cluster as one user. Every failure is an `ApiError`."""
 
-    def __init__(self, session: aiohttp.ClientSession, settings: Settings, timeout: float) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        settings: Settings,
+        timeout: float,
+        max_reply_bytes: int | None = None,
+    ) -> None:
         cluster = settings.cluster
         self.server = cluster.server.rstrip("/")
         self.default_namespace = settings.namespace
         self._session = session
         self._timeout = timeout
+        self._max_reply_bytes = max_reply_bytes
+        self._acting_as = ""
         self._base_url = str(URL(self.server)).rstrip("/")
         self._credentials = credentials_for(settings)
         self._proxy = proxy_for(cluster, os.environ)
@@ -74,10 +83,14 @@ class Connection:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings, *, timeout: float = 30.0) -> AsyncIterator[Self]:
+    async def open(
+        cls, settings: Settings, *, timeout: float = 30.0, max_reply_bytes: int | None = None
+    ) -> AsyncIterator[Self]:
         """Nothing is sent before the first request."""
         if not timeout > 0:
             raise SetupError(f"timeout must be a positive number of seconds, not {timeout}.")
+        if max_reply_bytes is not None and not max_reply_bytes > 0:
+            raise SetupError(f"max_reply_bytes must be positive or None, not {max_reply_bytes}.")
         session = aiohttp.ClientSession(
             # With a limit, watches and slow writes would make other requests wait.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
@@ -86,10 +99,22 @@ class Connection:
             timeout=aiohttp.ClientTimeout(),
         )
         try:
-            yield cls(session, settings, timeout)
+            yield cls(session, settings, timeout, max_reply_bytes)
         finally:
             with anyio.CancelScope(shield=True):
                 await session.close()
+
+    def acting_as(self, user: str) -> Self:
+        """The same pool and credentials, impersonating `user`."""
+        # The server takes a blank name for no impersonation at all.
+        if not (isinstance(user, str) and user.strip() and user.isprintable()):
+            raise SetupError(
+                f"Cannot impersonate {user!r}. Give a user name such as "
+                "'system:serviceaccount:NAMESPACE:NAME'."
+            )
+        view = copy.copy(self)
+        view._acting_as = user
+        return view
 
     async def request(
         self,
@@ -179,7 +204,7 @@ class Connection:
                 raise self._broken(error) from None
 
         headers = [
-            *identity.headers,
+            *self._who(identity),
             ("Accept", call.accept or JSON),
             ("Accept-Encoding", self._encoding),
             ("User-Agent", "reconcilekit"),
@@ -211,11 +236,32 @@ class Connection:
             retry_after=response.headers.get("Retry-After", ""),
         )
 
+    def _who(self, identity: Identity) -> Sequence[tuple[str, str]]:
+        if not self._acting_as:
+            return identity.headers
+        # The kubeconfig's own `as-groups` would add their rights to the user's.
+        own = [header for header in identity.headers if not header[0].startswith("Impersonate-")]
+        return [*own, ("Impersonate-User", self._acting_as)]
+
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         try:
-            return await response.read()
+            if self._max_reply_bytes is None:
+                return await response.read()
+            return await self._bounded_body(response, self._max_reply_bytes)
         except _TRANSPORT_ERRORS as error:
             raise self._broken(error) from None
+
+    async def _bounded_body(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
+        body = bytearray()
+        async with response:
+            async for piece in response.content.iter_any():
+                body += piece
+                if len(body) > limit:
+                    raise self._unreachable(
+                        f"a reply was larger than {limit} bytes",
+                        way_out="Ask for less, or raise max_reply_bytes.",
+                    )
+        return bytes(body)
 
     def _too_slow(self, seconds: float) -> Unreachable:
         return self._unreachable(f"no answer within {seconds:g} s")

@@ -1,7 +1,7 @@
 """Finds out where a cluster serves a kind."""
 
-from collections import defaultdict
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 import anyio
 import attrs
@@ -61,16 +61,19 @@ class Discovery:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._known: dict[str, dict[str, ApiResource]] = {}
-        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        # Nothing is kept for what is not served: the names may come from anybody's manifests.
+        self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def resolve(self, api_version: str, kind: str) -> ApiResource:
         """Raises KindNotServed. That is not remembered: the CRD may be installed later."""
         if resource := self._known.get(api_version, {}).get(kind):
             return resource
-        async with self._locks[api_version]:
-            if kind not in self._known.get(api_version, {}):
-                self._known[api_version] = await self._fetch(api_version)
-            served = self._known[api_version]
+        async with self._locks.setdefault(api_version, anyio.Lock()):
+            served = self._known.get(api_version, {})
+            if kind not in served:
+                served = self._known[api_version] = await self._fetch(api_version)
+            if not served:
+                self.forget(api_version)
         if kind in served:
             return served[kind]
         others = f" In {api_version} it serves {', '.join(sorted(served))}." if served else ""

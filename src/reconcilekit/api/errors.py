@@ -5,7 +5,8 @@ class ApiError(Exception):
     """The API server refused a request, or could not be asked.
 
     `status` is the HTTP status, and `reason` and `causes` are the server's codes for what went
-    wrong. `retry_after` is how many seconds it asked us to wait, if it did.
+    wrong, and `fields` the paths of the fields that it blames. `retry_after` is how many seconds it
+    asked us to wait, if it did.
     """
 
     status: int = 0
@@ -18,6 +19,7 @@ class ApiError(Exception):
         reason: str | None = None,
         retry_after: float | None = None,
         causes: tuple[str, ...] = (),
+        fields: tuple[str, ...] = (),
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -25,6 +27,7 @@ class ApiError(Exception):
         self.reason = type(self).__name__ if reason is None else reason
         self.retry_after = retry_after
         self.causes = causes
+        self.fields = fields
 
 
 class Unreachable(ApiError):

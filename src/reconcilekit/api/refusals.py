@@ -26,6 +26,7 @@ _QUOTED_VALUE = re.compile(r'(?<=Invalid value: )"(?:[^"\\]|\\.)*"|(?<=, got )&.
 
 class _Cause(msgspec.Struct):
     reason: str = ""
+    field: str = ""
 
 
 class _Details(msgspec.Struct, rename="camel"):
@@ -88,6 +89,7 @@ def refusal(
         reason=parsed.reason,
         retry_after=None if wait is None else float(wait),
         causes=tuple(cause.reason for cause in details.causes or () if cause.reason),
+        fields=tuple(cause.field for cause in details.causes or () if cause.field),
     )
 
 

@@ -12,7 +12,7 @@ from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context
 from reconcilekit.runtime.draft import Draft
-from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
+from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError, TransientError
 from reconcilekit.telemetry.logs import Logger
 
 # How long a status may take to save once its pass was cancelled.
@@ -151,7 +151,8 @@ def log_failure(log: Logger, event: str, error: Exception, retry_in: float | Non
 def speaks_for_itself(error: Exception) -> bool:
     """Whether a traceback would add only noise."""
     return isinstance(
-        error, ApiError | TerminalError | UnattributedError | PassTimeout | DecodeError
+        error,
+        ApiError | TerminalError | TransientError | UnattributedError | PassTimeout | DecodeError,
     )
 
 

@@ -25,5 +25,9 @@ class TerminalError(Exception):
     """Retrying cannot help: wait until the object, or something it owns or watches, changes."""
 
 
+class TransientError(Exception):
+    """An expected failure whose message says it all: retried, and logged without a traceback."""
+
+
 Result: TypeAlias = Requeue | Poll
 Outcome: TypeAlias = Result | Exception | None
