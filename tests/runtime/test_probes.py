@@ -1,27 +1,25 @@
 import contextlib
-import re
+import threading
 
 import aiohttp
 import anyio
 import pytest
 
 import reconcilekit as rk
+from reconcilekit.cache import reflector
 from reconcilekit.scheduling.tasks import background_tasks
-from tests.support.gadgets import Noting, running
+from tests.support.gadgets import Noting, gadget, running
+from tests.support.looking import Port
 from tests.support.waiting import eventually
 
 
-async def probe(port, path):
-    async with aiohttp.request("GET", f"http://127.0.0.1:{port}{path}") as reply:
-        return reply.status, await reply.text()
-
-
-async def port_in(capsys):
-    return (await eventually(lambda: re.search(r'"port": (\d+)', capsys.readouterr().err)))[1]
+@pytest.fixture
+def port():
+    return Port()
 
 
 async def test_readiness_names_the_check_that_fails_while_health_holds(
-    new_manager, namespace, proxy, capsys
+    new_manager, namespace, proxy, port
 ):
     may_open = anyio.Event()
 
@@ -31,13 +29,13 @@ async def test_readiness_names_the_check_that_fails_while_health_holds(
         yield
 
     async def answers(status, words):
-        got, text = await probe(port, "/readyz")
-        assert (await probe(port, "/healthz"))[0] == 200
+        got, text = await port.get("/readyz")
+        assert (await port.get("/healthz"))[0] == 200
         return got == status and words in text
 
     manager = new_manager(
         kubeconfig=proxy.kubeconfig,
-        http="127.0.0.1:0",
+        http=port.address,
         leader_election="probed",
         lease_namespace=namespace,
         lease_duration=3,
@@ -46,7 +44,7 @@ async def test_readiness_names_the_check_that_fails_while_health_holds(
     first_list = proxy.hold_reply(path="/gadgets", times=1)
     async with background_tasks() as tasks:
         tasks.start_soon(manager.serve)
-        port = await port_in(capsys)
+        await eventually(lambda: first_list.hits)
         assert await answers(503, "[-]caches failed")
         first_list.release()
         await eventually(lambda: answers(503, "[+]caches ok\n[-]controllers failed"))
@@ -58,11 +56,79 @@ async def test_readiness_names_the_check_that_fails_while_health_holds(
         await eventually(lambda: answers(200, "[+]lease ok"))
 
 
-async def test_a_port_that_is_taken_is_named(new_manager, capsys):
-    first = new_manager(http="127.0.0.1:0")
+async def test_a_port_that_is_taken_is_named(new_manager, port):
+    first, second = new_manager(http=port.address), new_manager(http=port.address)
     first.add(Noting())
+    second.add(Noting())
     async with running(first):
-        second = new_manager(http=f"127.0.0.1:{await port_in(capsys)}")
-        second.add(Noting())
         with pytest.raises(rk.SetupError, match=r"Cannot listen on .* --http"):
             await second.serve()
+
+
+async def test_an_informer_that_is_stuck_fails_health(new_manager, port, proxy, monkeypatch):
+    async def is_dead():
+        return await port.get("/healthz") == (
+            503,
+            "[-]informers failed: dead for Gadget\n[+]dispatchers ok\n",
+        )
+
+    manager = new_manager(http=port.address, kubeconfig=proxy.kubeconfig)
+    manager.add(Noting())
+    async with running(manager):
+        assert not await is_dead()
+        monkeypatch.setattr(reflector, "STUCK_SECONDS", 0.1)
+        monkeypatch.setattr(reflector.Reflector, "_watch", lambda *_: anyio.sleep_forever())
+        proxy.end_watches()
+        await eventually(is_dead)
+
+
+async def test_a_dead_dispatcher_fails_health_while_a_thread_keeps_the_process(
+    client, namespace, new_manager, port, monkeypatch
+):
+    may_return, is_blocked = threading.Event(), threading.Event()
+
+    async def block(obj, ctx):
+        await ctx.run_blocking(lambda: (is_blocked.set(), may_return.wait(60)))
+
+    async def serve():
+        with pytest.raises(ZeroDivisionError):
+            await manager.serve()
+
+    async def is_dead():
+        return "[-]dispatchers failed: dead for gadget" in (await port.get("/healthz"))[1]
+
+    await client.create(gadget(namespace))
+    manager = new_manager(http=port.address)
+    manager.add(Noting(block))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(serve)
+        try:
+            await eventually(is_blocked.is_set)
+            assert not await is_dead()
+            monkeypatch.setattr(rk.Workqueue, "take", lambda _: 1 / 0)
+            await client.create(gadget(namespace, "two"))
+            await eventually(is_dead)
+        finally:
+            may_return.set()
+
+
+@pytest.mark.parametrize("access", ["loopback", "any"])
+async def test_the_debug_routes_answer_only_local_callers_unless_opened(new_manager, port, access):
+    async def statuses(path):
+        async with aiohttp.TCPConnector(local_addr=("127.0.0.6", 0)) as sidecar:
+            callers = [
+                {"connector": sidecar},
+                {"headers": {"Host": "rebound.example"}},
+                {"headers": {"X-Forwarded-For": "192.0.2.1"}},
+            ]
+            return {(await port.get(path, **caller))[0] for caller in callers}
+
+    manager = new_manager(http=port.address, debug_access=access)
+    manager.add(Noting())
+    async with running(manager):
+        for path in ("/debug/top", "/debug/why?kind=gadget&name=one"):
+            assert (await port.get(path))[0] == 200
+            assert await statuses(path) == {200 if access == "any" else 403}
+        assert await statuses("/metrics") == await statuses("/readyz") == {200}
+        async with aiohttp.request("POST", f"http://{port.address}/debug/top") as reply:
+            assert reply.status == 405

@@ -1,5 +1,6 @@
 """HTTP to one API server: deadlines, credentials, and which requests may be sent again."""
 
+import collections
 import copy
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -70,6 +71,8 @@ class Connection:
         cluster = settings.cluster
         self.server = cluster.server.rstrip("/")
         self.default_namespace = settings.namespace
+        self.replies: collections.Counter[tuple[str, str]] = collections.Counter()
+        """By HTTP status and method."""
         self._session = session
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
@@ -212,6 +215,7 @@ class Connection:
         if call.body is not None:
             headers.append(("Content-Type", call.content_type or JSON))
         query = f"?{urlencode(call.params)}" if call.params else ""
+        code = "<error>"
         try:
             response = await self._session.request(
                 call.method,
@@ -224,8 +228,11 @@ class Connection:
                 proxy=self._proxy,
                 middlewares=(send_once,),
             )
+            code = str(response.status)
         except _TRANSPORT_ERRORS as error:
             raise self._broken(error) from None
+        finally:
+            self.replies[code, call.method] += 1
         if 200 <= response.status < 300:
             return response
         raise refusal(

@@ -62,6 +62,7 @@ class Mirror:
         """After it has grown, list again. After it has shrunk, `prune`."""
         self.last_change = "0"
         """A version by which a watch has told all the changes that this mirror has seen."""
+        self.lists = self.errors = 0
         self._listed_elsewhere: set[Key] = set()
         self._progress = progress
         self._log = get_logger(kind=resource.kind)
@@ -165,6 +166,7 @@ class Mirror:
         self, reflector: Reflector, listed: dict[Key, Entry], version: str, began: int
     ) -> None:
         initial = not reflector.position
+        self.lists += 1
         reflector.position = version
         namespace = reflector.namespace
         if not initial:

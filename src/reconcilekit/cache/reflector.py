@@ -27,6 +27,8 @@ RELIST_SECONDS = (3600.0, 7200.0)
 RETRY = Backoff(first=0.25, cap=30)
 # A watch that ends sooner than this, with nothing said, is not resumed without a pause.
 _HEALTHY_WATCH_SECONDS = 1.0
+# Longer than any one request or pause, so that an API server that is away never gets it there.
+STUCK_SECONDS = 600.0
 
 
 class Sink(Protocol):
@@ -36,6 +38,7 @@ class Sink(Protocol):
     kind: str
     selector: Selector
     metadata_only: bool
+    errors: int
 
     def stores_nothing(self) -> bool: ...
     def begin_list(self) -> int: ...
@@ -58,6 +61,7 @@ class Reflector:
         self.error: ApiError | None = None
         self.scope = anyio.CancelScope()
         self._sink = sink
+        self._alive_until = anyio.current_time() + STUCK_SECONDS
         self._lists_wanted, self.lists_done = 1, 0
         self._watching = anyio.CancelScope()
         self._failures = 0
@@ -91,22 +95,39 @@ class Reflector:
             self._log.warning("versions went backwards, as after a restore of etcd; listing again")
         self._trusted_from_list = self.relist()
 
+    @property
+    def is_dead(self) -> bool:
+        return anyio.current_time() > self._alive_until
+
     async def run(self) -> None:
         rng = random.Random()
-        with self.scope:
-            while True:
-                pause = 0.0
-                try:
-                    await self._list_and_watch(rng)
-                except ApiError as error:
-                    self._failed(error)
-                    pause = error.retry_after or 0.0
-                except msgspec.MsgspecError as error:
-                    self._log.warning("the server sent something unreadable", error=str(error))
-                    self._failures += 1
-                    self.relist()
-                if self._failures:
-                    await anyio.sleep(max(pause, backoff_delay(RETRY, self._failures, rng)))
+        try:
+            with self.scope:
+                while True:
+                    pause = await self._try_once(rng)
+                    self._show_life(pause)
+                    if pause:
+                        await anyio.sleep(pause)
+        finally:
+            self._alive_until = -math.inf
+
+    async def _try_once(self, rng: random.Random) -> float:
+        """Returns how long to pause."""
+        asked = 0.0
+        try:
+            await self._list_and_watch(rng)
+        except ApiError as error:
+            self._failed(error)
+            asked = error.retry_after or 0.0
+        except msgspec.MsgspecError as error:
+            self._log.warning("the server sent something unreadable", error=str(error))
+            self._failures += 1
+            self._sink.errors += 1
+            self.relist()
+        return max(asked, backoff_delay(RETRY, self._failures, rng)) if self._failures else 0.0
+
+    def _show_life(self, pause: float = 0.0) -> None:
+        self._alive_until = anyio.current_time() + pause + STUCK_SECONDS
 
     async def _list_and_watch(self, rng: random.Random) -> None:
         sink = self._sink
@@ -139,6 +160,7 @@ class Reflector:
                 if page.first:
                     listed.clear()
                 version = page.resource_version
+                self._show_life()
                 if sink.stores_nothing():
                     break
                 for count, item in enumerate(page.items, 1):
@@ -204,6 +226,7 @@ class Reflector:
             self._log.debug("the watch's version has expired; listing again")
             return
         self.error = error
+        self._sink.errors += 1
         if self._is_reported():
             self._log.warning("cannot list or watch; retrying", error=str(error))
         self._sink.progressed()

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
+from reconcilekit.cli.looking import shards, top, why
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.settings import MODES, Settings
+from reconcilekit.runtime.settings import DEBUG_ACCESS, MODES, Settings
 from reconcilekit.telemetry.logs import LEVELS, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +28,9 @@ class _Commands(click.Group):
 def main() -> None:
     """Run Kubernetes operators written with reconcilekit."""
 
+
+for _command in (why, top, shards):
+    main.add_command(_command)
 
 _target = click.argument("target", metavar="FILE_OR_MODULE")
 
@@ -61,7 +65,12 @@ def _manager_flags(command: F) -> F:
             help="Reconcile only objects with these labels, such as 'tier=web,env!=test'.",
         ),
         click.option(
-            "--http", metavar="HOST:PORT", help="Serve /healthz and /readyz there. Default: off."
+            "--http", metavar="HOST:PORT", help="Serve probes, metrics, `why` and `top` there."
+        ),
+        click.option(
+            "--debug-access",
+            type=click.Choice(DEBUG_ACCESS, case_sensitive=False),
+            help="Who may ask `why` and `top`, which show tenants' names. Default: loopback.",
         ),
         click.option(
             "--log-level",

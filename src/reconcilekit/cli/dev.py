@@ -22,6 +22,7 @@ from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
 from reconcilekit.testing.control_plane import CONTEXT
+from reconcilekit.testing.servers import free_port
 
 
 def run_dev(
@@ -42,6 +43,7 @@ def run_dev(
         flags = attrs.evolve(
             flags, kubeconfig=plane.kubeconfig, context=CONTEXT, leader_election="", shard_group=""
         )
+        flags = attrs.evolve(flags, http=flags.http or f"127.0.0.1:{free_port()}")
         namespaces = flags.over(manager._settings).named_namespaces
 
         try:
@@ -49,7 +51,8 @@ def run_dev(
         except KubectlError as error:
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
         apply_samples(plane, samples, namespaces=namespaces)
-        click.echo(f"To use kubectl on it, in another terminal:\n  {_exports(plane)}", err=True)
+        exports = _exports(plane, str(flags.http))
+        click.echo(f"For kubectl, `why` and `top`, in another terminal:\n  {exports}", err=True)
 
         if not exit_when_settled:
             run_process(manager, flags)
@@ -69,9 +72,11 @@ def _point_process_at(plane: ControlPlane) -> None:
     os.environ.pop("KUBERNETES_SERVICE_PORT", None)
 
 
-def _exports(plane: ControlPlane) -> str:
+def _exports(plane: ControlPlane, http: str) -> str:
+    kubeconfig = shlex.quote(str(plane.kubeconfig))
     programs = shlex.quote(str(plane._binaries.kubectl.parent))
-    return f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))} PATH={programs}:"$PATH"'
+    address = shlex.quote(http)
+    return f'export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH" RECONCILEKIT_HTTP={address}'
 
 
 def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key], str]:

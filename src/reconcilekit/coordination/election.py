@@ -48,6 +48,7 @@ class Candidate:
     def standing(self) -> Standing:
         if self.has_ended:
             return Standing(keep=_THE_SLOT)
+        lease = self.view.leases.get(self._name)
         held = _THE_SLOT if self._is_leading else frozenset()
         return Standing(
             incarnation=self._incarnation,
@@ -58,6 +59,7 @@ class Candidate:
             keep=_THE_SLOT,
             takeover=self._incarnation if self._is_leading and not self._inherited else None,
             marks=self._inherited.marks if self._inherited else {},
+            holders=(lease.holder,) if lease else (),
         )
 
     def loaded(self, epoch: Hashable) -> None:

@@ -86,6 +86,8 @@ class Replica:
             epoch=(lease.uid, table.epoch) if lease and table else None,
             takeover=(lease.uid, table.takeovers) if lease and table else None,
             marks=table.marks if table else {},
+            holders=table.holders if table else (),
+            identities=table.members if table else {},
         )
 
     def loaded(self, epoch: Hashable) -> None:

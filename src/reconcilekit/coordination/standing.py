@@ -51,6 +51,9 @@ class Standing:
     takeover: Hashable = None
     """Changes when a holder went and left no marks. Only a new list is then sure to be fresh."""
     marks: Marks = attrs.Factory(dict)
+    holders: tuple[str, ...] = ()
+    """Who holds each slot, or "". For people to read, never to act on."""
+    identities: Mapping[str, str] = attrs.Factory(dict)
 
 
 class Participant(Protocol):

@@ -26,6 +26,7 @@ from reconcilekit.runtime.territory import Territory
 from reconcilekit.runtime.watch import Watch
 from reconcilekit.runtime.work import Work
 from reconcilekit.telemetry.logs import get_logger
+from reconcilekit.telemetry.metrics import Metrics
 
 
 class Registration(NamedTuple):
@@ -42,6 +43,7 @@ async def build_controller(
     mirrors: Mirrors,
     recorder: Recorder,
     territory: Territory,
+    metrics: Metrics,
 ) -> Controller:
     reconciler, declaration, options = registration
     selector = Selector.parse(settings.selector)
@@ -70,6 +72,7 @@ async def build_controller(
         cache=Cache(used),
         recorder=recorder,
         territory=territory,
+        metrics=metrics,
         log=get_logger(controller=declaration.name),
         # The workers are the cap. anyio's default of 40 threads would be a hidden one.
         threads=anyio.CapacityLimiter(math.inf),

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
-import anyio
+from anyio.abc import TaskGroup
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
@@ -14,15 +14,18 @@ from reconcilekit.runtime.batch import BatchReconciler
 from reconcilekit.runtime.calls import WHOLE_BATCH, BatchCall
 from reconcilekit.runtime.context import Context, Workplace
 from reconcilekit.runtime.declaration import Declaration
+from reconcilekit.runtime.journal import Journal
 from reconcilekit.runtime.options import Options
 from reconcilekit.runtime.passes import Conflicts, call_hook, describe, log_failure
 from reconcilekit.runtime.record import Record
 from reconcilekit.runtime.roster import NO_BATCH, Roster
+from reconcilekit.runtime.territory import Hold
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.batching import Batcher, Call
 from reconcilekit.scheduling.delays import Backoff
 from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
 from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.survey import Place
 from reconcilekit.scheduling.workqueue import Workqueue
 
 
@@ -58,6 +61,19 @@ class BatchWork:
         self._territory = workplace.territory
         self._slot_of = workplace.territory.partition.slot_of_batch
         self._unreleased: dict[int, set[str]] = collections.defaultdict(set)
+        self.journal = Journal(declaration.name, workplace.metrics)
+        self.survey = self._batcher.survey()
+
+    def place_of(self, key: Key) -> Place | None:
+        places = (self.survey.place_of((one, key)) for one in sorted(self._roster.batches_of(key)))
+        return next(filter(None, places), None)
+
+    def slot_of(self, entry: Entry) -> int | None:
+        placement = self._roster.placements.get(entry.key)
+        batch = (
+            placement.batch if placement else min(self._roster.batches_of(entry.key), default=None)
+        )
+        return None if batch is None else self._slot_of(batch)
 
     def failures(self) -> dict[Key, str]:
         failed = {
@@ -70,6 +86,8 @@ class BatchWork:
     def add(self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         for batch in self._place(entry):
             self._batcher.add(batch, entry.key, cause, lane, after)
+            if lane is Lane.CHANGE and not after:
+                self.journal.changed(entry.key)
 
     def add_echo(self, entry: Entry, cause: Cause, origin: Job[Any]) -> None:
         for batch in self._place(entry):
@@ -128,10 +146,9 @@ class BatchWork:
             hook = self._reconciler.released
             await call_hook(self._workplace.log, hook, batches, timeout=self._timeout)
 
-    async def dispatch(self) -> None:
-        async with anyio.create_task_group() as calls:
-            while call := await self._calls._next(self._batcher):
-                calls.start_soon(self._run, call)
+    async def dispatch(self, passes: TaskGroup) -> None:
+        while call := await self._calls._next(self._batcher):
+            passes.start_soon(self._run, call)
 
     def close(self) -> None:
         self._calls.close()
@@ -170,9 +187,10 @@ class BatchWork:
         is_measured = first.cause is not Cause.INITIAL
         with self._territory.hold(slot, call.batch, is_measured=is_measured) as hold:
             ctx = Context(self._workplace, first, subject=call.batch, guard=hold.guard)
-            await self._call(call, ctx)
+            await self._call(call, ctx, hold)
 
-    async def _call(self, call: Call[Key], ctx: Context) -> None:
+    async def _call(self, call: Call[Key], ctx: Context, hold: Hold) -> None:
+        run = self.journal.begin(call.batch, call.batch, call.jobs)
         running = BatchCall(call, ctx, self._roster, self._record, self.reclassify)
         try:
             await running.run(self._reconciler, self._timeout)
@@ -182,6 +200,7 @@ class BatchWork:
                 key: self._conflicts.judge((call.batch, key), running.outcomes.get(key))
                 for key in (*call.jobs, *sorted(others - call.jobs.keys()))
             }
+            self.journal.end(run, None if hold.scope.cancel_called else outcomes)
             # A conflict that is only requeued has not failed the call.
             error = running.error if running.error in outcomes.values() else None
             self._batcher.finish(call, outcomes, failed_whole=error is not None)
@@ -199,6 +218,7 @@ class BatchWork:
     def _forget(self, batch: str, key: Key) -> None:
         self._batcher.forget(batch, key)
         self._conflicts.forget((batch, key))
+        self.journal.forget(key)
         errors = self._failed.pop(key, {})
         errors.pop(batch, None)
         if errors:

@@ -28,6 +28,7 @@ from reconcilekit.runtime.writer import Writer
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.telemetry.logs import Logger
+from reconcilekit.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -47,6 +48,7 @@ class Workplace:
     cache: Cache
     recorder: Recorder
     territory: Territory
+    metrics: Metrics
     log: Logger
     threads: anyio.CapacityLimiter
 

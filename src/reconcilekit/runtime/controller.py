@@ -42,11 +42,11 @@ class Controller:
     ) -> None:
         self.name = declaration.name
         self.work = work
-        self.is_started = False
+        self.is_started = self.is_dead = False
         self._reconciler = reconciler
         self._declaration = declaration
         self.workplace = workplace
-        self._options = options
+        self.options = options
         self._primary = workplace.primary
         self._others = [mirror for _, mirror in watched]
         self._triggers = Triggers(
@@ -70,26 +70,35 @@ class Controller:
             async with self._reconciler.lifespan(), background_tasks() as chores:
                 await self._open_filled_namespaces()
                 chores.start_soon(self._follow_namespaces)
-                if self._options.resync:
-                    chores.start_soon(self._resync, self._options.resync)
+                if self.options.resync:
+                    chores.start_soon(self._resync, self.options.resync)
                 self.is_started = True
                 self.workplace.mirrors.progress.fire()
-                await self.work.dispatch()
+                await self._dispatch()
         finally:
             self._reconciler._rk_enqueue = None
             self.work.close()
+
+    async def _dispatch(self) -> None:
+        async with background_tasks(wait=True) as passes:
+            try:
+                await self.work.dispatch(passes)
+            except BaseException:
+                # The process is ending, but a thread or a lifespan may keep it from exiting.
+                self.is_dead = True
+                raise
 
     async def open_slots(self, slots: set[int]) -> None:
         """Enqueues their objects as an initial list does."""
         with self.work.gathering():
             async for key in _paced([entry.key for entry in self._primary.store.entries()]):
-                if self._is_open(key.namespace) and (entry := self._primary.store.get(key)):
+                if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
                     self.work.gain(entry, self._initial_lane(entry), slots)
 
     def is_settled(self) -> bool:
         return self._filled_namespaces() == self._open and self.work.is_settled()
 
-    def _is_open(self, namespace: str) -> bool:
+    def is_open(self, namespace: str) -> bool:
         return ALL_NAMESPACES in self._open or namespace in self._open
 
     def _on_own_change(self, delta: Delta) -> None:
@@ -98,10 +107,10 @@ class Controller:
         if delta.new is None:
             assert delta.old is not None
             self._early.pop(delta.key, None)
-            if self._is_open(delta.key.namespace):
+            if self.is_open(delta.key.namespace):
                 self.work.gone(delta.old, _origin_job(delta), has_moved=delta.moved)
             return
-        if delta.old and self._is_open(delta.key.namespace):
+        if delta.old and self.is_open(delta.key.namespace):
             self.work.follow_move(delta.old, delta.new)
         declaration = self._declaration
         if not self._is_own_bookkeeping(delta) and self._triggers.passes(
@@ -112,7 +121,7 @@ class Controller:
             began_deleting = delta.new.deleting and not (delta.old and delta.old.deleting)
             is_news = began_deleting and self._is_own_write(delta)
             self._wake(delta.key, cause, None if is_news else _origin_job(delta))
-        elif self._is_open(delta.key.namespace) and (newest := self._primary.store.get(delta.key)):
+        elif self.is_open(delta.key.namespace) and (newest := self._primary.store.get(delta.key)):
             self.work.reclassify(newest)
 
     def _on_related_change(self, watch: Watch[Any], delta: Delta) -> None:
@@ -129,7 +138,7 @@ class Controller:
                 self._wake_batch(key, cause, lane, origin=_origin_job(delta))
             elif not is_initial:
                 self._wake(key, cause, _origin_job(delta))
-            elif self._is_open(key.namespace):
+            elif self.is_open(key.namespace):
                 # From a namespace that opened late, about an object elsewhere.
                 self._request(key, Cause.INITIAL, Lane.BACKGROUND)
 
@@ -144,7 +153,7 @@ class Controller:
         entry = self._primary.store.get(key)
         if entry is None:
             return
-        if not self._is_open(key.namespace):
+        if not self.is_open(key.namespace):
             if origin is None:
                 self._early.setdefault(key, cause)
         elif origin is None:
@@ -165,7 +174,7 @@ class Controller:
             self.work.wake_batch(batch, cause, lane, after, origin)
 
     def _request(self, key: Key, cause: Cause, lane: Lane, after: float = 0.0) -> None:
-        if self._is_open(key.namespace) and (entry := self._primary.store.get(key)):
+        if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
             self.work.add(entry, cause, lane, after)
 
     def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:

@@ -34,8 +34,9 @@ class Handover:
     ) -> None:
         self.membership = membership
         self.standing = Standing()
+        self.slots_opened = 0
         self._coordinator = Coordinator(membership)
-        self._territory = territory
+        self.territory = territory
         self._mirrors = mirrors
         self._controllers = controllers
         self._changed = territory.changed
@@ -63,23 +64,28 @@ class Handover:
                 # However it ends, the Lease is renewed for as long as a pass may be running.
                 self._is_winding_down = True
                 with anyio.CancelScope(shield=True):
-                    await self._territory.vacate()
+                    await self.territory.vacate()
 
     def is_in_touch(self) -> bool:
         return time.monotonic() < self._coordinator.standing.in_touch_until
 
+    def holder_of(self, slot: int) -> str | None:
+        standing = self.standing
+        holder = standing.holders[slot] if standing.holders else ""
+        return standing.identities.get(holder, holder) or None
+
     def is_settled(self) -> bool:
         standing = self._coordinator.standing
         is_placed = self.membership.sharding is None or standing.keep == standing.serve
-        return is_placed and standing.serve == self._territory.served and not self._closing
+        return is_placed and standing.serve == self.territory.served and not self._closing
 
     async def stop_serving(self, *, patience: float) -> None:
         """Serves each slot until its next holder is ready for it, or `patience` runs out."""
         self._coordinator.leave(patience=patience)
         self._is_winding_down = True
         with anyio.move_on_after(patience):
-            await self._changed.until(lambda: not self._territory.served)
-        self._close(set(self._territory.served))
+            await self._changed.until(lambda: not self.territory.served)
+        self._close(set(self.territory.served))
 
     async def wait_left(self) -> None:
         """Call once passes have ended. If the server does not answer, the Lease will expire."""
@@ -99,11 +105,11 @@ class Handover:
         self._loaded &= standing.keep
         self._opening &= standing.serve
         self._told_drained &= standing.drain
-        self._close(self._territory.served - standing.serve)
+        self._close(self.territory.served - standing.serve)
         self._changed.fire()
 
     def _lose_everything(self) -> None:
-        territory = self._territory
+        territory = self.territory
         if territory.served or any(not hold.is_revoked for hold in territory.holds):
             self._log.warning("lost the Lease; cancelling passes", passes=len(territory.holds))
         territory.revoke()
@@ -112,7 +118,7 @@ class Handover:
 
     def _close(self, slots: set[int]) -> None:
         if slots:
-            self._territory.served -= slots
+            self.territory.served -= slots
             self._closing |= slots
             for controller in self._controllers:
                 controller.work.close_slots(slots)
@@ -120,7 +126,7 @@ class Handover:
             self._changed.fire()
 
     async def _watch_clock(self) -> None:
-        territory = self._territory
+        territory = self.territory
         while True:
             if not self._is_valid():
                 self._lose_everything()
@@ -131,11 +137,11 @@ class Handover:
         return self.standing.takeover not in (None, self._listed_after)
 
     async def _load(self) -> None:
-        partition = self._territory.partition
+        partition = self.territory.partition
         while True:
             standing, is_stale = self.standing, self._is_stale()
             is_grown = not standing.keep <= self._loaded
-            if is_grown or (is_stale and standing.keep - self._territory.served):
+            if is_grown or (is_stale and standing.keep - self.territory.served):
                 self._loading = set(standing.keep)
                 partition.stored |= standing.keep
                 await self._list(everything=is_stale)
@@ -159,7 +165,7 @@ class Handover:
         self._coordinator.tell(standing.incarnation, lambda one: one.loaded(standing.epoch))
 
     async def _list(self, *, everything: bool) -> None:
-        first, *rest = self._territory.partition.stages()
+        first, *rest = self.territory.partition.stages()
         whole = [mirror for mirror in self._mirrors if mirror.portion is None and everything]
         for stage in (first + whole, *rest):
             await self._mirrors.relist(stage)
@@ -167,7 +173,7 @@ class Handover:
     def _openable(self) -> set[int]:
         if self._is_winding_down or self._is_stale() or not self._is_valid():
             return set()
-        return (self._loaded & self.standing.serve) - self._territory.served - self._closing
+        return (self._loaded & self.standing.serve) - self.territory.served - self._closing
 
     async def _open(self) -> None:
         while True:
@@ -177,7 +183,8 @@ class Handover:
             if marks := self.standing.marks:
                 await reach(self._mirrors, marks)
             if slots := self._opening & self._openable():
-                self._territory.served |= slots
+                self.territory.served |= slots
+                self.slots_opened += len(slots)
                 self._announce(f"serving {len(slots)} more slots", "leading")
                 for controller in self._controllers:
                     await controller.open_slots(slots)
@@ -185,7 +192,7 @@ class Handover:
 
     def _drained(self) -> set[int]:
         waiting = self._closing | (self.standing.drain - self._told_drained)
-        return waiting and waiting - {hold.slot for hold in self._territory.holds}
+        return waiting and waiting - {hold.slot for hold in self.territory.holds}
 
     async def _release(self) -> None:
         while True:
@@ -208,14 +215,14 @@ class Handover:
         timings = self.membership.timings
         meter = Meter(timings.duration * _LOAD_WINDOW_IN_DURATIONS)
         while True:
-            began, served = time.monotonic(), set(self._territory.served)
+            began, served = time.monotonic(), set(self.territory.served)
             await anyio.sleep(timings.renew_every)
-            used = self._territory.take_worker_seconds()
-            meter.add(served & self._territory.served, used, time.monotonic() - began)
+            used = self.territory.take_worker_seconds()
+            meter.add(served & self.territory.served, used, time.monotonic() - began)
             self._coordinator.tell(None, operator.methodcaller("measured", meter.loads()))
 
     def _announce(self, in_a_group: str, in_an_election: str) -> None:
         if self.membership.sharding:
-            self._log.info(in_a_group, slots=len(self._territory.served))
+            self._log.info(in_a_group, slots=len(self.territory.served))
         else:
             self._log.info(in_an_election)

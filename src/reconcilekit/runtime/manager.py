@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import anyio
 import attrs
+from prometheus_client import CollectorRegistry
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.kubeconfig import Kubeconfig
@@ -15,12 +16,13 @@ from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.assembly import Registration
 from reconcilekit.runtime.declaration import declaration_of
+from reconcilekit.runtime.gauges import Gauges
 from reconcilekit.runtime.operation import Operation
 from reconcilekit.runtime.options import Options
 from reconcilekit.runtime.process import run_process
 from reconcilekit.runtime.reconciler import BaseReconciler
 from reconcilekit.runtime.routes import serving_http
-from reconcilekit.runtime.settings import Mode, Settings
+from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
 from reconcilekit.scheduling.checks import instance_of, not_negative, optional
 from reconcilekit.scheduling.delays import Backoff, Debounce
 from reconcilekit.scheduling.fairness import Fairness
@@ -34,7 +36,8 @@ class Manager:
 
     `namespaces` and `namespace_selector` limit all namespaced types, `selector` the types that are
     reconciled, and `mode` which controllers run. With `leader_election`, the name of a Lease, one
-    replica works at a time; with `sharding`, all do. `http` is a `HOST:PORT` for the probes.
+    replica works at a time; with `sharding`, all do. `http` is a `HOST:PORT` for probes, metrics
+    and the debug routes, and `debug_access` says whom those last answer.
     `shutdown_grace` is how many seconds running passes get to finish before they are cancelled.
     """
 
@@ -51,6 +54,7 @@ class Manager:
         lease_namespace: str | None = None,
         lease_duration: int = 15,
         http: str | None = None,
+        debug_access: DebugAccess = "loopback",
         kubeconfig: Kubeconfig | None = None,
         context: str | None = None,
         shutdown_grace: float = 20.0,
@@ -68,6 +72,7 @@ class Manager:
             lease_namespace=lease_namespace,
             lease_duration=lease_duration,
             http=http,
+            debug_access=debug_access,
             kubeconfig=kubeconfig,
             context=context,
         )
@@ -75,6 +80,7 @@ class Manager:
         self._added: list[Registration] = []
         self._operation = Operation(shutdown_grace)
         self._served = False
+        self.registry.register(Gauges(self._operation))
 
     def add(
         self,
@@ -125,6 +131,11 @@ class Manager:
     def stop(self) -> None:
         """Makes `serve` start no more passes, wait for those that are running, and return."""
         self._operation.stop()
+
+    @property
+    def registry(self) -> CollectorRegistry:
+        """What `/metrics` serves. Give it to your own metrics as `registry=`."""
+        return self._operation.metrics.registry
 
     @property
     def client(self) -> Client:
@@ -185,5 +196,5 @@ class Manager:
             raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
         self._served = True
         with self._operation.lifetime():
-            async with serving_http(settings.http, self._operation):
+            async with serving_http(settings, self._operation):
                 await self._operation.run(self._added, settings, self._sharding_for(settings))

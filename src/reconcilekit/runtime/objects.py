@@ -6,13 +6,14 @@ import logging
 import time
 from typing import Any
 
-import anyio
+from anyio.abc import TaskGroup
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.context import Context, Workplace
 from reconcilekit.runtime.declaration import Declaration
+from reconcilekit.runtime.journal import Journal
 from reconcilekit.runtime.options import Options
 from reconcilekit.runtime.partings import Partings
 from reconcilekit.runtime.passes import (
@@ -30,6 +31,7 @@ from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.results import Outcome, Requeue
+from reconcilekit.scheduling.survey import Place, Survey
 from reconcilekit.scheduling.workqueue import Workqueue
 
 
@@ -55,10 +57,17 @@ class ObjectWork:
             debounce=options.debounce,
         )
         self._territory = workplace.territory
-        self._slot_of = workplace.territory.partition.slot_of
         self._partings = Partings(reconciler, workplace, options.timeout)
         self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
         self._conflicts = Conflicts()
+        self.journal = Journal(declaration.name, workplace.metrics)
+        self.survey = Survey(self._queue._agenda, self._queue._budget)
+
+    def place_of(self, key: Key) -> Place | None:
+        return self.survey.place_of(key)
+
+    def slot_of(self, entry: Entry) -> int:
+        return self._territory.partition.slot_of(entry)
 
     def failures(self) -> dict[Key, str]:
         return self._failures
@@ -67,6 +76,8 @@ class ObjectWork:
         if self._territory.serves(entry):
             group = self._group(entry)
             self._queue.add(entry.key, cause=cause, lane=lane, group=group, after=after)
+            if lane is Lane.CHANGE and not after:
+                self.journal.changed(entry.key)
 
     def add_echo(self, entry: Entry, cause: Cause, origin: Job[Any]) -> None:
         if self._territory.serves(entry):
@@ -95,17 +106,17 @@ class ObjectWork:
         return contextlib.nullcontext()
 
     def gain(self, entry: Entry, lane: Lane, slots: set[int]) -> None:
-        if self._slot_of(entry) in slots:
+        if self.slot_of(entry) in slots:
             self.add(entry, Cause.INITIAL, lane)
 
     def close_slots(self, slots: set[int]) -> None:
         pending = self._partings.pending
         for entry in self._workplace.primary.store.entries():
-            if (slot := self._slot_of(entry)) in slots:
+            if (slot := self.slot_of(entry)) in slots:
                 self._forget(entry.key)
                 self._unreleased[slot].append(entry.key)
         for key, parting in list(pending.items()):
-            if (slot := self._slot_of(parting.last)) in slots:
+            if (slot := self.slot_of(parting.last)) in slots:
                 del pending[key]
                 self._unreleased[slot].append(key)
 
@@ -113,10 +124,9 @@ class ObjectWork:
         if keys := {key for slot in slots for key in self._unreleased.pop(slot, ())}:
             await self._partings.release(sorted(keys))
 
-    async def dispatch(self) -> None:
-        async with anyio.create_task_group() as passes:
-            async for job in self._queue:
-                passes.start_soon(self._run, job)
+    async def dispatch(self, passes: TaskGroup) -> None:
+        async for job in self._queue:
+            passes.start_soon(self._run, job)
 
     def close(self) -> None:
         self._queue.close()
@@ -127,6 +137,7 @@ class ObjectWork:
     def _forget(self, key: Key) -> None:
         self._queue.forget(key)
         self._failures.pop(key, None)
+        self.journal.forget(key)
         self._conflicts.forget(key)
 
     def _is_ours(self, key: Key) -> bool:
@@ -152,11 +163,12 @@ class ObjectWork:
         key = job.key
         parting = self._partings.pending.get(key)
         entry = parting.last if parting else self._workplace.primary.store.get(key)
-        if entry is None or not self._territory.may_start(slot := self._slot_of(entry)):
+        if entry is None or not self._territory.may_start(slot := self.slot_of(entry)):
             self._queue.finish(job)
             return
         with self._territory.hold(slot, key, is_measured=job.cause is not Cause.INITIAL) as hold:
             ctx = Context(self._workplace, job, subject=key, guard=hold.guard)
+            run = self.journal.begin(key, job.group, {key: job})
             outcome: Outcome = None
             try:
                 outcome = await self._pass(key, ctx, slot)
@@ -164,6 +176,7 @@ class ObjectWork:
                 outcome = error
             finally:
                 outcome = self._conflicts.judge(key, outcome)
+                self.journal.end(run, None if hold.scope.cancel_called else {key: outcome})
                 if not self._is_ours(key):
                     self._conflicts.forget(key)
                 self._queue.finish(job, outcome)
@@ -176,7 +189,7 @@ class ObjectWork:
         # With a parting, this is a successor, and has a pass of its own coming after the hook.
         if entry is None or key in self._partings.pending:
             return None
-        if self._slot_of(entry) != slot:
+        if self.slot_of(entry) != slot:
             return Requeue(after=0) if self._territory.serves(entry) else None
         finalizer = self._finalizer
         if entry.deleting and not self._partings.is_held(entry):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import socket
+import time
 from collections.abc import Iterator, Sequence
 
 import anyio
@@ -21,9 +22,11 @@ from reconcilekit.runtime.partition import Partition
 from reconcilekit.runtime.scope import chosen_by_mode, follow_namespaces
 from reconcilekit.runtime.settings import Settings
 from reconcilekit.runtime.territory import Territory
+from reconcilekit.runtime.watchdog import Watchdog
 from reconcilekit.scheduling.signal import Signal
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
+from reconcilekit.telemetry.metrics import Metrics
 
 _FLUSH_EVENTS_SECONDS = 2.0
 # How much of the shutdown's grace may go on serving slots while their next holders load them.
@@ -42,6 +45,9 @@ class Operation:
         self.controllers: list[Controller] = []
         self.handover: Handover | None = None
         self.has_started = self.has_ended = self._is_stopping = False
+        self.metrics = Metrics()
+        self.identity = ""
+        self.began = time.monotonic()
         self._grace = grace
         self._are_caches_filled = False
 
@@ -50,6 +56,16 @@ class Operation:
         self.changed.fire()
         if self.client:
             self._territory.changed.fire()
+
+    def health(self) -> dict[str, str | None]:
+        """Only what a restart would mend."""
+        mirrors = self._mirrors if self.client and not self._is_stopping else ()
+        kinds = [m.kind for m in mirrors if any(one.is_dead for one in m.reflectors.values())]
+        names = [controller.name for controller in self.controllers if controller.is_dead]
+        return {
+            "informers": f"dead for {', '.join(kinds)}" if kinds else None,
+            "dispatchers": f"dead for {', '.join(names)}" if names else None,
+        }
 
     def readiness(self) -> dict[str, str | None]:
         """Each check, with what is wrong if it fails."""
@@ -95,6 +111,7 @@ class Operation:
             tasks.start_soon(self._abort_start_on_stop, tasks.cancel_scope)
             await self._assemble(client, added, settings, sharding)
             tasks.start_soon(self._recorder.run)
+            tasks.start_soon(Watchdog(self.controllers, self.metrics.loop_lag_seconds.observe).run)
             self._namespace_watch = await follow_namespaces(client, self._mirrors, settings, tasks)
             await self._mirrors.wait_started()
             self._are_caches_filled = True
@@ -110,7 +127,7 @@ class Operation:
         sharding: Sharding | None,
     ) -> None:
         chosen = await chosen_by_mode(client, [one.declaration for one in added], settings)
-        identity = settings.identity or socket.gethostname()
+        self.identity = identity = settings.identity or socket.gethostname()
         self._mirrors = mirrors = Mirrors(client)
         self._territory = territory = Territory(Partition(sharding))
         self._recorder = recorder = Recorder(client, identity)
@@ -123,6 +140,7 @@ class Operation:
                 mirrors=mirrors,
                 recorder=recorder,
                 territory=territory,
+                metrics=self.metrics,
             )
             for one in added
             if one.declaration.name in chosen

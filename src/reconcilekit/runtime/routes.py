@@ -4,20 +4,29 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import anyio
+import msgspec
 from aiohttp import web
+from prometheus_client.exposition import choose_encoder
 
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.inspection import explain
 from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.settings import address_of
+from reconcilekit.runtime.settings import Settings, address_of
+from reconcilekit.runtime.snapshot import snapshot
 from reconcilekit.telemetry.logs import get_logger
+
+# Not all of 127.0.0.0/8: a service mesh's sidecar hands on outside callers from 127.0.0.6.
+_LOOPBACK = ("127.0.0.1", "::1")
 
 
 @contextlib.asynccontextmanager
-async def serving_http(address: str | None, operation: Operation) -> AsyncIterator[None]:
-    if not address:
+async def serving_http(settings: Settings, operation: Operation) -> AsyncIterator[None]:
+    if not (address := settings.http):
         yield
         return
-    runner = web.AppRunner(_application(operation), access_log=None, shutdown_timeout=1)
+    application = _application(operation, settings.debug_access == "any")
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
@@ -33,17 +42,58 @@ async def serving_http(address: str | None, operation: Operation) -> AsyncIterat
             await runner.cleanup()
 
 
-def _application(operation: Operation) -> web.Application:
+def _application(operation: Operation, open_debug: bool) -> web.Application:
     async def healthz(_: web.Request) -> web.Response:
-        # An informer or dispatcher that dies ends the process, and a stuck loop cannot answer.
-        return _verdict({"loop": None})
+        return _verdict(operation.health())
 
     async def readyz(_: web.Request) -> web.Response:
         return _verdict(operation.readiness())
 
+    async def metrics(request: web.Request) -> web.Response:
+        # On the loop, not in a thread, because the gauges read the queues.
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        body = encode(operation.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def top(request: web.Request) -> web.Response:
+        _check_caller(request, open_debug)
+        return _json(snapshot(operation))
+
+    async def why(request: web.Request) -> web.Response:
+        _check_caller(request, open_debug)
+        kind, namespace, name = (
+            request.query.get(one, "") for one in ("kind", "namespace", "name")
+        )
+        try:
+            return _json(await explain(operation, kind, Key(namespace or "default", name)))
+        except SetupError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+
     application = web.Application()
-    application.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    application.add_routes(
+        [
+            web.get("/healthz", healthz),
+            web.get("/readyz", readyz),
+            web.get("/metrics", metrics),
+            web.get("/debug/top", top),
+            web.get("/debug/why", why),
+        ]
+    )
     return application
+
+
+def _check_caller(request: web.Request, open_debug: bool) -> None:
+    """The Host header counts too, or a web page could read through a port-forward."""
+    is_local = request.remote in _LOOPBACK and request.url.host in (*_LOOPBACK, "localhost")
+    if not open_debug and (not is_local or "X-Forwarded-For" in request.headers):
+        raise web.HTTPForbidden(
+            text="The debug routes answer only callers on localhost. Use kubectl port-forward, or "
+            "start the operator with --debug-access any."
+        )
+
+
+def _json(report: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(report), content_type="application/json")
 
 
 def _verdict(checks: dict[str, str | None]) -> web.Response:

@@ -15,6 +15,8 @@ from reconcilekit.telemetry.logs import LEVELS
 
 Mode = Literal["normal", "cluster", "namespace"]
 MODES = get_args(Mode)
+DebugAccess = Literal["loopback", "any"]
+DEBUG_ACCESS = get_args(DebugAccess)
 _LEASE_SECONDS = range(2, 3601)
 
 
@@ -32,6 +34,7 @@ class Settings:
     lease_namespace: str | None = None
     lease_duration: int | None = None
     http: str | None = None
+    debug_access: str | None = None
     kubeconfig: Kubeconfig | None = attrs.field(default=None, repr=False)
     context: str | None = None
     log_level: str | None = None
@@ -44,6 +47,8 @@ class Settings:
             raise SetupError(f"{self.mode!r} is no mode. Use {', '.join(MODES)}.")
         if self.log_level and self.log_level not in LEVELS:
             raise SetupError(f"{self.log_level!r} is no log level. Use {', '.join(LEVELS)}.")
+        if self.debug_access and self.debug_access not in DEBUG_ACCESS:
+            raise SetupError(f"Debug access is loopback or any, not {self.debug_access!r}.")
         if self.http:
             address_of(self.http)
         self._check_coordination()
@@ -110,4 +115,4 @@ def _parse(name: str, text: str) -> Any:
         return checked_namespaces(text.replace(",", " ").split())
     if name == "lease_duration" and text.isdecimal():
         return int(text)
-    return text.lower() if name in ("log_level", "mode") else text
+    return text.lower() if name in ("log_level", "mode", "debug_access") else text

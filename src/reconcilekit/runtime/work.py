@@ -3,13 +3,25 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from anyio.abc import TaskGroup
+
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.journal import Journal
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
+from reconcilekit.scheduling.survey import Place, Survey
 
 
 class Work(Protocol):
+    journal: Journal
+    survey: Survey
+
+    def place_of(self, key: Key) -> Place | None: ...
+
+    def slot_of(self, entry: Entry) -> int | None:
+        """The slot that its passes run in. `None` if it gets none."""
+
     def failures(self) -> dict[Key, str]:
         """The last error of each object whose last pass failed."""
 
@@ -38,8 +50,8 @@ class Work(Protocol):
     async def release_slots(self, slots: set[int]) -> None:
         """Tells the reconciler what it had in these closed slots, where no pass runs any more."""
 
-    async def dispatch(self) -> None:
-        """Runs passes until closed, and then waits for them."""
+    async def dispatch(self, passes: TaskGroup) -> None:
+        """Starts passes until closed."""
 
     def close(self) -> None: ...
 

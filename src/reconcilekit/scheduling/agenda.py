@@ -112,6 +112,7 @@ class Job(Generic[K]):
     """How many runs in a row failed before this one."""
     _unfinished: int = attrs.field(repr=False)
     _place: int = attrs.field(repr=False)
+    _due: float = attrs.field(repr=False)
     _group: Group[K] = attrs.field(repr=False, alias="held_group")
     _agenda: object = attrs.field(repr=False)
 
@@ -126,6 +127,8 @@ class Agenda(Generic[K]):
     items: dict[K, Item[K]] = attrs.field(factory=dict, init=False)
     groups: dict[str, Group[K]] = attrs.field(factory=dict, init=False)
     timers: Heap[Item[K]] = attrs.field(factory=Heap, init=False)
+    readied: int = attrs.field(default=0, init=False)
+    """How many times a key has become due."""
     _places: int = attrs.field(default=0, init=False)
 
     def add(
@@ -184,6 +187,7 @@ class Agenda(Generic[K]):
             item.failures,
             item.unfinished,
             item.place,
+            item.due,
             group,
             self,
         )
@@ -326,7 +330,9 @@ class Agenda(Generic[K]):
         if not item.place:
             item.place = self._places = self._places + 1
             item.place_kept = 0
-        item.state = _READY
+        if item.state is not _READY:
+            item.state = _READY
+            self.readied += 1
         item.group.ready[item.lane].push(item.place, item)
         item.group.changed(now)
 

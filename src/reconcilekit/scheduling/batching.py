@@ -15,6 +15,7 @@ from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
 from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.shares import LaneShares
+from reconcilekit.scheduling.survey import Survey
 
 _TRUSTED = 0
 
@@ -181,6 +182,11 @@ class Batcher(Generic[K]):
         calls_due = self._calls.next_due()
         due = min(self.agenda.next_due(), math.inf if calls_due is None else calls_due)
         return None if due == math.inf else due
+
+    def survey(self) -> Survey:
+        return Survey(
+            self.agenda, self._calls._budget, lambda cohort: cohort.name.partition(":")[2]
+        )
 
     def seconds_until(self, batch: str, key: K) -> float | None:
         return self.agenda.seconds_until((batch, key), self._clock())

@@ -93,6 +93,13 @@ class Budget:
         first = self._timers.top().slot if self._timers.size else None
         return min(total if total > asker.last_asked else math.inf, first[0] if first else math.inf)
 
+    def limit_on(self, group: str, now: float, *, may_take_seat: bool) -> str | None:
+        account = self.accounts.get(group)
+        if own := account and account.gate.refusal(now, may_take_seat):
+            return f"its group's {own}"
+        total = self._total.refusal(now, may_take_seat)
+        return total and f"the total's {total}"
+
     def take(self, asker: Pool, now: float) -> Job[Any] | None:
         asker.last_asked = now
         while self._timers.size and (slot := self._timers.top().slot) and slot[0] <= now:

@@ -70,6 +70,14 @@ class Gate:
             and self.rested_at - self._slack <= now
         )
 
+    def refusal(self, now: float, may_take_seat: bool) -> str | None:
+        """The limit that keeps a run out, if one does."""
+        if self.admits(now, may_take_seat):
+            return None
+        if self.opens_at() > now:
+            return f"rate={1 / self._interval:g}"
+        return f"max_workers={self._limit}"
+
     def is_scarce(self, now: float) -> bool:
         """Whether one more start would close the gate."""
         return self.ordinary + 1 >= self._ordinary_limit or self.is_rate_scarce(now)

@@ -20,6 +20,11 @@ def printable(text: str) -> str:
     return text.translate(_ESCAPES_BUT_NEWLINE)
 
 
+def one_line(text: str) -> str:
+    """Spells out all that is not plain text, such as line ends and changes of direction."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def get_logger(**fields: Any) -> Logger:
     """A logger that follows the program's structlog configuration, if it has one."""
     if structlog.is_configured():

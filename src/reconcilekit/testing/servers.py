@@ -65,7 +65,7 @@ def start_api_server(
     ]
     tls = ssl.create_default_context(cafile=ca_file)
     for _ in range(_PORT_ATTEMPTS):
-        port = _free_port()
+        port = free_port()
         server = sandbox.start(binary, f"--secure-port={port}", *flags)
         deadline = time.monotonic() + _START_TIMEOUT
         try:
@@ -94,7 +94,7 @@ def start_controller_manager(sandbox: Sandbox, binary: Path, *, kubeconfig: Path
     )
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

@@ -1,0 +1,126 @@
+"""Reads shard groups from their Leases. It needs no operator to be running."""
+
+import datetime
+
+import anyio
+import msgspec
+
+from reconcilekit.api.client import Client
+from reconcilekit.api.errors import ApiError
+from reconcilekit.cli.tables import print_plainly, table, text
+from reconcilekit.coordination.formats import Table, decode_heartbeat, decode_table
+from reconcilekit.coordination.members import lease_name, table_name
+from reconcilekit.coordination.sharding import check_lease_name
+from reconcilekit.coordination.transport import GROUP_LABEL, LEASES, NOTE
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.untyped import Untyped
+from reconcilekit.runtime.explanation import duration
+
+
+class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):
+    identity: str
+    state: str
+    slots: int
+    wanted: int
+    load: float
+    """The average number of busy workers."""
+    heartbeat_age: float
+    """By our clock against the replica's, so skew shows in it."""
+
+
+class GroupReport(msgspec.Struct, kw_only=True, rename="camel"):
+    name: str
+    key: str
+    slots: int
+    unowned: int
+    members: list[MemberReport]
+
+
+def read_groups(
+    *, group: str | None, namespace: str | None, kubeconfig: str | None, context: str | None
+) -> list[GroupReport]:
+    if group:
+        check_lease_name("A shard group", group)
+
+    async def read() -> tuple[str, list[Untyped]]:
+        async with Client.connect(kubeconfig=kubeconfig, context=context) as client:
+            where = namespace or client._namespace
+            kind = Untyped.of(LEASES.api_version, LEASES.kind)
+            return where, await client.list(kind, namespace=where, selector=GROUP_LABEL)
+
+    try:
+        where, found = anyio.run(read)
+    except ApiError as error:
+        raise SetupError(str(error)) from None
+    leases = {lease["metadata"]["name"]: lease for lease in found}
+    labelled = {lease["metadata"]["labels"][GROUP_LABEL] for lease in found}
+    names = sorted(name for name in labelled if table_name(name) in leases)
+    if chosen := [name for name in names if group in (None, name)]:
+        return [_group(name, leases) for name in chosen]
+    others = f"It has: {', '.join(names)}." if names else "Name the operator's with -n."
+    raise SetupError(
+        f"Namespace {where} has no shard group{f' {group}' if group else ''}. {others}"
+    )
+
+
+def print_groups(groups: list[GroupReport]) -> None:
+    for position, group in enumerate(groups):
+        title = f"{group.name}: {group.slots} slots by {group.key}, {group.unowned} unowned"
+        rows = [
+            (
+                m.identity,
+                m.state,
+                m.slots,
+                m.wanted,
+                f"{m.load:.2f}",
+                f"{duration(m.heartbeat_age)} ago",
+            )
+            for m in group.members
+        ]
+        gap = [text("")] if position else []
+        members = table("MEMBER STATE >SLOTS >WANTED >LOAD >HEARTBEAT", rows)
+        print_plainly(*gap, text(title, "bold"), members)
+
+
+def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
+    plan = decode_table(_note(leases[table_name(name)]), table_name(name))
+    prefix = lease_name(name, "")
+    members = [
+        _member(title.removeprefix(prefix), lease, plan)
+        for title, lease in leases.items()
+        if title.startswith(prefix)
+    ]
+    served = sum(member.slots for member in members if member.state in ("live", "leaving"))
+    return GroupReport(
+        name=name,
+        key=plan.key,
+        slots=len(plan.holders),
+        unowned=len(plan.holders) - served,
+        members=sorted(members, key=lambda member: member.identity),
+    )
+
+
+def _member(incarnation: str, lease: Untyped, plan: Table) -> MemberReport:
+    spec, heartbeat = lease["spec"], decode_heartbeat(_note(lease))
+    renewed = datetime.datetime.fromisoformat(
+        spec.get("renewTime") or lease["metadata"]["creationTimestamp"]
+    )
+    age = max(0.0, (datetime.datetime.now(datetime.UTC) - renewed).total_seconds())
+    if not spec.get("holderIdentity"):
+        state = "fenced"
+    elif age > spec.get("leaseDurationSeconds", 0):
+        state = "overdue"
+    else:
+        state = "leaving" if heartbeat and heartbeat.leaving else "live"
+    return MemberReport(
+        identity=heartbeat.identity if heartbeat else incarnation,
+        state=state,
+        slots=plan.holders.count(incarnation),
+        wanted=plan.wanted.count(incarnation),
+        load=sum(heartbeat.loads.values()) if heartbeat else 0.0,
+        heartbeat_age=age,
+    )
+
+
+def _note(lease: Untyped) -> str:
+    return str(lease["metadata"].get("annotations", {}).get(NOTE, ""))

@@ -1,0 +1,110 @@
+"""Draws a Snapshot, once or every second."""
+
+import contextlib
+import time
+
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from reconcilekit.cli.asking import ask
+from reconcilekit.cli.tables import console, print_plainly, table, text
+from reconcilekit.model.errors import SetupError
+from reconcilekit.runtime.explanation import duration
+from reconcilekit.runtime.reports import LeaseReport, Snapshot
+
+_LANES = ">CHANGE >CATCH-UP >BACKGROUND"
+
+
+def fetch(address: str) -> Snapshot:
+    return ask(address, "top", Snapshot)
+
+
+def print_once(address: str) -> None:
+    print_plainly(*draw(fetch(address)))
+
+
+def show_live(address: str) -> None:
+    snapshot, screen = fetch(address), console()
+    parts = draw(snapshot, height=screen.height)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Live(console=screen, screen=True, auto_refresh=False) as live,
+    ):
+        while True:
+            live.update(Group(*parts), refresh=True)
+            time.sleep(1)
+            try:
+                before, snapshot = snapshot, fetch(address)
+                parts = draw(snapshot, before, height=screen.height)
+            except SetupError as error:
+                # A restart, or a port-forward that dropped, is what people watch for.
+                parts = [text(error, "red"), *draw(snapshot, height=screen.height - 1)]
+
+
+def draw(
+    now: Snapshot, before: Snapshot | None = None, *, height: int | None = None
+) -> list[Table | Text]:
+    top: list[Table | Text] = [text(f"{now.identity}, up {duration(now.uptime)}", "bold")]
+    if now.lease:
+        top.append(text(_lease(now.lease)))
+    lists: dict[str, list[tuple[object, ...]]] = {
+        f"GROUP CONTROLLER >BUSY {_LANES} >WAIT HELD": [
+            (
+                one.name or '""',
+                one.controller,
+                one.running,
+                *one.waiting.values(),
+                duration(max(one.longest_wait.values())),
+                "quota" if one.held_by else "",
+            )
+            for one in now.groups
+        ],
+        "RUNNING CONTROLLER LANE CAUSE >FOR": [
+            (one.key, one.controller, one.lane, one.cause, duration(one.seconds))
+            for one in now.running
+        ],
+        "FAILING ERROR": [(one.key, one.error) for one in now.failures],
+    }
+    shown = {headers: rows for headers, rows in lists.items() if rows}
+    if height:
+        room = height - len(top) - len(now.controllers) - 2 * (len(shown) + 1)
+        while sum(map(len, shown.values())) > max(room, len(shown)):
+            max(shown.values(), key=len).pop()
+    tables = [_controllers(now, before), *(table(*one) for one in shown.items())]
+    return [*top, *(part for one in tables for part in (text(""), one))]
+
+
+def _controllers(now: Snapshot, before: Snapshot | None) -> Table:
+    """Without an earlier snapshot of this process, the rate is that since it started."""
+    earlier = before if before and before.uptime < now.uptime else None
+    done = {one.name: one.passes for one in earlier.controllers} if earlier else {}
+    seconds = now.uptime - (earlier.uptime if earlier else 0)
+    return table(
+        f"CONTROLLER >OBJECTS >BUSY {_LANES} >PASS/S >FAILING",
+        [
+            (
+                one.name,
+                one.objects,
+                f"{one.running}/{one.workers}",
+                *one.waiting.values(),
+                f"{max(0, one.passes - done.get(one.name, 0)) / seconds:.1f}",
+                one.failing,
+            )
+            for one in now.controllers
+        ],
+    )
+
+
+def _lease(lease: LeaseReport) -> str:
+    stale = "" if lease.is_fresh else " (OUT OF TOUCH)"
+    if lease.is_election:
+        leader = next(iter(lease.holders), "nobody")
+        role = "leading" if lease.served else f"standing by for {leader}"
+        return f"Election {lease.name}{stale}: {role}"
+    holders = ", ".join(f"{name} {count}" for name, count in lease.holders.items())
+    return (
+        f"Shards {lease.name}{stale}: {lease.served} of {lease.slots} slots here, "
+        f"{lease.unowned} unowned; {holders or 'no holders'}"
+    )

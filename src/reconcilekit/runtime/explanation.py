@@ -1,0 +1,64 @@
+"""Puts an Explanation into words."""
+
+from collections.abc import Iterator
+
+from reconcilekit.runtime.reports import Explanation
+from reconcilekit.telemetry.logs import one_line
+
+_HEADLINES = {
+    "running": "running for {time}",
+    "queued": "queued for {time}",
+    "held": "held by a quota for {time}",
+    "backing off": "backing off; the next try is in {time}",
+    "halted": "halted until it, or something that it owns or watches, changes",
+    "polling": "settled and polling; the next pass is in {time}",
+    "waiting": "not finished; the next pass is in {time}",
+    "on another replica": "on another replica: {replica}",
+}
+
+
+def describe(explanation: Explanation) -> str:
+    return "".join(f"{one_line(line)}\n" for line in _lines(explanation))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _lines(it: Explanation) -> Iterator[str]:
+    time = duration(it.seconds or 0)
+    headline = _HEADLINES.get(it.state, "{state}").format(
+        time=time, replica=it.replica, state=it.state
+    )
+    yield f"{it.kind} {it.key} is {headline}"
+    facts = {
+        "Reason": it.detail,
+        "Controller": it.controller,
+        "Queue": it.lane
+        and it.state != "halted"
+        and f"lane {it.lane}, cause {it.cause}, group {it.group!r}",
+        "Ahead": it.state in ("queued", "held") and _ahead(it),
+        "Failures": it.failures and f"{it.failures} in a row",
+        "Last error": it.last_error,
+    }
+    yield from (f"  {name + ':':<12}{fact}" for name, fact in facts.items() if fact)
+    if it.passes:
+        yield f"  {'ENDED':<12}{'WAITED':<9}{'TOOK':<9}{'LANE':<12}{'CAUSE':<10}RESULT"
+    for past in it.passes:
+        yield (
+            f"  {duration(past.ended_ago) + ' ago':<12}{duration(past.waited):<9}"
+            f"{duration(past.took):<9}{past.lane:<12}{past.cause:<10}{past.result}"
+        )
+
+
+def _ahead(it: Explanation) -> str:
+    parts = [f"{it.ahead_in_group} in its group"]
+    if it.ahead_in_other_groups:
+        parts.append(f"{it.ahead_in_other_groups} more urgent in others")
+    if it.rival_groups:
+        parts.append(f"other groups sharing its lane: {it.rival_groups}")
+    return "; ".join(parts)

@@ -1,0 +1,134 @@
+"""The metrics that are read from a Manager's state at each scrape."""
+
+import collections
+import time
+import urllib.parse
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+
+from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.runtime.controller import Controller
+from reconcilekit.runtime.handover import Handover
+from reconcilekit.runtime.operation import Operation
+from reconcilekit.runtime.reports import GroupReport
+from reconcilekit.runtime.snapshot import MOST_ROWS, groups_of, lease_of, summary_of
+
+_HELP = {
+    "controller_runtime_max_concurrent_reconciles": "Workers.",
+    "controller_runtime_active_workers": "Passes running.",
+    "workqueue_depth": "Keys that are due and waiting.",
+    "workqueue_adds_total": "Keys that became due.",
+    "workqueue_unfinished_work_seconds": "The summed ages of the passes that are running.",
+    "workqueue_longest_running_processor_seconds": "The age of the oldest running pass.",
+    "rest_client_requests_total": "Requests to the API server, apart from those for Leases.",
+    "leader_election_master_status": "1 on the leader, 0 on a standby.",
+    "reconcilekit_failing_objects": "Objects whose last pass failed.",
+    "reconcilekit_group_depth": "Keys that are due and waiting, in the busiest groups.",
+    "reconcilekit_group_wait_seconds": "How long the first key in line has waited.",
+    "reconcilekit_group_active_workers": "Passes running, in the busiest groups.",
+    "reconcilekit_group_throttled_keys": "Keys that wait in a group that is at a quota.",
+    "reconcilekit_cache_objects": "Objects stored.",
+    "reconcilekit_watches": "Watches, by whether their last attempt worked.",
+    "reconcilekit_watch_errors_total": "Lists and watches that failed.",
+    "reconcilekit_lists_total": "Full lists.",
+    "reconcilekit_lease_fresh": "1 while this replica is in touch with its Lease.",
+    "reconcilekit_slots_held": "Slots that this replica serves.",
+    "reconcilekit_slots_unowned": "Slots that no replica holds.",
+    "reconcilekit_slots_moved_total": "Slots that this replica began or ceased to serve.",
+}
+# As controller-runtime's queue would have them.
+_PRIORITIES = {"change": "0", "catch_up": "-50", "background": "-100"}
+_OTHER_GROUPS = "(other)"
+_LABEL_CHARACTERS = 128
+
+Sample = tuple[str, dict[str, str], float]
+
+
+class Gauges(Collector):
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+
+    def collect(self) -> Iterator[Metric]:
+        """Samples with the same labels are merged, which is what bounds the series."""
+        merged: dict[str, dict[tuple[tuple[str, str], ...], float]] = {name: {} for name in _HELP}
+        for name, labels, value in self._samples():
+            series, key = merged[name], tuple(labels.items())
+            earlier = series.get(key, 0.0)
+            series[key] = max(earlier, value) if name.endswith("wait_seconds") else earlier + value
+        for name, series in merged.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            metric = Metric(name.removesuffix("_total"), _HELP[name], kind)
+            for key, value in series.items():
+                metric.add_sample(name, dict(key), value)
+            yield metric
+
+    def _samples(self) -> Iterator[Sample]:
+        operation = self._operation
+        if client := operation.client:
+            host = urllib.parse.urlsplit(client._connection.server).netloc.rpartition("@")[2]
+            for (code, method), count in list(client._connection.replies.items()):
+                labels = {"code": code, "method": method, "host": host}
+                yield "rest_client_requests_total", labels, count
+            yield from _of_caches(client._mirrors)
+        for controller in operation.controllers:
+            yield from _of_controller(controller)
+        if operation.handover:
+            yield from _of_lease(operation.handover)
+
+
+def _of_controller(controller: Controller) -> Iterator[Sample]:
+    own, queue = {"controller": controller.name}, {"name": controller.name}
+    groups = groups_of(controller)
+    summary = summary_of(controller, groups)
+    ages = [time.monotonic() - run.began for run in controller.work.journal.running]
+    yield "controller_runtime_max_concurrent_reconciles", own, summary.workers
+    yield "controller_runtime_active_workers", own, summary.running
+    yield "reconcilekit_failing_objects", own, summary.failing
+    yield "workqueue_adds_total", own | queue, controller.work.survey.agenda.readied
+    yield "workqueue_unfinished_work_seconds", own | queue, sum(ages)
+    yield "workqueue_longest_running_processor_seconds", own | queue, max(ages, default=0)
+    for lane, depth in summary.waiting.items():
+        yield "workqueue_depth", own | queue | {"priority": _PRIORITIES[lane]}, depth
+    for rank, group in enumerate(groups):
+        name = group.name[:_LABEL_CHARACTERS] if rank < MOST_ROWS else _OTHER_GROUPS
+        yield from _of_group(group, own | {"group": name})
+
+
+def _of_group(group: GroupReport, labels: dict[str, str]) -> Iterator[Sample]:
+    held = sum(group.waiting.values()) if group.held_by else 0
+    yield "reconcilekit_group_active_workers", labels, group.running
+    yield "reconcilekit_group_throttled_keys", labels, held
+    for lane, depth in group.waiting.items():
+        if depth:
+            yield "reconcilekit_group_depth", labels | {"lane": lane}, depth
+            wait = group.longest_wait[lane]
+            yield "reconcilekit_group_wait_seconds", labels | {"lane": lane}, wait
+
+
+def _of_caches(mirrors: Mirrors) -> Iterator[Sample]:
+    for mirror in mirrors:
+        kind = {"kind": mirror.kind, "api_version": mirror.api_version}
+        works = collections.Counter(
+            one.filled and one.error is None for one in mirror.reflectors.values()
+        )
+        yield "reconcilekit_cache_objects", kind, len(mirror.store)
+        yield "reconcilekit_watches", kind | {"state": "up"}, works[True]
+        yield "reconcilekit_watches", kind | {"state": "down"}, works[False]
+        yield "reconcilekit_watch_errors_total", kind, mirror.errors
+        yield "reconcilekit_lists_total", kind, mirror.lists
+
+
+def _of_lease(handover: Handover) -> Iterator[Sample]:
+    lease = lease_of(handover)
+    name = {"name": lease.name}
+    yield "reconcilekit_lease_fresh", name, lease.is_fresh
+    if lease.is_election:
+        yield "leader_election_master_status", name, lease.served
+        return
+    yield "reconcilekit_slots_held", name, lease.served
+    yield "reconcilekit_slots_unowned", name, lease.unowned
+    yield "reconcilekit_slots_moved_total", name | {"direction": "in"}, handover.slots_opened
+    moved_out = handover.slots_opened - lease.served
+    yield "reconcilekit_slots_moved_total", name | {"direction": "out"}, moved_out

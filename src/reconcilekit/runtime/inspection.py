@@ -1,0 +1,146 @@
+"""Finds out why an object is, or is not, being worked on."""
+
+import time
+from typing import Any
+
+from reconcilekit.api.errors import ApiError, NotFound
+from reconcilekit.cache.entry import Entry
+from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
+from reconcilekit.model.resource import definition_of
+from reconcilekit.runtime.controller import Controller
+from reconcilekit.runtime.operation import Operation
+from reconcilekit.runtime.reports import Explanation, PassReport
+from reconcilekit.scheduling.survey import Place
+
+Facts = dict[str, Any]
+
+
+async def explain(operation: Operation, kind: str, key: Key) -> list[Explanation]:
+    """One for each controller of the kind, which is named as kubectl would, or by controller."""
+    controllers = [one for one in operation.controllers if kind.lower() in _names_of(one)]
+    if not controllers:
+        kinds = sorted({one.workplace.primary.kind for one in operation.controllers})
+        raise SetupError(
+            f"This operator does not reconcile {kind!r}. "
+            + (f"Ask about {' or '.join(kinds)}." if kinds else "It is still starting.")
+        )
+    return [await _explain(operation, controller, key) for controller in controllers]
+
+
+def _names_of(controller: Controller) -> set[str]:
+    resource = controller.workplace.primary.resource
+    definition = definition_of(controller.workplace.codec.cls)
+    names = {
+        resource.kind.lower(),
+        resource.plural,
+        *(definition.short_names if definition else ()),
+    }
+    return {controller.name.lower(), *names, *(f"{name}.{resource.group}" for name in names)}
+
+
+async def _explain(operation: Operation, controller: Controller, key: Key) -> Explanation:
+    primary = controller.workplace.primary
+    key = key if primary.resource.namespaced else Key("", key.name)
+    facts = await _facts_of(operation, controller, key)
+    now = time.monotonic()
+    passes = [
+        PassReport(
+            ended_ago=now - past.ended,
+            took=past.seconds,
+            waited=past.waited,
+            cause=str(past.cause),
+            lane=str(past.lane),
+            result=past.result,
+        )
+        for past in controller.work.journal.history.get(key, ())
+    ]
+    return Explanation(
+        controller=controller.name,
+        kind=primary.kind,
+        key=str(key),
+        last_error=controller.work.failures().get(key),
+        passes=passes,
+        **facts,
+    )
+
+
+async def _facts_of(operation: Operation, controller: Controller, key: Key) -> Facts:
+    primary = controller.workplace.primary
+    if facts := _as_running(controller, key) or _as_queued(controller.work.place_of(key)):
+        return facts
+    if operation.has_started and not primary.follows(key.namespace):
+        return _state("out of scope", f"Namespace {key.namespace} is not watched.")
+    if not controller.is_open(key.namespace):
+        return _state("not started", _what_it_waits_for(controller))
+    if entry := primary.store.get(key):
+        return _as_idle(operation, controller, entry)
+    try:
+        body = await controller.workplace.client._read(primary.resource, key, live=True)
+    except NotFound:
+        return _state("not found")
+    except ApiError as error:
+        return _state("unknown", f"It is not cached here, and cannot be read. {error}")
+    if not primary.is_in_scope(decode_metadata(body)):
+        return _state("out of scope", f"It does not match: {controller.workplace.scope}.")
+    if primary.selects(entry := primary.parse(body)):
+        return _state("not seen yet", "It exists, but the watch has not told of it.")
+    return _as_idle(operation, controller, entry)
+
+
+def _as_running(controller: Controller, key: Key) -> Facts | None:
+    for run in controller.work.journal.running:
+        if job := run.jobs.get(key):
+            return {
+                "state": "running",
+                "cause": str(job.cause),
+                "lane": str(job.lane),
+                "group": run.group,
+                "failures": job.failures,
+                "seconds": time.monotonic() - run.began,
+            }
+    return None
+
+
+def _as_queued(place: Place | None) -> Facts | None:
+    if place is None:
+        return None
+    return {
+        "state": place.state,
+        "detail": place.limit or "",
+        "cause": str(place.cause),
+        "lane": str(place.lane),
+        "group": place.group,
+        "failures": place.failures,
+        "seconds": None if place.state in ("halted", "running") else abs(place.due_in),
+        "ahead_in_group": place.ahead_in_group,
+        "ahead_in_other_groups": place.ahead_in_other_groups,
+        "rival_groups": place.rival_groups,
+    }
+
+
+def _as_idle(operation: Operation, controller: Controller, entry: Entry) -> Facts:
+    slot, handover = controller.work.slot_of(entry), operation.handover
+    if entry.key in controller.work.failures():
+        return _state("halted")
+    if slot is None:
+        return _state("out of scope", "Its batch_key is None.")
+    if handover is None or slot in handover.territory.served:
+        return _state("settled")
+    holder = handover.holder_of(slot)
+    if holder is None or slot in handover.standing.serve:
+        return _state("between replicas", "No replica serves it at this moment.")
+    return _state("on another replica") | {"replica": holder}
+
+
+def _what_it_waits_for(controller: Controller) -> str:
+    for mirror in controller.workplace.mirrors:
+        for reflector in mirror.reflectors.values():
+            if reflector.error and not reflector.filled:
+                return str(reflector.error)
+    return "Its caches are filling, or its lifespan is opening."
+
+
+def _state(state: str, detail: str = "") -> Facts:
+    return {"state": state, "detail": detail}

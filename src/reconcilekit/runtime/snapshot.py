@@ -1,0 +1,103 @@
+"""Sums up what a running Manager is doing."""
+
+import collections
+import heapq
+import itertools
+import time
+
+from reconcilekit.runtime.controller import Controller
+from reconcilekit.runtime.handover import Handover
+from reconcilekit.runtime.operation import Operation
+from reconcilekit.runtime.reports import (
+    ControllerReport,
+    FailureReport,
+    GroupReport,
+    LeaseReport,
+    RunReport,
+    Snapshot,
+)
+from reconcilekit.scheduling.lanes import Lane
+from reconcilekit.scheduling.survey import Backlog
+
+MOST_ROWS = 20
+_LANES = [str(lane) for lane in Lane]
+
+
+def snapshot(operation: Operation) -> Snapshot:
+    now = time.monotonic()
+    groups = {controller: groups_of(controller) for controller in operation.controllers}
+    runs = [
+        RunReport(
+            controller=controller.name,
+            key=str(run.subject),
+            cause=str(run.first.cause),
+            lane=str(run.first.lane),
+            seconds=now - run.began,
+        )
+        for controller in groups
+        for run in controller.work.journal.running
+    ]
+    failures = (
+        FailureReport(controller=controller.name, key=str(key), error=error)
+        for controller in groups
+        for key, error in controller.work.failures().items()
+    )
+    return Snapshot(
+        identity=operation.identity,
+        uptime=now - operation.began,
+        controllers=[summary_of(controller, groups[controller]) for controller in groups],
+        groups=heapq.nlargest(MOST_ROWS, itertools.chain(*groups.values()), key=_busyness),
+        running=heapq.nlargest(MOST_ROWS, runs, key=lambda run: run.seconds),
+        failures=list(itertools.islice(failures, MOST_ROWS)),
+        lease=lease_of(operation.handover) if operation.handover else None,
+    )
+
+
+def groups_of(controller: Controller) -> list[GroupReport]:
+    """All that have work running or due, the busiest first."""
+    backlogs = controller.work.survey.backlogs()
+    running = collections.Counter(run.group for run in controller.work.journal.running)
+    groups = [
+        GroupReport(
+            controller=controller.name,
+            name=name,
+            running=running[name],
+            waiting=dict(zip(_LANES, backlog.waiting, strict=True)),
+            longest_wait=dict(zip(_LANES, backlog.longest_wait, strict=True)),
+            held_by=backlog.limit,
+        )
+        for name in sorted(backlogs.keys() | running.keys())
+        for backlog in [backlogs.get(name) or Backlog()]
+    ]
+    return sorted(groups, key=_busyness, reverse=True)
+
+
+def summary_of(controller: Controller, groups: list[GroupReport]) -> ControllerReport:
+    return ControllerReport(
+        name=controller.name,
+        objects=len(controller.workplace.primary.store),
+        workers=controller.options.workers,
+        running=len(controller.work.journal.running),
+        waiting={lane: sum(group.waiting[lane] for group in groups) for lane in _LANES},
+        passes=controller.work.journal.passes,
+        failing=len(controller.work.failures()),
+    )
+
+
+def lease_of(handover: Handover) -> LeaseReport:
+    sharding = handover.membership.sharding
+    slots = sharding.slots if sharding else 1
+    holders = collections.Counter(filter(None, map(handover.holder_of, range(slots))))
+    return LeaseReport(
+        name=handover.membership.name,
+        is_election=sharding is None,
+        is_fresh=handover.is_in_touch(),
+        slots=slots,
+        served=len(handover.territory.served),
+        unowned=slots - holders.total(),
+        holders=dict(sorted(holders.items())),
+    )
+
+
+def _busyness(group: GroupReport) -> int:
+    return group.running + sum(group.waiting.values())
