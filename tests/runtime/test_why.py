@@ -213,7 +213,7 @@ async def test_the_commands_print_text_that_cannot_drive_a_terminal(
     assert json.loads(explained)[0]["lastError"] == f"OSError: {HOSTILE}"
     rows = [line.split() for line in screen.splitlines()]
     assert ["gadget", "3", "1/1", "1", "0", "0"] in [row[:6] for row in rows]
-    assert [f"{namespace}/stuck", "gadget", "change", "create"] in [row[:4] for row in rows]
+    assert [f"{namespace}/stuck", "change", "create"] in [row[:3] for row in rows]
     assert json.loads(snapshot)["groups"][0]["waiting"] == {
         "change": 1,
         "catch_up": 0,

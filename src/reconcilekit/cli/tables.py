@@ -21,15 +21,16 @@ def text(value: object, style: str = "") -> Text:
     return Text(one_line(str(value)), style=style, no_wrap=True, overflow="ellipsis")
 
 
-def table(headers: str, rows: Iterable[Iterable[object]]) -> Table:
+def table(headers: str, rows: Iterable[Iterable[object]], *, without: str = "") -> Table:
     """In `headers`, `>` marks a column of figures. The others are cut if the screen is narrow."""
     made = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers.split():
+    titles = headers.split()
+    for header in (title for title in titles if title != without):
         is_figure = header.startswith(">")
         title = text(header.removeprefix(">").replace("_", " "))
         made.add_column(title, justify="right" if is_figure else "left", no_wrap=is_figure)
     for row in rows:
-        made.add_row(*map(text, row))
+        made.add_row(*(text(cell) for at, cell in enumerate(row) if titles[at] != without))
     return made
 
 

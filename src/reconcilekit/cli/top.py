@@ -65,14 +65,15 @@ def draw(
             (one.key, one.controller, one.lane, one.cause, duration(one.seconds))
             for one in now.running
         ],
-        "FAILING ERROR": [(one.key, one.error) for one in now.failures],
+        "FAILING CONTROLLER ERROR": [(one.key, one.controller, one.error) for one in now.failures],
     }
     shown = {headers: rows for headers, rows in lists.items() if rows}
     if height:
         room = height - len(top) - len(now.controllers) - 2 * (len(shown) + 1)
         while sum(map(len, shown.values())) > max(room, len(shown)):
             max(shown.values(), key=len).pop()
-    tables = [_controllers(now, before), *(table(*one) for one in shown.items())]
+    obvious = "CONTROLLER" if len(now.controllers) == 1 else ""
+    tables = [_controllers(now, before), *(table(*one, without=obvious) for one in shown.items())]
     return [*top, *(part for one in tables for part in (text(""), one))]
 
 
