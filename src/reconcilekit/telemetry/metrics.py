@@ -1,5 +1,8 @@
 """The metrics that are counted as things happen, with controller-runtime's names and buckets."""
 
+import itertools
+import operator
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -17,7 +20,8 @@ _RECONCILE_BUCKETS = (
     *(0.6, 0.7, 0.8, 0.9, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 4.5, 5),
     *(6, 7, 8, 9, 10, 15, 20, 25, 30, 40, 50, 60),
 )
-_WORKQUEUE_BUCKETS = tuple(float(f"1e{power}") for power in range(-8, 4))
+# Multiplied up as Go does it: `le` is text, so its rounding errors must be the same.
+_WORKQUEUE_BUCKETS = tuple(itertools.accumulate([10] * 11, operator.mul, initial=1e-8))
 _WAIT_BUCKETS = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900, 3600)
 _LAG_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _BATCH_BUCKETS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000)
