@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import platform
 import shutil
 import signal
@@ -59,5 +60,7 @@ if __name__ == "__main__":
     try:
         _install_once(Path(sys.argv[1]), sys.argv[2:])
     except Exception as error:  # rattler's errors share no base class
-        print(error)
-        sys.exit(1)
+        print(error, flush=True)
+        os._exit(1)
+    # rattler's threads can abort an interpreter that is shutting down.
+    os._exit(0)
