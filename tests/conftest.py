@@ -1,11 +1,9 @@
 import os
-import uuid
 
 import hypothesis
 import pytest
 
 from reconcilekit import Client
-from reconcilekit.testing import ControlPlane
 from tests.support.proxy import FaultProxy
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -14,9 +12,8 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(scope="session")
-def control_plane():
-    with ControlPlane() as plane:
-        yield plane
+def control_plane(rk_control_plane):
+    return rk_control_plane
 
 
 @pytest.fixture
@@ -26,10 +23,8 @@ async def client(control_plane):
 
 
 @pytest.fixture
-async def namespace(client):
-    name = f"test-{uuid.uuid4().hex[:8]}"
-    await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
-    return name
+def namespace(rk_namespace):
+    return rk_namespace
 
 
 @pytest.fixture

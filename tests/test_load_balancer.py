@@ -4,10 +4,9 @@ from kubernetes_asyncio.client import V1Service
 
 import reconcilekit as rk
 from examples.load_balancer import BALANCER_LABEL, Cloud, LoadBalancers
-from tests.support.gadgets import running
 
 
-async def test_each_process_serves_one_balancer(control_plane, client, namespace):
+async def test_each_process_serves_one_balancer(rk_run, client, namespace):
     async def create(name, balancer, *, protocol="TCP", kind="LoadBalancer"):
         metadata = {"name": name, "namespace": namespace, "labels": {BALANCER_LABEL: balancer}}
         spec = {"type": kind, "ports": [{"port": 80, "protocol": protocol}]}
@@ -27,27 +26,23 @@ async def test_each_process_serves_one_balancer(control_plane, client, namespace
     await create("dns", "blue", protocol="UDP")
     await create("inner", "blue", kind="ClusterIP")
     await create("mail", "green")
-    cloud, managers = Cloud(seconds_per_update=0.01), []
+    cloud, operators = Cloud(seconds_per_update=0.01), []
     async with contextlib.AsyncExitStack() as stack:
         for balancer in ("blue", "green"):
-            manager = rk.Manager(
-                kubeconfig=control_plane.kubeconfig,
-                namespaces=[namespace],
-                selector={BALANCER_LABEL: balancer},
-            )
+            manager = rk.Manager(selector={BALANCER_LABEL: balancer})
             manager.add(LoadBalancers(cloud))
-            managers.append(await stack.enter_async_context(running(manager)))
-            await manager.wait_settled()
+            operators.append(await stack.enter_async_context(rk_run(manager)))
+            await operators[-1].settle(allow_failures=balancer == "blue")
 
         assert cloud.updates == {"blue": 1, "green": 1}
         served = {name: [f"{name}.{namespace}.lb.example.com"] for name in ("shop", "blog", "mail")}
         assert await hostnames() == served | {"dns": [], "inner": []}
-        assert [key.name for _, key in managers[0].failures()] == ["dns"]
+        assert [key.name for _, key in operators[0].manager.failures()] == ["dns"]
 
         await client.delete(shop)
         await client.patch(blog, {"metadata": {"labels": {BALANCER_LABEL: "green"}}})
-        for manager in managers:
-            await manager.wait_settled()
+        for operator in operators:
+            await operator.settle(allow_failures=True)
 
     assert frontends() == {"blue": [], "green": ["blog", "mail"]}
     del served["shop"]

@@ -1,9 +1,12 @@
 """The local control plane, as its users see it."""
 
 import base64
+import contextlib
+import http.client
 import json
 import os
 import secrets
+import ssl
 import subprocess
 import threading
 from collections.abc import Iterable, Sequence
@@ -24,6 +27,7 @@ from reconcilekit.testing.extra import require_local_extra
 from reconcilekit.testing.sandbox import Program, Sandbox
 
 CONTEXT = "local"
+_CA_FILE = "ca.crt"
 _DEFAULT_VERSION = "1.34"
 
 
@@ -48,7 +52,10 @@ class ControlPlane:
     kubeconfig: Path
     """Holds `url`, `token` and the authority."""
 
-    def __init__(self, *, version: str | None = None) -> None:
+    def __init__(self, *, version: str | None = None, api_server_flags: Sequence[str] = ()) -> None:
+        if isinstance(api_server_flags, str):
+            raise SetupError(f"api_server_flags= takes a list: [{api_server_flags!r}].")
+        self._api_server_flags = tuple(api_server_flags)
         self._version = (
             version or os.environ.get("RECONCILEKIT_KUBERNETES_VERSION") or _DEFAULT_VERSION
         )
@@ -89,6 +96,14 @@ class ControlPlane:
         """Installs or updates the CRDs of these classes, and waits until they can be used."""
         crds = [crd_for(cls) for cls in resource_classes]
         await anyio.to_thread.run_sync(self._install_crds, crds)
+
+    def create_namespace(self) -> str:
+        """Makes a namespace, and returns its random name."""
+        name = f"test-{secrets.token_hex(4)}"
+        reply = self._request("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        if reply["kind"] != "Namespace":
+            raise SetupError(f"Cannot create a namespace: {reply['message']}")
+        return name
 
     def kubectl(self, *args: str | os.PathLike[str], input: str | None = None) -> str:  # noqa: A002
         """Runs the real kubectl as administrator and returns its output, or raises KubectlError."""
@@ -140,9 +155,10 @@ class ControlPlane:
         etcd = servers.start_etcd(sandbox, binaries.etcd)
         self._binaries = binaries
         self._installed: dict[str, dict[str, Any]] = {}
+        self._revisions: dict[str, object] = {}
         self._authority = Authority()
         self.token = secrets.token_hex(32)
-        self.ca_file = sandbox.write("ca.crt", self._authority.certificate)
+        self.ca_file = sandbox.write(_CA_FILE, self._authority.certificate)
         self.url = servers.start_api_server(
             sandbox,
             binaries.api_server,
@@ -151,6 +167,7 @@ class ControlPlane:
             ca_file=self.ca_file,
             serving_pair=self._authority.issue_server(),
             signing_key=new_signing_key(),
+            extra_flags=self._api_server_flags,
         )
         self.kubeconfig = self._write_kubeconfig("kubeconfig", {"token": self.token})
         self._restart_controller_manager()
@@ -164,12 +181,32 @@ class ControlPlane:
     def _install_crds(self, crds: Sequence[dict[str, Any]]) -> None:
         with self._installing:
             new = [crd for crd in crds if self._installed.get(crd["metadata"]["name"]) != crd]
-            if crds:
+            # Every test asks for its CRDs, and kubectl takes a good part of a second.
+            names = [crd["metadata"]["name"] for crd in crds]
+            if new or any(self._revision_of(name) != self._revisions.get(name) for name in names):
                 install_crds(self.kubectl, crds)
+                self._revisions |= {name: self._revision_of(name) for name in names}
             if new:
                 self._installed |= {crd["metadata"]["name"]: crd for crd in new}
                 # A running garbage collector looks for new kinds only every 30 s.
                 self._restart_controller_manager()
+
+    def _revision_of(self, crd_name: str) -> object:
+        """Changes when somebody edits or deletes the CRD."""
+        path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd_name}"
+        metadata = self._request("GET", path)["metadata"]
+        return metadata.get("uid"), metadata.get("generation")
+
+    def _request(self, method: str, path: str, body: object = None) -> Any:
+        """Blocks, so that it serves fixtures under any event loop or none."""
+        tls = ssl.create_default_context(cafile=self._sandbox.folder / _CA_FILE)
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        server = http.client.HTTPSConnection(
+            self.url.removeprefix("https://"), context=tls, timeout=30
+        )
+        with contextlib.closing(server):
+            server.request(method, path, json.dumps(body) if body else None, headers)
+            return json.load(server.getresponse())
 
     def _restart_controller_manager(self) -> None:
         if self._controller_manager is not None:

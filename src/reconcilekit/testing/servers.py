@@ -4,6 +4,7 @@ import http.client
 import socket
 import ssl
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from reconcilekit.model.errors import SetupError
@@ -43,6 +44,7 @@ def start_api_server(
     ca_file: Path,
     serving_pair: tuple[str, str],
     signing_key: str,
+    extra_flags: Sequence[str],
 ) -> str:
     """Returns its URL, once it is ready."""
     certificate, key = serving_pair
@@ -62,6 +64,7 @@ def start_api_server(
         "--authorization-mode=RBAC",
         "--service-cluster-ip-range=10.0.0.0/16",
         "--disable-admission-plugins=ServiceAccount",
+        *extra_flags,
     ]
     tls = ssl.create_default_context(cafile=ca_file)
     for _ in range(_PORT_ATTEMPTS):

@@ -1,0 +1,92 @@
+"""pytest fixtures for operators.
+
+pytest loads this in every run. It stands outside `reconcilekit`, and imports that only inside its
+fixtures, so that a run which uses none of them does not pay for the library's imports.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from reconcilekit import Client, Result
+    from reconcilekit.testing import ControlPlane, Operator
+    from reconcilekit.testing.bench import Bench
+
+
+@pytest.fixture(scope="session")
+def rk_control_plane() -> Iterator[ControlPlane]:
+    """A real control plane, shared by the whole run."""
+    from reconcilekit.testing import ControlPlane
+
+    with ControlPlane() as plane:
+        yield plane
+
+
+@pytest.fixture
+def rk_namespace(rk_control_plane: ControlPlane) -> str:
+    """The name of a namespace that was made for this test."""
+    return rk_control_plane.create_namespace()
+
+
+@pytest.fixture
+def rk_client(request: pytest.FixtureRequest, _rk_bench: Bench) -> Client:
+    """An administrator's client, which defaults to this test's namespace."""
+    # It must be opened on the test's own event loop, so by the plugin that runs the test.
+    if "anyio_backend" in request.fixturenames:
+        runner = "anyio"
+    elif request.config.pluginmanager.has_plugin("asyncio"):
+        runner = "asyncio"
+    else:
+        pytest.fail("rk_client needs pytest-asyncio, or a test marked anyio.", pytrace=False)
+    client: Client = request.getfixturevalue(f"_rk_client_for_{runner}")
+    return client
+
+
+@pytest.fixture
+def rk_run(_rk_bench: Bench) -> Callable[..., AbstractAsyncContextManager[Operator]]:
+    """`async with rk_run(manager) as operator:` runs a Manager or reconciler in the background."""
+    return _rk_bench.run
+
+
+@pytest.fixture
+def rk_reconcile(_rk_bench: Bench) -> Callable[..., Awaitable[Result | None]]:
+    """`await rk_reconcile(manager, obj)` runs one pass, and returns its result or raises."""
+    return _rk_bench.reconcile
+
+
+@pytest.fixture
+def _rk_bench(
+    rk_control_plane: ControlPlane, rk_namespace: str, monkeypatch: pytest.MonkeyPatch
+) -> Bench:
+    from reconcilekit.testing.bench import Bench
+
+    # A client that the operator opens by itself must not find the developer's own cluster.
+    monkeypatch.setenv("KUBECONFIG", str(rk_control_plane.kubeconfig))
+    for name in ("KUBERNETES_SERVICE_HOST", "RECONCILEKIT_KUBECONFIG", "RECONCILEKIT_CONTEXT"):
+        monkeypatch.delenv(name, raising=False)
+    return Bench(rk_control_plane, rk_namespace)
+
+
+@pytest.fixture
+async def _rk_client_for_anyio(_rk_bench: Bench) -> AsyncIterator[Client]:
+    async with _rk_bench.connect() as client:
+        yield client
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.pluginmanager.has_plugin("asyncio"):
+        return
+    import pytest_asyncio
+
+    class AsyncioFixtures:
+        @pytest_asyncio.fixture
+        async def _rk_client_for_asyncio(self, _rk_bench: Bench) -> AsyncIterator[Client]:
+            async with _rk_bench.connect() as client:
+                yield client
+
+    config.pluginmanager.register(AsyncioFixtures())

@@ -1,0 +1,60 @@
+"""What a test is shown when a wait times out."""
+
+import textwrap
+from typing import Any
+
+import yaml
+
+from reconcilekit.api.client import Client
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.explanation import describe
+from reconcilekit.runtime.inspection import explain
+from reconcilekit.runtime.manager import Manager
+from reconcilekit.telemetry.logs import printable
+
+_MOST_OBJECTS = 3
+_MOST_FAILURES = 10
+
+
+async def object_report(manager: Manager, codec: Codec[Any], key: Key, obj: object) -> str:
+    """The object, and its place in the queue of each controller that reconciles it."""
+    text = "It does not exist.\n" if obj is None else _as_yaml(codec.encode(obj))
+    for controller in manager._operation.controllers:
+        own = controller.workplace.codec
+        if (own.api_version, own.kind) == (codec.api_version, codec.kind):
+            explanations = await explain(manager._operation, controller.name, key)
+            text += "".join(describe(e) for e in explanations if e.controller == controller.name)
+    return printable(text)
+
+
+async def queue_report(manager: Manager, client: Client) -> str:
+    """The first few objects that keep the operator from settling."""
+    busy = [
+        (controller.workplace.codec, entry.key)
+        for controller in manager._operation.controllers
+        for entry in controller.workplace.primary.store.entries()
+        if (place := controller.work.place_of(entry.key))
+        and place.state not in ("polling", "halted")
+    ]
+    text = f"Objects with work left: {len(busy)}\n"
+    for codec, key in busy[:_MOST_OBJECTS]:
+        obj = await client.get_or_none(codec.cls, key.name, namespace=key.namespace)
+        text += await object_report(manager, codec, key, obj)
+    return text + failures_of(manager)
+
+
+def failures_of(manager: Manager) -> str:
+    lines = sorted(f"  {name} {key}: {error}" for (name, key), error in manager.failures().items())
+    heading = f"Objects that are failing: {len(lines)}"
+    return printable("\n".join([heading, *lines[:_MOST_FAILURES]]))
+
+
+def _as_yaml(document: dict[str, Any]) -> str:
+    metadata = document["metadata"]
+    metadata.pop("managedFields", None)
+    if document["kind"] == "Secret":
+        # kubectl keeps a copy of the data in an annotation.
+        for holder, part in ((document, "data"), (metadata, "annotations")):
+            holder[part] = dict.fromkeys(holder.get(part) or (), "(hidden)")
+    return textwrap.indent(yaml.safe_dump(document, allow_unicode=True, sort_keys=False), "  ")
