@@ -1,13 +1,17 @@
 """The library as it reaches its users: installed, and from outside the checkout."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,12 +78,56 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_runs_an_operator(package, source, control_plane, namespace, tmp_path):
+def install(package, folder):
     # Dependencies come from this environment, which saves a download of them all.
-    site = tmp_path / "site"
-    install = ("install", "--no-deps", "--no-compile", f"--target={site}", package(source))
-    run(sys.executable, "-m", "pip", *install, cwd=tmp_path)
+    site = folder / "site"
+    options = ("--no-deps", "--no-compile", f"--target={site}")
+    run(sys.executable, "-m", "pip", "install", *options, package, cwd=folder)
+    return site
+
+
+def new_project(site):
+    """Its folder, and the URL that it takes the library from."""
+    env = {**os.environ, "PYTHONPATH": str(site)}
+    run(site / "bin" / "reconcilekit", "new", "cache-warmer", cwd=site.parent, env=env)
+    folder = site.parent / "cache-warmer"
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["test"]
+    (url,) = {each.partition(" @ ")[2] for each in requirements if "reconcilekit" in each}
+    return folder, url
+
+
+def test_a_new_user_starts_tests_tries_and_ships_a_project(source, control_plane, tmp_path):
+    site = install(library := wheel(source), tmp_path)
+    folder, url = new_project(site)
+    assert url == library.as_uri()
+    command, operator = site / "bin" / "reconcilekit", "cache_warmer_operator"
+    options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(site)}}
+
+    assert "1 passed" in run(sys.executable, "-m", "pytest", "-Werror", **options)
+    dev = ("dev", f"{operator}.py", "--apply=sample.yaml", "--exit-when-settled")
+    assert re.search(r"sample +True", run(command, *dev, **options))
+
+    # As the image has it: built from only the files that are copied, and named as a module.
+    dockerfile = (folder / "Dockerfile").read_text()
+    context = tmp_path / "context"
+    context.mkdir()
+    for name in re.search(r"^COPY (.*) /project/$", dockerfile, re.MULTILINE)[1].split():
+        shutil.copy(folder / name, context)
+    with zipfile.ZipFile(wheel(context)) as built:
+        built.extractall(site)
+    module = json.loads(dockerfile.partition("ENTRYPOINT")[2])[-1]
+    options["cwd"] = tmp_path
+    manifests = run(
+        command, "manifests", module, "--image=i", "--install-namespace=default", **options
+    )
+    assert [*yaml.safe_load_all(manifests)][-1]["metadata"]["name"] == "cache-warmer-operator"
+    control_plane.kubectl("apply", "--dry-run=server", "-f-", input=manifests)
+
+
+def test_a_copy_from_git_runs_an_operator(source, control_plane, namespace, tmp_path):
+    site = install(repository := git_url(source), tmp_path)
+    assert re.fullmatch(re.escape(repository) + "@[0-9a-f]{40,}", new_project(site)[1])
     assert (site / "reconcilekit" / "py.typed").exists()
     (tmp_path / "parcels.py").write_text(OPERATOR)
     command = site / "bin" / "reconcilekit"

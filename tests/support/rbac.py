@@ -23,8 +23,12 @@ async def grant(client, account, rules, *, namespace=None):
     await client.apply(
         head | {"kind": f"{scope}Binding", "subjects": [subject], "roleRef": reference}
     )
-    # The authorizer learns of it through a watch.
-    await eventually(lambda: _is_allowed(client, account, rules[0], namespace))
+    await wait_granted(client, account, rules[0], namespace)
+
+
+async def wait_granted(client, account, rule, namespace):
+    """The authorizer learns of a role through a watch."""
+    await eventually(lambda: _is_allowed(client, account, rule, namespace))
 
 
 def kubeconfig_of(control_plane, account):
@@ -39,6 +43,7 @@ async def _is_allowed(client, account, rule, namespace):
     resource, _, subresource = rule["resources"][0].partition("/")
     attributes = {"verb": rule["verbs"][0], "group": rule["apiGroups"][0], "namespace": namespace}
     attributes |= {"resource": resource, "subresource": subresource}
+    attributes["name"] = rule.get("resourceNames", [""])[0]
     review = {"spec": {"user": _user(account), "resourceAttributes": attributes}}
     path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
     reply = await client._connection.request("POST", path, body=json.dumps(review).encode())

@@ -36,7 +36,7 @@ _target = click.argument("target", metavar="FILE_OR_MODULE")
 
 
 def _manager_flags(command: F) -> F:
-    """The flags that `run` and `dev` share."""
+    """The flags that `run`, `dev` and `manifests` share."""
     flags = (
         click.option(
             "--mode",
@@ -83,23 +83,37 @@ def _manager_flags(command: F) -> F:
     return command
 
 
+def _coordination_flags(command: F) -> F:
+    """The flags that `run` and `manifests` share."""
+    flags = (
+        click.option(
+            "--leader-election", metavar="NAME", help="Work only while holding this Lease."
+        ),
+        click.option(
+            "--shard-group", metavar="NAME", help="Share the work with this group's replicas."
+        ),
+        click.option(
+            "--lease-namespace",
+            metavar="NAME",
+            help="Where the Leases are kept. Default: the pod's namespace, or the context's.",
+        ),
+        click.option(
+            "--lease-duration",
+            type=int,
+            metavar="SECONDS",
+            help="How long a silent replica keeps its work. Default: 15.",
+        ),
+    )
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
 @main.command()
 @_target
 @_manager_flags
-@click.option("--leader-election", metavar="NAME", help="Work only while holding this Lease.")
-@click.option("--shard-group", metavar="NAME", help="Share the work with this group's replicas.")
+@_coordination_flags
 @click.option("--identity", metavar="NAME", help="This replica's name. Default: the hostname.")
-@click.option(
-    "--lease-namespace",
-    metavar="NAME",
-    help="Where the Leases are kept. Default: the pod's namespace, or the context's.",
-)
-@click.option(
-    "--lease-duration",
-    type=int,
-    metavar="SECONDS",
-    help="How long a silent replica keeps its work. Default: 15.",
-)
 @click.option(
     "--kubeconfig",
     metavar="FILE",
@@ -123,9 +137,9 @@ def run(target: str, **flags: Any) -> None:
 def crds(target: str) -> None:
     """Print the CRDs of the operator's resource classes as YAML."""
     from reconcilekit.cli.crds import as_yaml, crds_of
-    from reconcilekit.cli.loading import load
+    from reconcilekit.cli.loading import load_for_printing
 
-    found = crds_of(load(target))
+    found = crds_of(load_for_printing(target))
     if not found:
         raise SetupError(f"{target} has no resource class. Declare one with @rk.resource(...).")
     sys.stdout.buffer.write(as_yaml(found))
@@ -155,3 +169,61 @@ def dev(target: str, sample_paths: tuple[Path, ...], exit_when_settled: bool, **
     from reconcilekit.cli.dev import run_dev
 
     run_dev(target, sample_paths, Settings(**flags), exit_when_settled=exit_when_settled)
+
+
+@main.command()
+@_target
+@click.option("--image", required=True, help="An image whose entry point runs the operator.")
+@click.option("--name", help="Names the workload and its account. Default: from the file's name.")
+@click.option(
+    "--install-namespace",
+    metavar="NAME",
+    help="An existing namespace for its pods. Default: a new one, NAME-system.",
+)
+@click.option(
+    "--replicas", type=click.IntRange(min=1), help="Default: 2 with election or sharding, else 1."
+)
+@click.option("--no-crds", is_flag=True, help="Leave the CRDs out.")
+@_manager_flags
+@_coordination_flags
+def manifests(
+    target: str,
+    image: str,
+    name: str | None,
+    install_namespace: str | None,
+    replicas: int | None,
+    no_crds: bool,
+    **flags: Any,
+) -> None:
+    """Print the CRDs, RBAC and Deployment that run the operator, as YAML.
+
+    The flags that `run` has too decide the RBAC, and are passed on to the pods.
+    """
+    from reconcilekit.cli.crds import as_yaml
+    from reconcilekit.cli.manifests import manifests_of
+
+    found = manifests_of(
+        target,
+        Settings(**flags),
+        image=image,
+        name=name,
+        install_namespace=install_namespace,
+        replicas=replicas,
+        crds=not no_crds,
+    )
+    sys.stdout.buffer.write(as_yaml(found))
+
+
+@main.command()
+@click.argument("name")
+@click.option("--group", default="example.com", show_default=True, help="The kind's API group.")
+@click.option(
+    "--library",
+    metavar="PATH_OR_URL",
+    help="Where the project gets reconcilekit. Default: where this copy came from.",
+)
+def new(name: str, group: str, library: str | None) -> None:
+    """Start a project in the folder NAME, with an operator, a test and a Dockerfile."""
+    from reconcilekit.cli.project import create_project
+
+    click.echo(create_project(name, group=group, library=library))

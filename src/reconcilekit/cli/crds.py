@@ -39,7 +39,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def as_yaml(crds: list[dict[str, Any]]) -> bytes:
+def as_yaml(manifests: list[dict[str, Any]]) -> bytes:
     return yaml.dump_all(
-        crds, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8"
+        manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8"
     )

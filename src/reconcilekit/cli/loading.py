@@ -1,5 +1,6 @@
 """Imports the user's operator, and finds its manager and resource classes."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -48,6 +49,12 @@ def load(target: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
             raise _not_found(target) from None
         raise SetupError(f"{target} could not be imported:\n{_users_frames(error)}") from None
+
+
+def load_for_printing(target: str) -> ModuleType:
+    """Keeps what the module prints out of the YAML."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return load(target)
 
 
 def manager_of(module: ModuleType, target: str) -> Manager:

@@ -26,6 +26,22 @@ async def chosen_by_mode(
     client: Client, declarations: Sequence[Declaration], settings: Settings
 ) -> set[str]:
     """The names of the controllers to run. The cluster must serve all the kinds that those use."""
+    namespaced = {
+        one.name
+        for one in declarations
+        if settings.mode in ("cluster", "namespace") and await _is_namespaced(client, one.codec)
+    }
+    chosen = choose_by_mode(declarations, settings, namespaced=namespaced)
+    for declaration in chosen:
+        for codec in declaration.codecs():
+            await _resolve(client, codec)
+    return {declaration.name for declaration in chosen}
+
+
+def choose_by_mode(
+    declarations: Sequence[Declaration], settings: Settings, *, namespaced: set[str]
+) -> list[Declaration]:
+    """`namespaced` names the controllers of namespaced kinds."""
     mode = settings.mode or "normal"
     if mode == "namespace" and not (settings.named_namespaces or settings.namespace_selector):
         raise SetupError(
@@ -34,7 +50,7 @@ async def chosen_by_mode(
     chosen = [
         one
         for one in declarations
-        if mode == "normal" or await _is_namespaced(client, one.codec) == (mode == "namespace")
+        if mode == "normal" or (one.name in namespaced) == (mode == "namespace")
     ]
     if not chosen:
         wanted = "namespaced" if mode == "namespace" else "cluster-scoped"
@@ -42,10 +58,7 @@ async def chosen_by_mode(
             f"Mode `{mode}` has nothing to run: no reconciler is for a {wanted} kind. "
             "Use --mode normal."
         )
-    for declaration in chosen:
-        for codec in declaration.codecs():
-            await _resolve(client, codec)
-    return {declaration.name for declaration in chosen}
+    return chosen
 
 
 async def follow_namespaces(

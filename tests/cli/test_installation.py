@@ -1,0 +1,139 @@
+"""Applies the examples' manifests, and runs each as its pod would be: same account, same env."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import reconcilekit as rk
+from reconcilekit.cli import main
+from reconcilekit.testing import ControlPlane
+from tests.support.rbac import wait_granted
+from tests.support.waiting import eventually
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+WAYS = {
+    "plain": "",
+    "elected-in-a-namespace": "--mode=namespace -n {tenant} --leader-election=a --lease-duration=3",
+    "sharded-by-selector": "--shard-group=a --lease-duration=3 "
+    "--namespace-selector=kubernetes.io/metadata.name={tenant}",
+}
+Event = rk.Untyped.of("events.k8s.io/v1", "Event")
+
+
+@pytest.fixture(scope="module")
+def rk_control_plane():
+    """Not the shared one: these watch all namespaces. It checks owner references strictly."""
+    flag = "--enable-admission-plugins=OwnerReferencesPermissionEnforcement"
+    with ControlPlane(api_server_flags=[flag]) as plane:
+        yield plane
+
+
+@pytest.fixture(params=WAYS)
+def installed(request, rk_control_plane, rk_client, rk_namespace, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    kubectl = rk_control_plane.kubectl
+
+    @contextlib.asynccontextmanager
+    async def install(example):
+        flags = WAYS[request.param].format(tenant=rk_namespace).split()
+        flags += ["--image=example.com/operator:1", f"--name={rk_namespace}"]
+        text = CliRunner().invoke(main, ["manifests", str(EXAMPLES / example), *flags]).stdout
+        # A namespace that enforces "restricted" also warns of a pod template that breaks it.
+        kubectl("apply", "--warnings-as-errors", "-f-", input=text)
+        *others, workload = yaml.safe_load_all(text)
+        pod = workload["spec"]["template"]["spec"]
+        account = workload["metadata"]["namespace"], pod["serviceAccountName"]
+        await rk_client.create(
+            {"apiVersion": "v1", "kind": "Pod", "spec": pod}
+            | {"metadata": {"name": "admitted", "namespace": account[0]}}
+        )
+        for one in others:
+            if "rules" in one:
+                place = one["metadata"].get("namespace")
+                await wait_granted(rk_client, account, one["rules"][-1], place)
+            elif one["kind"] == "CustomResourceDefinition":
+                kubectl("wait", f"crd/{one['metadata']['name']}", "--for=condition=Established")
+        kubeconfig = write_kubeconfig(rk_control_plane, account, tmp_path / "kubeconfig")
+        async with running(example, pod["containers"][0], kubeconfig, tmp_path / "log"):
+            yield
+
+    return install
+
+
+def write_kubeconfig(plane, account, path):
+    config = json.loads(plane.kubeconfig.read_text())
+    token = plane.kubectl("create", "token", "--namespace", *account).strip()
+    config["users"][0]["user"] = {"token": token}
+    config["contexts"][0]["context"]["namespace"] = account[0]
+    path.write_text(json.dumps(config))
+    return path
+
+
+@contextlib.asynccontextmanager
+async def running(example, container, kubeconfig, log):
+    env = {one["name"]: one.get("value", "pod-0") for one in container["env"]}
+    assert env["RECONCILEKIT_HTTP"] == f":{container['ports'][0]['containerPort']}"
+    env |= {"RECONCILEKIT_HTTP": "127.0.0.1:0", "KUBECONFIG": str(kubeconfig)}
+    env |= {"CLOUD_UPDATE_SECONDS": "0"}
+    command = [sys.executable, "-m", "reconcilekit", "run", EXAMPLES / example]
+    with log.open("w") as file, subprocess.Popen(command, env=os.environ | env, stderr=file) as pod:
+        try:
+            await eventually(lambda: '"running"' in log.read_text() or pod.poll() is not None)
+            assert pod.poll() is None
+            port = re.search(r'"port": (\d+)', log.read_text())[1]
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+                direct.open(f"http://127.0.0.1:{port}{container[probe]['httpGet']['path']}").close()
+            yield
+        finally:
+            pod.terminate()
+            pod.wait()
+            print(log.read_text())
+    assert pod.returncode == 0
+    assert "forbidden" not in log.read_text().lower()
+
+
+async def test_the_website_operator_runs_under_its_manifests(installed, rk_client, rk_namespace):
+    website = rk.Untyped.of("example.com/v1", "Website")
+
+    async def has_url():
+        return (await rk_client.get(website, "shop")).get("status", {}).get("url")
+
+    async def is_gone():
+        return not await rk_client.get_or_none(website, "shop")
+
+    async with installed("website.py"):
+        await rk_client.create(website(metadata={"name": "shop"}, spec={"html": "hi"}))
+        await eventually(has_url)
+        await eventually(lambda: rk_client.list(Event, namespace=rk_namespace))
+        await rk_client.delete(website, "shop")
+        await eventually(is_gone)
+
+
+async def test_the_load_balancer_runs_under_its_manifests(installed, rk_client, rk_namespace):
+    service = rk.Untyped.of("v1", "Service")
+
+    async def has_address():
+        return (await rk_client.get(service, "tcp"))["status"]["loadBalancer"]
+
+    async def are_gone():
+        return not await rk_client.list(service, namespace=rk_namespace)
+
+    async with installed("load_balancer.py"):
+        for name in ("tcp", "udp"):
+            spec = {"type": "LoadBalancer", "ports": [{"port": 80, "protocol": name.upper()}]}
+            await rk_client.create(service(metadata={"name": name}, spec=spec))
+        await eventually(has_address)
+        await eventually(lambda: rk_client.list(Event, namespace=rk_namespace))
+        for name in ("tcp", "udp"):
+            await rk_client.delete(service, name)
+        await eventually(are_gone)
