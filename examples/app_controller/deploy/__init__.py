@@ -1,0 +1,1 @@
+"""Makes a cluster hold a set of manifests, and no more."""

@@ -1,0 +1,49 @@
+"""Applies a plan."""
+
+import reconcilekit as rk
+
+from ..problems import Problem
+from ..status import Owner
+from .marks import applied_fields, check_claim, is_up_to_date
+from .plan import Step
+from .target import NOT_SERVED, Target
+
+
+async def apply(steps: list[Step], owner: Owner, target: Target, ctx: rk.Context) -> Step | None:
+    """Applies what differs. Returns the step that has to wait for its CRD, if one does."""
+    await _record(steps, owner, ctx)
+    inventory = {item.identity: item for item in owner.status.inventory}
+    for step in steps:
+        item = inventory[step.item.identity]
+        if step.live and is_up_to_date(item, step.manifest, step.live, target):
+            continue
+        try:
+            await _apply_step(step, target)
+        except Problem as problem:
+            if problem.reason == NOT_SERVED and step.has_own_crd:
+                return step
+            raise
+        item.uid, item.fields = step.item.uid, step.item.fields
+    return None
+
+
+async def _record(steps: list[Step], owner: Owner, ctx: rk.Context) -> None:
+    """Stores the inventory before anything is made, so that a crash leaves nothing unlisted."""
+    items = {item.identity: item for item in owner.status.inventory}
+    items |= {step.item.identity: step.item for step in steps}
+    if (inventory := list(items.values())) != owner.status.inventory:
+        owner.status.inventory = inventory
+        await ctx.save(owner)
+
+
+async def _apply_step(step: Step, target: Target) -> None:
+    # Without force, the owner annotation is a lock: if another App has made the object since it
+    # was read, the server reports a conflict.
+    stored = await target.apply(step.item, step.manifest, force=False)
+    if stored is None:
+        if live := await target.read(step.item):
+            check_claim(step.item, live, target)
+        stored = await target.apply(step.item, step.manifest, force=True)
+    assert stored is not None
+    step.live = stored
+    step.item.uid, step.item.fields = stored["metadata"]["uid"], applied_fields(stored, target)

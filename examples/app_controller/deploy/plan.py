@@ -1,0 +1,68 @@
+"""Works out what a deploy has to do. It only reads, so a refusal here has changed nothing."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ..problems import Problem
+from ..render.manifests import Manifest
+from ..resources import Item
+from .marks import check_claim, marked
+from .order import CRD, stage_of
+from .target import NOT_SERVED, Target
+
+
+@attrs.define
+class Step:
+    item: Item
+    manifest: Manifest = attrs.field(repr=False)
+    live: Manifest | None = attrs.field(repr=False)
+    has_own_crd: bool
+
+
+async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Target) -> list[Step]:
+    known = {item.identity: item for item in inventory}
+    own_kinds = _kinds_defined_in(manifests)
+    steps: dict[tuple[str, ...], Step] = {}
+    for manifest in manifests:
+        item = await _item_for(manifest, own_kinds, target)
+        if item.identity in steps:
+            raise Problem("InvalidManifest", f"{item} is defined twice. Remove or rename one.")
+        if live := await target.read(item):
+            before = known.get(item.identity, item)
+            item.uid, item.fields = before.uid, before.fields
+            check_claim(item, live, target)
+            item.uid = live["metadata"]["uid"]
+        has_own_crd = item.identity[:2] in own_kinds
+        steps[item.identity] = Step(item, marked(manifest, item, target), live, has_own_crd)
+    return sorted(steps.values(), key=lambda step: stage_of(step.item))
+
+
+async def _item_for(
+    manifest: Manifest, own_kinds: dict[tuple[str, str], bool], target: Target
+) -> Item:
+    metadata = manifest["metadata"]
+    item = Item(api_version=manifest["apiVersion"], kind=manifest["kind"], name=metadata["name"])
+    is_namespaced = await target.is_namespaced(item)
+    if is_namespaced is None:
+        is_namespaced = own_kinds.get(item.identity[:2])
+    if is_namespaced is None:
+        raise Problem(
+            NOT_SERVED,
+            f"The cluster does not serve {item.kind} in {item.api_version}. "
+            "Install its CRD, or correct the apiVersion and kind.",
+        )
+    if is_namespaced:
+        item.namespace = metadata.get("namespace") or target.namespace
+    return item
+
+
+def _kinds_defined_in(manifests: list[Manifest]) -> dict[tuple[str, str], bool]:
+    """Whether each is namespaced, by its group and kind."""
+    kinds = {}
+    for manifest in manifests:
+        if (manifest["apiVersion"].partition("/")[0], manifest["kind"]) == CRD:
+            match manifest.get("spec"):
+                case {"group": str(group), "names": {"kind": str(kind)}, "scope": scope}:
+                    kinds[group, kind] = scope == "Namespaced"
+    return kinds

@@ -1,0 +1,99 @@
+"""The cluster that an App deploys to, seen with the App's own rights."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterator
+
+import attrs
+
+import reconcilekit as rk
+
+from ..problems import Problem
+from ..render.manifests import Manifest
+from ..resources import Item
+
+UNREACHABLE = "ClusterUnreachable"
+FORBIDDEN = "Forbidden"
+NOT_SERVED = "KindNotServed"
+
+# The parts of a refusal that name permissions and fields, and never values.
+_HARMLESS = re.compile(
+    r'cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
+    r'|namespaces "[-a-z0-9]+" not found'
+    r"|(?<= )\.[\w.-]+: (?:field not declared in schema|expected \w+)"
+)
+
+
+@attrs.frozen(kw_only=True)
+class Target:
+    """Each call's failure is a Problem that is fit to show."""
+
+    client: rk.Client
+    owner: str
+    """Who deploys, such as "App shop/web". No tenant can get another's by editing anything."""
+    namespace: str = ""
+    is_confidential: bool = False
+
+    async def is_namespaced(self, item: Item) -> bool | None:
+        """None if the kind is not served."""
+        with self._explaining("look up", item), contextlib.suppress(rk.KindNotServed):
+            return await self.client.is_namespaced(api_version=item.api_version, kind=item.kind)
+        return None
+
+    async def read(self, item: Item) -> Manifest | None:
+        # Asked first, because `Untyped.of` keeps a class for each kind that it is given.
+        if await self.is_namespaced(item) is None:
+            return None
+        kind = rk.Untyped.of(item.api_version, item.kind)
+        with self._explaining("read", item), contextlib.suppress(rk.NotFound):
+            return await self.client.get(kind, item.name, namespace=item.namespace, live=True)
+        return None
+
+    @property
+    def field_manager(self) -> str:
+        return f"app-{hashlib.sha256(self.owner.encode()).hexdigest()[:20]}"
+
+    async def apply(self, item: Item, manifest: Manifest, *, force: bool) -> Manifest | None:
+        """None if, without `force`, another manager has set one of the fields differently."""
+        with self._explaining("apply", item):
+            try:
+                return await self.client.apply(
+                    manifest, field_manager=self.field_manager, force=force
+                )
+            except rk.Conflict:
+                if force:
+                    raise
+                return None
+
+    async def delete(self, item: Item, live: Manifest) -> None:
+        """Deletes the object that was read, and never a successor of the same name."""
+        with self._explaining("delete", item), contextlib.suppress(rk.NotFound, rk.Conflict):
+            await self.client.delete(live)
+
+    @contextlib.contextmanager
+    def _explaining(self, verb: str, item: Item) -> Iterator[None]:
+        try:
+            yield
+        except rk.Unreachable as error:
+            raise Problem(UNREACHABLE, error.message) from None
+        except rk.DecodeError:
+            raise Problem(UNREACHABLE, f"The cluster's reply about {item} is not valid.") from None
+        except rk.ApiError as error:
+            reasons = {rk.Forbidden: FORBIDDEN, rk.KindNotServed: NOT_SERVED}
+            # A refused read has had no object to quote.
+            may_quote_secrets = verb in ("apply", "delete") and (
+                self.is_confidential or item.kind == "Secret"
+            )
+            message = _without_values(error) if may_quote_secrets else error.message
+            raise Problem(reasons.get(type(error), "DeployFailed"), f"{item}: {message}") from None
+
+
+def _without_values(error: rk.ApiError) -> str:
+    # What follows a [ can be a key that the manifest chose.
+    fields = [field.partition("[")[0] for field in error.fields]
+    facts = ", ".join(dict.fromkeys([*fields, *_HARMLESS.findall(error.message)]))
+    return (
+        f"The server answered {error.status} ({facts or 'no details'}). The rest is withheld, as "
+        "it may quote a Secret. To see it, use `kubectl apply --server-side --dry-run=server`."
+    )

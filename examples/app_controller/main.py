@@ -1,0 +1,36 @@
+"""Puts the controller together.
+
+Try it: reconcilekit dev examples.app_controller.main --apply examples/app_controller/samples
+"""
+
+import os
+from typing import Any
+
+import reconcilekit as rk
+
+from .apps import AppReconciler
+from .repositories import RepositoryReconciler
+from .resources import App, Package, PackageRepository, TenantQuota
+from .settings import Settings
+
+# `reconcilekit crds` and `dev` find the resource classes here.
+__all__ = ["App", "Package", "PackageRepository", "TenantQuota", "manager", "new_manager"]
+
+RETRIES = rk.Backoff(first=0.25, cap=120)
+
+
+def new_manager(settings: Settings, **options: Any) -> rk.Manager:
+    """`options` are those of `rk.Manager`."""
+    manager = rk.Manager(**options)
+    # A tenant is a namespace. One whose sources or clusters hang holds only its own few workers.
+    tenants = rk.Fairness(default=rk.Quota(max_workers=settings.tenant_workers))
+    apps = AppReconciler(settings, manager, tenants)
+    manager.add(apps, workers=settings.workers, fairness=tenants, backoff=RETRIES)
+    manager.add(RepositoryReconciler(settings), workers=4, backoff=RETRIES)
+    return manager
+
+
+manager = new_manager(Settings.from_environment(os.environ))
+
+if __name__ == "__main__":
+    manager.run()

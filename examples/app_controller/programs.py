@@ -1,0 +1,70 @@
+"""Runs git and helm with nothing of this process's: no variables, home, terminal or input."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import anyio.to_thread
+
+from .problems import Problem
+
+# The script is fixed. The program and its arguments reach it as "$@", and are never parsed.
+_WITH_LIMITS = 'ulimit -c 0 && ulimit -d "$1" && ulimit -f "$2" && shift 2 && exec "$@"'
+
+
+class Ended(NamedTuple):
+    succeeded: bool
+    output: bytes
+    errors: str
+    """Not fit to show as it is: it may quote secrets."""
+
+
+@contextlib.asynccontextmanager
+async def scratch_folder() -> AsyncIterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="app-controller-"))
+    try:
+        yield folder
+    finally:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
+
+
+async def run_program(
+    name: str,
+    *arguments: str,
+    folder: Path,
+    variables: Mapping[str, str],
+    memory_bytes: int,
+    file_bytes: int,
+) -> Ended:
+    """No file that it writes, nor its output, can grow more than a block past `file_bytes`."""
+    if not (program := shutil.which(name)):
+        raise Problem("ProgramMissing", f"{name} is not installed. Ask the administrator for it.")
+    limits = str(memory_bytes // 1024), str(file_bytes // 512 + 1)
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        async with await anyio.open_process(
+            ["/bin/sh", "-c", _WITH_LIMITS, name, *limits, program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            cwd=folder,
+            env={"PATH": os.defpath, "HOME": str(folder), "LC_ALL": "C", **variables},
+            start_new_session=True,
+        ) as process:
+            try:
+                code = await process.wait()
+            except BaseException:
+                # Its helpers too, such as the one in which git waits for a server.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+        output.seek(0)
+        errors.seek(0)
+        return Ended(code == 0, output.read(), errors.read(16384).decode(errors="replace"))

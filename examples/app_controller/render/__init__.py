@@ -1,0 +1,1 @@
+"""Turns files and values into manifests."""

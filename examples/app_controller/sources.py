@@ -1,0 +1,80 @@
+"""The `fetch` part of a spec, which Apps, Packages and PackageRepositories share."""
+
+# ruff: noqa: RUF009 (it takes rk.field for a shared default)
+from collections.abc import Iterator
+
+import attrs
+
+import reconcilekit as rk
+
+NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+
+
+def exactly_one_of(*names: str) -> rk.Rule:
+    count = " + ".join(f"(has(self.{name}) ? 1 : 0)" for name in names)
+    return rk.Rule(f"{count} == 1", message=f"set exactly one of {', '.join(names)}")
+
+
+@attrs.define(kw_only=True)
+class Reference:
+    """A ConfigMap or Secret in the App's own namespace."""
+
+    name: str = rk.field(pattern=NAME, max_length=253)
+
+
+@attrs.define(kw_only=True)
+class FolderReference(Reference):
+    directory_path: str = rk.field(default="", description="The folder for its keys.")
+
+
+@attrs.define(kw_only=True)
+class PathsFrom:
+    config_map_ref: FolderReference | None = None
+    secret_ref: FolderReference | None = None
+
+
+@attrs.define(kw_only=True)
+class Inline:
+    paths: dict[str, str] = rk.field(factory=dict, description="Each file's path and text.")
+    paths_from: list[PathsFrom] = rk.field(factory=list, max_items=16)
+
+
+@attrs.define(kw_only=True)
+class Http:
+    """A tar, tar.gz or zip archive."""
+
+    url: str = rk.field(max_length=2048)
+    sha256: str = rk.field(pattern="^[0-9a-fA-F]{64}$")
+    sub_path: str = ""
+    secret_ref: Reference | None = rk.field(default=None, description="username and password.")
+
+
+@attrs.define(kw_only=True)
+class Git:
+    url: str = rk.field(max_length=2048)
+    ref: str = rk.field(default="HEAD", max_length=255, description="A branch, tag or commit.")
+    sub_path: str = ""
+    secret_ref: Reference | None = rk.field(default=None, description="username and password.")
+
+
+@attrs.define(kw_only=True)
+class Source:
+    inline: Inline | None = None
+    http: Http | None = None
+    git: Git | None = None
+    path: str = rk.field(default="", description="The folder for this source's files.")
+
+    def references(self) -> Iterator[tuple[str, str]]:
+        """The kind and name of each object that it reads."""
+        for entry in self.inline.paths_from if self.inline else ():
+            if entry.config_map_ref:
+                yield "ConfigMap", entry.config_map_ref.name
+            if entry.secret_ref:
+                yield "Secret", entry.secret_ref.name
+        for remote in (self.http, self.git):
+            if remote and remote.secret_ref:
+                yield "Secret", remote.secret_ref.name
+
+
+_EACH_HAS_ONE = "self.all(s, [has(s.inline), has(s.http), has(s.git)].exists_one(given, given))"
+FETCH_RULES = [rk.Rule(_EACH_HAS_ONE, message="give each exactly one of inline, http, git")]

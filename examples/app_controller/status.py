@@ -1,0 +1,68 @@
+"""Says how a pass went. The library saves the status when the pass ends, if it has changed."""
+
+import contextlib
+from collections.abc import Iterator
+
+import anyio
+
+import reconcilekit as rk
+
+from .problems import Problem
+from .resources import App, PackageRepository
+
+Owner = App | PackageRepository
+
+
+@contextlib.contextmanager
+def reporting(owner: Owner, ctx: rk.Context, *, seconds: float) -> Iterator[None]:
+    """Limits a pass's time, and puts its Problem in the status before it is retried."""
+    try:
+        with anyio.move_on_after(seconds) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise Problem(
+                "TimedOut", f"The work took over {seconds:g} s. Split it, if that happens again."
+            )
+    except Problem as problem:
+        if _report(owner, problem.reason, str(problem), deployed=False, ready=False):
+            ctx.event(problem.reason, str(problem), warning=True)
+        owner.status.useful_error_message = str(problem)
+        raise
+
+
+def report_ready(owner: Owner) -> None:
+    _report(owner, "ReconcileSucceeded", "", deployed=True, ready=True)
+
+
+def report_waiting(owner: Owner, what: str, *, deployed: bool) -> None:
+    reason = "Deleting" if owner.metadata.deletion_timestamp else "Reconciling"
+    _report(owner, reason, f"Waiting for {what}", deployed=deployed, ready=False)
+
+
+def report_paused(owner: Owner) -> None:
+    _report(owner, "Paused", "Set paused to false to go on", deployed=None, ready=None)
+
+
+def _report(
+    owner: Owner, reason: str, message: str, *, deployed: bool | None, ready: bool | None
+) -> bool:
+    """Tells whether Ready has changed."""
+    status, generation = owner.status, owner.metadata.generation
+    # Only now: after a crash, an object that is behind goes ahead of those that are not.
+    status.observed_generation = generation
+    status.useful_error_message = None
+    rk.set_condition(
+        status.conditions,
+        "Deployed",
+        deployed,
+        reason="Applied" if deployed else reason,
+        observed_generation=generation,
+    )
+    return rk.set_condition(
+        status.conditions,
+        "Ready",
+        ready,
+        reason=reason,
+        message=message,
+        observed_generation=generation,
+    )
