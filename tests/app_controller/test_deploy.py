@@ -1,0 +1,228 @@
+import base64
+
+import pytest
+
+import reconcilekit as rk
+from examples.app_controller.resources import App
+from tests.app_controller.tenants import (
+    ConfigMap,
+    Namespace,
+    Secret,
+    config_map,
+    files,
+    inline,
+    manifest,
+    vanishes,
+)
+from tests.support.waiting import eventually
+
+Deployment = rk.Untyped.of("apps/v1", "Deployment")
+
+
+def deployment(name):
+    labels = {"app": name}
+    # The server rewrites 0.5 as 500m, and fills in many defaults.
+    container = {"name": "web", "image": "web", "resources": {"limits": {"cpu": 0.5}}}
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
+    spec = {"selector": {"matchLabels": labels}, "template": pod}
+    return manifest("apps/v1", "Deployment", name, spec=spec)
+
+
+async def make_available(tenant, name):
+    live = await tenant.client.get(Deployment, name, namespace=tenant.name)
+    counts = dict.fromkeys(["replicas", "updatedReplicas", "readyReplicas", "availableReplicas"], 1)
+    observed = {"observedGeneration": live["metadata"]["generation"]}
+    await tenant.client.patch_status(live, counts | observed)
+
+
+async def test_an_edit_applies_what_changed_and_prunes_what_left(tenant, operate):
+    async with operate():
+        await tenant.deploy(inline(config_map("kept", a="1", b="2"), config_map("dropped")))
+        assert await tenant.data("dropped") == {}
+
+        app = await tenant.deploy(inline(config_map("kept", a="3")))
+
+    assert await tenant.data("kept") == {"a": "3"}
+    assert await tenant.data("dropped") is None
+    assert [item.name for item in app.status.inventory] == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "source"),
+    [
+        ("InvalidYAML", files({"a.yaml": "a: [1"})),
+        ("InvalidManifest", files({"a.yaml": "kind: ConfigMap"})),
+        ("InvalidManifest", inline(config_map("twin"), config_map("twin"))),
+        ("EmptyRender", files({"a.yaml": "---\n# nothing\n---\n"})),
+        ("SourceMissing", {"inline": {"pathsFrom": [{"configMapRef": {"name": "absent"}}]}}),
+        ("HostNotAllowed", {"git": {"url": "https://git.invalid/repo"}}),
+        ("KindNotServed", inline(manifest("absent.example.com/v1", "Thing", "one"))),
+        ("DeployFailed", inline(config_map("Not_A_Name"))),
+    ],
+)
+async def test_a_failure_sets_a_condition_and_prunes_nothing(tenant, operate, reason, source):
+    async with operate():
+        await tenant.deploy(inline(config_map("kept", a="1")))
+        assert await tenant.refused(reason, source)
+        assert await tenant.data("kept") == {"a": "1"}
+
+        app = await tenant.deploy(inline(config_map("kept", a="2")))
+    assert app.status.useful_error_message is None
+    assert [item.name for item in app.status.inventory] == ["kept"]
+
+
+async def test_drift_is_repaired_and_what_others_add_is_kept(client, tenant, operate):
+    async def edit(kind, name, patch):
+        return await client.patch(kind, name, patch, namespace=tenant.name)
+
+    async def password():
+        found = await client.get(Secret, "login", namespace=tenant.name)
+        return base64.b64decode(found["data"]["password"]) == b"right"
+
+    secret = manifest("v1", "Secret", "login", stringData={"password": "right"})
+    maps = [config_map(name, a="1") for name in ("changed", "emptied", "unmarked", "deleted")]
+    async with operate():
+        await tenant.deploy(inline(secret, *maps), syncPeriod="0s")
+        await edit(ConfigMap, "changed", {"data": {"a": "2", "theirs": "x"}})
+        await edit(ConfigMap, "emptied", {"data": None})
+        await edit(ConfigMap, "unmarked", {"metadata": {"annotations": None}, "data": {"a": "2"}})
+        await edit(Secret, "login", {"stringData": {"password": "wrong"}})
+        await client.delete(ConfigMap, "deleted", namespace=tenant.name)
+
+        await tenant.sees("changed", a="1", theirs="x")
+        for name in ("emptied", "unmarked", "deleted"):
+            await tenant.sees(name, a="1")
+        await eventually(password)
+
+
+async def test_an_app_that_is_up_to_date_writes_nothing_even_after_a_restart(
+    tenant, operate, proxy
+):
+    await tenant.may("deployments", group="apps")
+    secret = manifest("v1", "Secret", "login", stringData={"password": "right"})
+    async with operate():
+        app = await tenant.submit(inline(secret, deployment("web")), syncPeriod="0s")
+        await tenant.reaches("Reconciling", app)
+        await make_available(tenant, "web")
+        await tenant.reaches("ReconcileSucceeded", app)
+
+    async with operate(through=proxy):
+        await eventually(lambda: len(proxy.seen(method="GET", path="/deployments/web")) >= 3)
+    writes = [request.path for request in proxy.requests if request.method != "GET"]
+    assert writes == ["/apis/authentication.k8s.io/v1/selfsubjectreviews"]
+
+
+async def test_waiting_for_readiness_holds_no_worker_and_fetches_nothing_again(
+    tenant, operate, server, proxy
+):
+    await tenant.may("deployments", group="apps")
+    source = server.commit({"web.yaml": inline(deployment("web"))["inline"]["paths"]["all.yaml"]})
+    async with operate(workers=1, through=proxy):
+        app = await tenant.reaches("Reconciling", await tenant.submit(source))
+        ready = rk.find_condition(app.status.conditions, "Ready")
+        assert ready.message == f"Waiting for Deployment {tenant.name}/web to be ready"
+        assert rk.find_condition(app.status.conditions, "Deployed").status == "True"
+        fetches = len(server.requests)
+
+        await tenant.deploy(inline(config_map("other")), name="other")
+        await make_available(tenant, "web")
+        await tenant.reaches("ReconcileSucceeded", app)
+    assert len(server.requests) == fetches
+
+
+async def test_namespaces_and_crds_come_first_and_go_last(client, tenant, operate, proxy):
+    group, home = f"{tenant.name}.example.com", f"{tenant.name}-made"
+    await tenant.may("namespaces", within=None)
+    await tenant.may("customresourcedefinitions", group="apiextensions.k8s.io", within=None)
+    await tenant.may("things", group=group, within=None)
+    schema = {"openAPIV3Schema": {"type": "object"}}
+    spec = {"group": group, "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}}
+    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    source = inline(
+        manifest(f"{group}/v1", "Thing", "one", namespace=home),
+        manifest(
+            "apiextensions.k8s.io/v1", "CustomResourceDefinition", f"things.{group}", spec=spec
+        ),
+        manifest("v1", "Namespace", home, namespace="ignored"),
+    )
+    async with operate(through=proxy):
+        app = await tenant.deploy(source)
+        assert await client.get(rk.Untyped.of(f"{group}/v1", "Thing"), "one", namespace=home)
+
+        await client.delete(app)
+        await eventually(lambda: len(proxy.seen(method="DELETE")) == 3)
+    deleted = [request.path.rpartition("/")[2] for request in proxy.seen(method="DELETE")]
+    assert deleted[0] == "one"
+    assert set(deleted[1:]) == {home, f"things.{group}"}
+
+
+async def test_what_a_crashed_deploy_made_is_pruned_later(client, tenant, operate, proxy):
+    landed = proxy.hold_reply(method="PATCH", path="/configmaps/first")
+    async with operate(through=proxy):
+        app = await tenant.submit(inline(config_map("first"), config_map("second")))
+        await eventually(lambda: landed.hits)
+        # Nothing more gets through, not even the status that a cancelled pass saves.
+        proxy.answer(500, method="PATCH")
+    app = await client.get(App, "app", namespace=tenant.name)
+    assert [(item.name, item.uid) for item in app.status.inventory] == [
+        ("first", None),
+        ("second", None),
+    ]
+    assert await tenant.data("first") == {}
+
+    await tenant.submit(inline(config_map("third")))
+    async with operate():
+        await tenant.reaches("ReconcileSucceeded", app)
+    assert await tenant.data("first") is None
+
+
+async def test_deleting_an_app_waits_until_its_objects_are_gone(client, tenant, operate):
+    held = config_map("held")
+    held["metadata"]["finalizers"] = ["example.com/hold"]
+    async with operate():
+        app = await tenant.deploy(inline(held, config_map("plain")))
+        await client.delete(app)
+        await tenant.reaches("Deleting", app)
+        assert await tenant.data("plain") is None
+
+        release = {"metadata": {"finalizers": None}}
+        await client.patch(ConfigMap, "held", release, namespace=tenant.name)
+        await vanishes(client, App, "app", tenant.name)
+
+
+async def test_noop_delete_leaves_the_objects_for_an_app_of_the_same_name(tenant, operate):
+    async with operate():
+        await tenant.deploy(inline(config_map("left", a="1")), noopDelete=True)
+        await tenant.remove()
+        assert await tenant.data("left") == {"a": "1"}
+
+        await tenant.deploy(inline(config_map("left", b="2")))
+        assert await tenant.data("left") == {"b": "2"}
+
+
+async def test_a_paused_app_changes_nothing_but_can_be_deleted(tenant, operate):
+    async with operate():
+        await tenant.deploy(inline(config_map("one", a="1")))
+        await tenant.refused("Paused", inline(config_map("one", a="2")), paused=True)
+        assert await tenant.data("one") == {"a": "1"}
+
+        await tenant.deploy(inline(config_map("one", a="2")))
+        assert await tenant.data("one") == {"a": "2"}
+
+        await tenant.refused("Paused", inline(config_map("one")), paused=True)
+        await tenant.remove()
+    assert await tenant.data("one") is None
+
+
+async def test_an_app_without_rights_blocks_its_own_deletion_but_not_its_namespaces(
+    client, tenant, operate
+):
+    async with operate():
+        await tenant.deploy(inline(config_map("one")))
+        await tenant.refused("Forbidden", inline(config_map("one")), serviceAccountName="nobody")
+        await client.delete(App, "app", namespace=tenant.name)
+        app = await tenant.reaches("Forbidden", await client.get(App, "app", namespace=tenant.name))
+        assert "set noopDelete" in app.status.useful_error_message
+
+        await client.delete(Namespace, tenant.name)
+        await vanishes(client, App, "app", tenant.name)
