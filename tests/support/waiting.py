@@ -4,7 +4,7 @@ import time
 import anyio
 
 
-async def eventually(check, *, timeout=30):
+async def eventually(check, *, timeout=30, every=0.01):
     """Calls `check`, which may be async, until it returns something true, and returns that."""
     deadline = time.monotonic() + timeout
     while True:
@@ -14,4 +14,4 @@ async def eventually(check, *, timeout=30):
         if value:
             return value
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
-        await anyio.sleep(0.01)
+        await anyio.sleep(every)

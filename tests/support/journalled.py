@@ -1,0 +1,82 @@
+"""An operator that keeps a journal: `reconcilekit run tests.support.journalled`.
+
+The variable JOURNAL names the file. Each line on stdin is an order, and the first, whatever it
+says, lets it start:
+
+    hold     passes stay open before their writes
+    release  they go on
+    freeze   the next pass stops the process with SIGSTOP, just before its write
+"""
+
+import contextvars
+import itertools
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import aiohttp
+import anyio
+
+import reconcilekit as rk
+from tests.support.gadgets import QUICK_RETRIES, Gadget
+from tests.support.journal import Journal
+from tests.support.processes import SLOTS
+
+journal = Journal(Path(os.environ["JOURNAL"]))
+pass_id = contextvars.ContextVar("pass_id", default=None)
+pass_ids = itertools.count()
+last_order = None
+
+
+class Counter(rk.Reconciler[Gadget]):
+    """Writes in both ways: through `ctx.client`, and with the status that is saved at the end."""
+
+    async def reconcile(self, gadget, ctx):
+        number, seen = next(pass_ids), int(gadget.status.note or 0)
+        pass_id.set(number)
+        journal.note("start", id=number, key=str(rk.Key.of(gadget)), seen=seen)
+        try:
+            gadget.status.observed_generation = gadget.metadata.generation
+            # Long enough that an owner too many is soon caught.
+            await anyio.sleep(0.25)
+            while last_order == "hold":
+                await anyio.sleep(0.02)
+            if last_order == "freeze":
+                freeze()
+            await ctx.client.patch_status(gadget, {"note": str(seen + 1)})
+            journal.note("stored", id=number, count=seen + 1)
+        finally:
+            journal.note("end", id=number)
+
+
+def freeze():
+    """From inside a pass, so that on waking its write comes before any timer has had a turn."""
+    global last_order
+    last_order = None
+    journal.note("frozen")
+    signal.raise_signal(signal.SIGSTOP)
+
+
+async def send_and_note(request, connection, send=aiohttp.ClientRequest.send):
+    if request.method != "GET" and (number := pass_id.get()) is not None:
+        journal.note("send", id=number)
+    return await send(request, connection)
+
+
+def take_orders(orders):
+    global last_order
+    for line in orders:
+        last_order = line.decode().strip()
+    os._exit(1)  # The test has gone.
+
+
+aiohttp.ClientRequest.send = send_and_note
+manager = rk.Manager(sharding=rk.Sharding(group="unnamed", by=rk.by_object, slots=SLOTS))
+manager.add(Counter(), workers=2 * SLOTS, backoff=QUICK_RETRIES)
+
+# Unbuffered, because a thread that holds a buffer's lock aborts the interpreter's exit.
+stdin = sys.stdin.buffer.raw
+stdin.readline()
+threading.Thread(target=take_orders, args=[stdin], daemon=True).start()
