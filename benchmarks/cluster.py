@@ -17,6 +17,7 @@ from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.testing import ControlPlane
 
 _CREATES_AT_ONCE = 8
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 
 
 class Cluster:
@@ -50,6 +51,20 @@ class Cluster:
         async with background_tasks(wait=True) as tasks:
             for _ in range(_CREATES_AT_ONCE):
                 tasks.start_soon(create_remaining)
+
+    async def read_all(self) -> dict[Key, dict[str, Any]]:
+        listed = await self._request("GET", self.kind.watch_path)
+        return {
+            Key(obj["metadata"]["namespace"], obj["metadata"]["name"]): obj
+            for obj in listed["items"]
+        }
+
+    async def last_renewal(self, identity: str) -> str:
+        leases = await self._request("GET", _LEASES)
+        specs = [lease["spec"] for lease in leases["items"]]
+        return max(
+            (one["renewTime"] for one in specs if one.get("holderIdentity") == identity), default=""
+        )
 
     async def watch(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -11,16 +12,51 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import IO
 
+import anyio
+
 from benchmarks.scenario import TrialFailed
 from reconcilekit.scheduling.tasks import background_tasks
 
 _LONGEST_REPORT = 2**20
 
 
+class Process:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.has_ended = False
+        self._process = process
+        self._expected_code: int | None = None
+
+    def order(self, order: bytes) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.write(order)
+
+    async def resident_megabytes(self) -> float:
+        done = await anyio.run_process(["ps", "-o", "rss=", "-p", str(self._process.pid)])
+        return int(done.stdout) * 1024 / 1e6
+
+    def stop(self) -> None:
+        self._expected_code = 0
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._expected_code = -signal.SIGKILL
+        self._process.kill()
+
+    async def follow(self, on_report: Callable[..., None], log: IO[bytes]) -> None:
+        assert self._process.stdout is not None
+        async for line in self._process.stdout:
+            on_report(time.monotonic(), **json.loads(line))
+        if (code := await self._process.wait()) != self._expected_code:
+            log.seek(0)
+            last_words = "\n".join(log.read().decode(errors="replace").splitlines()[-10:])
+            raise TrialFailed(f"the operator ended with code {code}:\n{last_words}")
+        self.has_ended = True
+
+
 @contextlib.asynccontextmanager
 async def operator_process(
     module: str, arguments: list[str], kubeconfig: Path, on_report: Callable[..., None]
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Process]:
     """Calls `on_report` with the time of each report, and with its fields as keywords."""
     # The user's own settings could point it at another cluster, or narrow what it sees.
     env = {name: text for name, text in os.environ.items() if not name.startswith("RECONCILEKIT_")}
@@ -37,21 +73,11 @@ async def operator_process(
         )
         try:
             async with background_tasks() as tasks:
-                tasks.start_soon(_follow, process, on_report, log)
-                yield
+                handle = Process(process)
+                tasks.start_soon(handle.follow, on_report, log)
+                yield handle
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
-            await process.communicate()
-
-
-async def _follow(
-    process: asyncio.subprocess.Process, on_report: Callable[..., None], log: IO[bytes]
-) -> None:
-    assert process.stdout is not None
-    async for line in process.stdout:
-        on_report(time.monotonic(), **json.loads(line))
-    code = await process.wait()
-    log.seek(0)
-    last_words = "\n".join(log.read().decode(errors="replace").splitlines()[-10:])
-    raise TrialFailed(f"the operator ended with code {code}:\n{last_words}")
+            with anyio.CancelScope(shield=True):
+                await process.communicate()

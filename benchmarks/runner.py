@@ -60,7 +60,7 @@ async def _run_trial(
     timeout: float | None,
 ) -> Result:
     timeout = timeout or 120 + 3 * (
-        setup.ideal_drain + probing_seconds(setup) + setup.window_seconds
+        setup.ideal_drain + probing_seconds(setup) + setup.window_seconds + setup.lease_duration
     )
     result = Result(scenario.name, contender, setup)
     began, phase = time.monotonic(), "starting"

@@ -41,6 +41,10 @@ class Setup:
     tenants: Sequence[Tenant] = ()
     window_seconds: float = 0.0
     """How long to measure, where no probes set that."""
+    replicas: int = 1
+    lease_duration: int = 0
+    namespaces: int = 1
+    edits_a_second: float = 0.0
 
     def to_json(self) -> str:
         return json.dumps(attrs.asdict(self))

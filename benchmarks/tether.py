@@ -4,17 +4,19 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable, Mapping
 
 
 def report(**fields: object) -> None:
     print(json.dumps(fields), flush=True)
 
 
-def exit_with_driver() -> None:
-    """Stdin ends when the driver does, even if that is killed."""
+def exit_with_driver(orders: Mapping[bytes, Callable[[], None]] | None = None) -> None:
+    """Stdin ends when the driver does, even if that is killed. Each byte before is an order."""
 
     def wait_and_exit() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        while order := os.read(sys.stdin.fileno(), 1):
+            (orders or {})[order]()
         os._exit(1)
 
     threading.Thread(target=wait_and_exit, daemon=True).start()

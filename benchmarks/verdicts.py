@@ -32,10 +32,9 @@ def _judge_worst(result: Result, ceiling: Ceiling) -> Verdict:
     wording, samples = f"worst <= {ceiling.most:g}", result.figures.get(ceiling.figure)
     if not samples:
         return Verdict(result.scenario, ceiling.figure, wording, None, "not measured")
-    ratio = max(samples) / ceiling.most
-    return Verdict(
-        result.scenario, ceiling.figure, wording, ratio, "met" if ratio <= 1 else "missed"
-    )
+    ratio = max(samples) / ceiling.most if ceiling.most else None
+    is_met = max(samples) <= ceiling.most
+    return Verdict(result.scenario, ceiling.figure, wording, ratio, "met" if is_met else "missed")
 
 
 def judge(scenario: Scenario, target: Target | Ceiling, results: Sequence[Result]) -> Verdict:

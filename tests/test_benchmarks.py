@@ -1,6 +1,7 @@
 """The benchmarks measure what they claim to. Nothing here depends on how fast they run."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks.__main__ import main
 from benchmarks.calls import CallLog
 from benchmarks.cluster import Cluster
 from benchmarks.fifo import FifoQueue
+from benchmarks.fleet import Member, count_moves, count_overlaps, served_again_at
 from benchmarks.ledger import Ledger
 from benchmarks.runner import Result, run_trials
 from benchmarks.scenario import (
@@ -27,7 +29,7 @@ from benchmarks.scenario import (
     Target,
     TrialFailed,
 )
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios import SCENARIOS, scale_out, split
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.service import Services
 from benchmarks.service_trial import ServiceTrial
@@ -77,6 +79,45 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
         if each["contender"] == FIFO:
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
+
+    figures = {each["scenario"]: each["figures"] for each in record["trials"]}
+    assert figures["scale-out"][scale_out.OVERLAPS] == figures["scale-out"][scale_out.WRITES] == [0]
+    assert min(figures["scale-out"][scale_out.MOVES]) > 0.99
+    stored = {kind: figures["split"][f"{split.STORED}, {kind}"] for kind in split.KINDS}
+    assert (stored[split.SCOPED], stored[split.WHOLE]) == ([50], [100])
+    assert len(stored[split.SHARD]) == 2
+
+
+def member_with(*passes: tuple[float, float | None], killed_at: float = math.inf) -> Member:
+    member = Member("unused", killed_at=killed_at)
+    for start, end in passes:
+        note_pass(member.ledger, KEY, start, end)
+    return member
+
+
+@pytest.mark.parametrize(("killed_at", "overlaps"), [(3.5, 0), (4.5, 1), (math.inf, 2)])
+def test_an_unended_pass_overlaps_others_until_its_process_is_killed(killed_at, overlaps):
+    members = [member_with((0, 1), (3, None), killed_at=killed_at)]
+    members.append(member_with((1, 2), (4, 5), (6, 7)))
+    assert count_overlaps(members) == overlaps
+
+
+def test_a_pass_that_crosses_an_edge_counts_in_part() -> None:
+    assert member_with((0, 2), (9, 11), (12, 14), (19, 23)).count_passes(10, 20) == 1.75
+
+
+def test_slots_are_served_again_when_the_last_is_first_taken_up() -> None:
+    one, two = Member("one"), Member("two")
+    for member, at, slots in [(one, 1, [1, 2]), (one, 6, [1]), (two, 7, [2]), (two, 9, [1, 3])]:
+        member.record(0, event="opened", at=at, slots=slots)
+    assert served_again_at({1, 2}, [one, two], since=5) == 7
+    assert count_moves([one, two], since=5) == 4
+
+
+@pytest.mark.parametrize(("samples", "outcome"), [([0], "met"), ([1], "missed")])
+def test_a_ceiling_of_zero_allows_none(samples: list[float], outcome: str) -> None:
+    results = [Result("noisy", RECONCILEKIT, SETUP, figures={"calls": samples})]
+    assert judge(SCENARIOS["noisy"][0], Ceiling(figure="calls", most=0), results).outcome == outcome
 
 
 async def test_undone_work_and_a_time_out_give_no_figures() -> None:

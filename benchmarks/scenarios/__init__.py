@@ -11,4 +11,7 @@ def _defined_in(module: str) -> list[Scenario]:
     return [value for value in values if isinstance(value, Scenario)]
 
 
-SCENARIOS = {module.name: _defined_in(module.name) for module in pkgutil.iter_modules(__path__)}
+SCENARIOS = {
+    module.name.replace("_", "-"): _defined_in(module.name)
+    for module in pkgutil.iter_modules(__path__)
+}

@@ -1,0 +1,129 @@
+"""The steps of a trial in which several operator processes share the Widgets."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+
+import anyio
+import attrs
+from anyio.abc import TaskGroup, TaskStatus
+
+from benchmarks.fleet import Member, Usage
+from benchmarks.process import Process, operator_process
+from benchmarks.replica import HURRY, MEASURE
+from benchmarks.scenario import TrialFailed
+from benchmarks.widget import Widgets
+from benchmarks.widget_trial import WidgetTrial
+from reconcilekit import Key, Sharding
+from reconcilekit.scheduling.tasks import background_tasks
+
+SLOTS = Sharding(group="default").slots
+_EDITS_AT_ONCE = 16
+
+
+@attrs.define
+class FleetTrial(WidgetTrial):
+    members: list[Member] = attrs.Factory(list)
+    """All that were ever started, oldest first."""
+    edited: list[Key] = attrs.Factory(list)
+    _tasks: TaskGroup = attrs.field(init=False)
+
+    @property
+    def most_at_once(self) -> int:
+        return max(member.ledger.most_at_once for member in self.members)
+
+    @contextlib.asynccontextmanager
+    async def fleet(self) -> AsyncIterator[None]:
+        """Processes are started inside it, and end with it."""
+        async with background_tasks() as self._tasks:
+            yield
+
+    async def start(self, *, by: str | None = None, namespaces: list[str] | None = None) -> Member:
+        kind = self.cluster.kind
+        assert isinstance(kind, Widgets)
+        member = Member(f"{kind.trial_name}-{len(self.members)}")
+        role = {"identity": member.identity, "by": by, "namespaces": namespaces}
+        arguments = [kind.group, self.setup.to_json(), json.dumps(role)]
+
+        async def run(task_status: TaskStatus[Process]) -> None:
+            async with operator_process(
+                "benchmarks.replica", arguments, self.kubeconfig, member.record
+            ) as process:
+                task_status.started(process)
+                await anyio.sleep_forever()
+
+        member.process = await self._tasks.start(run)
+        self.members.append(member)
+        return member
+
+    async def wait_shared(self, members: Sequence[Member]) -> None:
+        def count_misplaced() -> int:
+            counts = [len(member.slots) for member in members]
+            short = sum(max(0, SLOTS // len(members) - count) for count in counts)
+            return short or abs(SLOTS - sum(counts))
+
+        await self.wait(f"sharing the slots among {len(members)}", count_misplaced)
+
+    async def kill_after_a_renewal(self, member: Member) -> float:
+        """That is the worst moment: its Lease has the whole duration left."""
+        before = await self.cluster.last_renewal(member.identity)
+        while await self.cluster.last_renewal(member.identity) == before:
+            await asyncio.sleep(0.02)
+        member.process.kill()
+        sent_at = time.monotonic()
+        await self.wait("killing a replica", lambda: int(not member.process.has_ended))
+        member.killed_at = time.monotonic()
+        return sent_at
+
+    async def usages(self, members: Sequence[Member]) -> list[Usage]:
+        for member in members:
+            member.usage = None
+            member.process.order(MEASURE)
+        while not all(member.usage for member in members):
+            await asyncio.sleep(0.02)
+        return [member.usage for member in members if member.usage]
+
+    async def wait_counted(self, members: Sequence[Member], passes: int) -> None:
+        self.say(f"waiting for {passes} passes")
+        while sum(usage.passes for usage in await self.usages(members)) < passes:
+            await asyncio.sleep(0.2)
+
+    async def edit(self, keys: Sequence[Key], *, count: int | None = None) -> None:
+        """Edits them in turn at the set rate, `count` times in all or until it is cancelled."""
+        began = time.monotonic()
+        edits = itertools.islice(enumerate(itertools.cycle(keys), 1), count)
+
+        async def edit_when_due() -> None:
+            for number, key in edits:
+                await asyncio.sleep(began + number / self.setup.edits_a_second - time.monotonic())
+                # An edit that is cut off could land after the last check.
+                with anyio.CancelScope(shield=True):
+                    await self.cluster.patch(key, {"spec": {"edit": number}})
+                    self.edited.append(key)
+
+        async with background_tasks(wait=True) as tasks:
+            for _ in range(_EDITS_AT_ONCE):
+                tasks.start_soon(edit_when_due)
+
+    @contextlib.asynccontextmanager
+    async def kept_edited(self, keys: Sequence[Key]) -> AsyncIterator[None]:
+        async with background_tasks() as tasks:
+            tasks.start_soon(self.edit, keys)
+            yield
+
+    async def finish_backlog(self, member: Member) -> None:
+        """With instant passes, until each object has had one and is done at its last generation."""
+        member.process.order(HURRY)
+        keys = list(self.cluster.created_at)
+        await self.wait("the backlog", lambda: len(member.ledger.short_of(1, keys)))
+        self.say("waiting for the last generations")
+        while not all(map(self.cluster.kind.is_done, (await self.cluster.read_all()).values())):
+            await asyncio.sleep(0.5)
+
+    def check_work(self) -> None:
+        """The scripts wait for all passes, so only the cap on workers is left to check."""
+        if self.most_at_once > self.setup.workers:
+            raise TrialFailed(f"{self.most_at_once} passes ran on {self.setup.workers} workers")
