@@ -84,6 +84,32 @@ def test_a_crash_leaves_slots_unserved_for_at_most_the_duration_and_two_seconds(
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_the_slots_of_one_overdue_holder_are_loaded_ahead(seed):
+    world, (survivor, *others) = group_of(4, seed=seed)
+    workers = survivor.life.workers
+    own = workers.standing.serve
+    assert workers.standing.keep == own
+    at_risk = [other.life.workers.standing.serve for other in others[:2]]
+    for other in others[:2]:
+        other.pause(DURATION * 0.7)
+    world.run(DURATION * 0.68)
+    assert workers.standing.keep - own in at_risk
+    assert workers.standing.serve == own
+    world.run(DURATION)
+    assert workers.standing.keep == own
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_slots_that_were_loaded_ahead_are_kept_through_the_fencing(seed):
+    world, (victim, survivor) = group_of(2, seed=seed)
+    workers = survivor.life.workers
+    victim.crash()
+    world.run(DURATION * 0.68)
+    world.run(DURATION, until=lambda: len(workers.standing.keep) < 64)
+    assert len(workers.standing.keep) == len(workers.standing.serve) == 64
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_rolling_restart_leaves_no_slot_unserved_for_long(seed):
     world, replicas = group_of(3, seed=seed)
     world.measure_gaps()

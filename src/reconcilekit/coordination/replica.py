@@ -66,6 +66,7 @@ class Replica:
         self._give_up_at = math.inf
         self._table: tuple[Lease, Table] | None = None
         self._refusal: SetupError | None = None
+        self._overdue: str | None = None
 
     def tasks(self) -> list[Steps[None]]:
         # Apart, so that a renewal never waits for a write to the table.
@@ -82,7 +83,7 @@ class Replica:
             in_touch_until=self._tenure.until,
             serve=holdings.serving,
             drain=holdings.draining,
-            keep=holdings.serving | holdings.draining | holdings.wanted,
+            keep=holdings.serving | holdings.draining | holdings.wanted | self._slots_at_risk(),
             epoch=(lease.uid, table.epoch) if lease and table else None,
             takeover=(lease.uid, table.takeovers) if lease and table else None,
             marks=table.marks if table else {},
@@ -123,6 +124,7 @@ class Replica:
             if (yield from self.view.write(request)):
                 told = telling
                 self._tenure.renewed(sent_at=sent_at)
+                self._overdue = self._find_overdue(sent_at)
             else:
                 yield from self._back_off()
             while self._heartbeat == told and self._clock() < self._tenure.renew_at:
@@ -130,6 +132,29 @@ class Replica:
             own = self.view.leases.get(self._name)
             request = Swap(own, self._renewal(first=False)) if own and own.holder else None
         self.has_ended = True
+
+    def _find_overdue(self, sent_at: float) -> str | None:
+        """A holder that was silent while our renewal got through, so the server is not at fault.
+
+        Only one, so that a silent watch cannot make each replica load every object.
+        """
+        holders = set(self._table[1].holders) if self._table else set()
+        holders -= {NOBODY, self._incarnation}
+        # One that was overdue comes first, and stays so once it is fenced.
+        for one in sorted(holders, key=lambda one: (one != self._overdue, one)):
+            member = find_member(self.view, self._sharding.group, one)
+            if member is None:
+                continue
+            left = self.view.expires_at(member.lease) - sent_at
+            if member.is_fenced or left <= Timings(member.lease.duration).left_when_overdue:
+                return one
+        return None
+
+    def _slots_at_risk(self) -> frozenset[int]:
+        if not (self._overdue and self._table) or self._heartbeat.leaving:
+            return frozenset()
+        holders = self._table[1].holders
+        return frozenset(slot for slot, one in enumerate(holders) if one == self._overdue)
 
     def _renewal(self, *, first: bool) -> Edit:
         up = int(self._clock() - self._joined_at)

@@ -31,6 +31,11 @@ class Timings:
         return self.duration / 5
 
     @property
+    def left_when_overdue(self) -> float:
+        """Of a Lease whose holder has missed two renewals."""
+        return self.duration - 2 * self.renew_every
+
+    @property
     def valid_for(self) -> float:
         """The last third is for cancelling passes, and for clocks that run at different speeds."""
         return self.duration * 2 / 3
@@ -46,10 +51,10 @@ class Standing:
     drain: frozenset[int] = frozenset()
     """Still held. Report each with `drained` once its last pass has ended."""
     keep: frozenset[int] = frozenset()
-    """Held or wanted: their objects belong in the cache. Report `epoch` once they are there."""
+    """Held, wanted or an overdue holder's. Report `epoch` once their objects are in the cache."""
     epoch: Hashable = None
     takeover: Hashable = None
-    """Changes when a holder went and left no marks. Only a new list is then sure to be fresh."""
+    """Changes when a holder went and left no marks. The cache must then reach the present."""
     marks: Marks = attrs.Factory(dict)
     holders: tuple[str, ...] = ()
     """Who holds each slot, or "". For people to read, never to act on."""

@@ -16,7 +16,7 @@ from reconcilekit.coordination.coordinator import Coordinator, Membership
 from reconcilekit.coordination.meter import Meter
 from reconcilekit.coordination.standing import Standing
 from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.marks import marks_of, reach
+from reconcilekit.runtime.marks import marks_of, reach, reach_present
 from reconcilekit.runtime.territory import Territory
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
@@ -41,7 +41,7 @@ class Handover:
         self._controllers = controllers
         self._changed = territory.changed
         self._log = get_logger(identity=membership.identity, lease=membership.name)
-        self._listed_after: Hashable = None
+        self._refreshed_after: Hashable = None
         self._told_loaded: Hashable = None
         self._is_winding_down = False
         # Each loses a slot the moment that a standing lacks it, even if the next has it again.
@@ -134,7 +134,7 @@ class Handover:
             await territory.changed.wait(left if left > 0 else None)
 
     def _is_stale(self) -> bool:
-        return self.standing.takeover not in (None, self._listed_after)
+        return self.standing.takeover not in (None, self._refreshed_after)
 
     async def _load(self) -> None:
         partition = self.territory.partition
@@ -144,9 +144,9 @@ class Handover:
             if is_grown or (is_stale and standing.keep - self.territory.served):
                 self._loading = set(standing.keep)
                 partition.stored |= standing.keep
-                await self._list(everything=is_stale)
+                await self._refresh(is_grown=is_grown, is_stale=is_stale)
                 self._loaded = set(self._loading)
-                self._listed_after = standing.takeover if is_stale else self._listed_after
+                self._refreshed_after = standing.takeover if is_stale else self._refreshed_after
                 self._changed.fire()
             elif self._told_loaded != (
                 told := (standing.incarnation, standing.epoch, standing.keep)
@@ -164,11 +164,14 @@ class Handover:
     def _tell_loaded(self, standing: Standing) -> None:
         self._coordinator.tell(standing.incarnation, lambda one: one.loaded(standing.epoch))
 
-    async def _list(self, *, everything: bool) -> None:
+    async def _refresh(self, *, is_grown: bool, is_stale: bool) -> None:
         first, *rest = self.territory.partition.stages()
-        whole = [mirror for mirror in self._mirrors if mirror.portion is None and everything]
+        whole = [mirror for mirror in self._mirrors if mirror.portion is None and is_stale]
         for stage in (first + whole, *rest):
-            await self._mirrors.relist(stage)
+            if is_grown:
+                await self._mirrors.relist(stage)
+            else:
+                await reach_present(self._mirrors, stage)
 
     def _openable(self) -> set[int]:
         if self._is_winding_down or self._is_stale() or not self._is_valid():
@@ -179,9 +182,9 @@ class Handover:
         while True:
             await self._changed.until(self._openable)
             self._opening = self._openable()
-            # After a takeover there are none, and the list that followed it stands in for them.
+            # After a takeover there are none, and the refresh that followed it stands in for them.
             if marks := self.standing.marks:
-                await reach(self._mirrors, marks)
+                await reach(self._mirrors, marks, list(self._mirrors))
             if slots := self._opening & self._openable():
                 self.territory.served |= slots
                 self.slots_opened += len(slots)

@@ -1,10 +1,16 @@
 """Makes sure that a slot's next holder has seen the writes of its last."""
 
+import contextlib
+from collections.abc import Sequence
+
 import anyio
 
+from reconcilekit.api.errors import ApiError
+from reconcilekit.api.listwatch import list_pages
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.coordination.standing import Marks
+from reconcilekit.scheduling.tasks import background_tasks
 
 # A watch gets no event for the version of another replica's list, so it may never get there.
 _PATIENCE_SECONDS = 0.4
@@ -28,7 +34,7 @@ def marks_of(mirrors: Mirrors, inherited: Marks) -> Marks | None:
     return marks
 
 
-async def reach(mirrors: Mirrors, marks: Marks) -> None:
+async def reach(mirrors: Mirrors, marks: Marks, chosen: Sequence[Mirror]) -> None:
     """Waits for the watches that are about to get there, and lists the rest anew."""
 
     def is_behind(mirror: Mirror) -> bool:
@@ -37,9 +43,45 @@ async def reach(mirrors: Mirrors, marks: Marks) -> None:
         return mark is None or not all(at.isdecimal() and int(at) >= mark for at in positions)
 
     with anyio.move_on_after(_PATIENCE_SECONDS):
-        while any(is_behind(mirror) for mirror in mirrors if _name(mirror) in marks):
+        while any(is_behind(mirror) for mirror in chosen if _name(mirror) in marks):
             await anyio.sleep(_CHECK_SECONDS)
-    await mirrors.relist([mirror for mirror in mirrors if is_behind(mirror)])
+    await mirrors.relist([mirror for mirror in chosen if is_behind(mirror)])
+
+
+async def reach_present(mirrors: Mirrors, chosen: Sequence[Mirror]) -> None:
+    """For a holder that left no marks. A busy watch gets there much sooner than a list would."""
+    marks: dict[str, int] = {}
+
+    async def mark(mirror: Mirror) -> None:
+        if (version := await _present_version(mirror)) is not None:
+            marks[_name(mirror)] = version
+
+    async with background_tasks(wait=True) as tasks:
+        for mirror in chosen:
+            tasks.start_soon(mark, mirror)
+    await reach(mirrors, marks, chosen)
+
+
+async def _present_version(mirror: Mirror) -> int | None:
+    """`None` if only a list can make sure, as after a restore of etcd."""
+    if len(mirror.reflectors) != 1:
+        return None
+    [reflector] = mirror.reflectors.values()
+    before = reflector.position
+    pages = list_pages(
+        mirror.client._connection,
+        mirror.resource,
+        namespace=reflector.namespace,
+        metadata_only=True,
+        page_size=1,
+    )
+    try:
+        async with contextlib.aclosing(pages):
+            version = (await anext(pages)).resource_version
+    except ApiError:
+        return None
+    is_ahead = version.isdecimal() and before.isdecimal() and int(version) >= int(before)
+    return int(version) if is_ahead else None
 
 
 def _name(mirror: Mirror) -> str:
