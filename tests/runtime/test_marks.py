@@ -1,6 +1,7 @@
-"""After a holder went without leaving marks, the cache reaches the present."""
+"""A cache catches up with a slot's last holder, and lists only if it must."""
 
 import itertools
+import time
 
 import anyio
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from reconcilekit.runtime import marks
 from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import Noting, gadget
+from tests.support.replicas import has_passed
+from tests.support.waiting import eventually
 
 
 async def reach_present(manager):
@@ -21,7 +24,7 @@ def count_lists(proxy):
 
 
 async def test_a_busy_watch_needs_no_list(client, namespace, operate, proxy, monkeypatch):
-    monkeypatch.setattr(marks, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(marks, "_CHECKS_IN_VAIN", 10_000)
 
     async def keep_editing():
         for size in itertools.count():
@@ -46,4 +49,29 @@ async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, prox
             mirror.reflectors[namespace].position = str(10**12)
         await client.create(gadget(namespace, "last"))
         assert await reach_present(manager) == {"last"}
+        assert count_lists(proxy) == 2
+
+
+async def test_a_list_that_is_under_way_is_waited_for(
+    client, namespace, operate, proxy, monkeypatch
+):
+    monkeypatch.setattr(marks, "_CHECKS_IN_VAIN", 1)
+    async with operate(Noting(), through=proxy) as manager, background_tasks(wait=True) as tasks:
+        mirrors = manager._operation._mirrors
+        slow_list = proxy.stall(path="/gadgets", watch=False)
+        tasks.start_soon(mirrors.relist)
+        await eventually(lambda: slow_list.hits)
+        last = await client.create(gadget(namespace, "last"))
+        [name] = marks.marks_of(mirrors, {})
+        reached = anyio.Event()
+
+        async def reach():
+            await marks.reach(mirrors, {name: int(last.metadata.resource_version)})
+            reached.set()
+
+        tasks.start_soon(reach)
+        await has_passed(10 * marks._CHECK_SECONDS, since=time.monotonic())
+        assert not reached.is_set()
+        slow_list.release()
+        await reached.wait()
         assert count_lists(proxy) == 2

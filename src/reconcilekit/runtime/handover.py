@@ -184,7 +184,7 @@ class Handover:
             self._opening = self._openable()
             # After a takeover there are none, and the refresh that followed it stands in for them.
             if marks := self.standing.marks:
-                await reach(self._mirrors, marks, list(self._mirrors))
+                await reach(self._mirrors, marks)
             if slots := self._opening & self._openable():
                 self.territory.served |= slots
                 self.slots_opened += len(slots)

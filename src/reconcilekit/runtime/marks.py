@@ -1,7 +1,7 @@
 """Makes sure that a slot's next holder has seen the writes of its last."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import anyio
 
@@ -13,8 +13,9 @@ from reconcilekit.coordination.standing import Marks
 from reconcilekit.scheduling.tasks import background_tasks
 
 # A watch gets no event for the version of another replica's list, so it may never get there.
-_PATIENCE_SECONDS = 0.4
-_CHECK_SECONDS = 0.005
+# Checks are counted, not timed: a process that is starved of CPU is the one least able to list.
+_CHECKS_IN_VAIN = 40
+_CHECK_SECONDS = 0.008
 
 
 def marks_of(mirrors: Mirrors, inherited: Marks) -> Marks | None:
@@ -34,32 +35,36 @@ def marks_of(mirrors: Mirrors, inherited: Marks) -> Marks | None:
     return marks
 
 
-async def reach(mirrors: Mirrors, marks: Marks, chosen: Sequence[Mirror]) -> None:
-    """Waits for the watches that are about to get there, and lists the rest anew."""
-
-    def is_behind(mirror: Mirror) -> bool:
-        mark = marks.get(_name(mirror))
-        positions = [reflector.position for reflector in mirror.reflectors.values()]
-        return mark is None or not all(at.isdecimal() and int(at) >= mark for at in positions)
-
-    with anyio.move_on_after(_PATIENCE_SECONDS):
-        while any(is_behind(mirror) for mirror in chosen if _name(mirror) in marks):
-            await anyio.sleep(_CHECK_SECONDS)
-    await mirrors.relist([mirror for mirror in chosen if is_behind(mirror)])
+async def reach(mirrors: Mirrors, marks: Marks) -> None:
+    async with background_tasks(wait=True) as tasks:
+        for mirror in mirrors:
+            tasks.start_soon(_reach, mirrors, mirror, marks.get(_name(mirror)))
 
 
-async def reach_present(mirrors: Mirrors, chosen: Sequence[Mirror]) -> None:
+async def reach_present(mirrors: Mirrors, chosen: Iterable[Mirror]) -> None:
     """For a holder that left no marks. A busy watch gets there much sooner than a list would."""
-    marks: dict[str, int] = {}
 
-    async def mark(mirror: Mirror) -> None:
-        if (version := await _present_version(mirror)) is not None:
-            marks[_name(mirror)] = version
+    async def reach_one(mirror: Mirror) -> None:
+        await _reach(mirrors, mirror, await _present_version(mirror))
 
     async with background_tasks(wait=True) as tasks:
         for mirror in chosen:
-            tasks.start_soon(mark, mirror)
-    await reach(mirrors, marks, chosen)
+            tasks.start_soon(reach_one, mirror)
+
+
+async def _reach(mirrors: Mirrors, mirror: Mirror, mark: int | None) -> None:
+    """Waits for as long as the mirror is on its way to the mark, and otherwise lists anew."""
+    last_positions, checks_in_vain = None, 0
+    while mark is not None and checks_in_vain < _CHECKS_IN_VAIN:
+        reflectors = mirror.reflectors.values()
+        positions = [reflector.position for reflector in reflectors]
+        if all(at.isdecimal() and int(at) >= mark for at in positions):
+            return
+        is_listing = any(not (one.is_listed or one.is_refused) for one in reflectors)
+        checks_in_vain = 0 if is_listing or positions != last_positions else checks_in_vain + 1
+        last_positions = positions
+        await anyio.sleep(_CHECK_SECONDS)
+    await mirrors.relist([mirror])
 
 
 async def _present_version(mirror: Mirror) -> int | None:
