@@ -10,6 +10,7 @@ from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta, V1Secret
 
 import reconcilekit as rk
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Gadget, Noting, gadget
+from tests.test_docs import ROOT, blocks
 
 
 class Marker(rk.Reconciler[Gadget]):
@@ -218,7 +219,12 @@ def test_it(request):
     assert "1 passed" in run_pytest(tmp_path, test)
 
 
-def test_it_works_under_anyio_and_strict_asyncio_beside_a_users_own_fixtures(tmp_path):
+def test_the_docs_tests_pass_and_so_do_those_under_anyio_or_strict_asyncio(tmp_path):
+    """In one run, since each run starts a control plane."""
+    tutorial, testing = ROOT / "docs/tutorial.md", ROOT / "docs/testing.md"
+    (tmp_path / "greeting.py").write_text("".join(blocks(tutorial, "python")))
+    (tmp_path / "test_greeting.py").write_text(next(blocks(tutorial, "py")))
+    (tmp_path / "test_notes.py").write_text(next(blocks(testing, "python")))
     test = """
 import pytest
 import reconcilekit as rk
@@ -248,7 +254,7 @@ async def test_anyio(rk_client, rk_reconcile, client):
 async def test_asyncio(rk_client, rk_reconcile, client):
     await check(rk_client, rk_reconcile)
 """
-    assert "2 passed" in run_pytest(tmp_path, test)
+    assert "5 passed" in run_pytest(tmp_path, test)
 
 
 async def test_a_crd_that_a_test_has_deleted_is_installed_again(rk_control_plane, rk_client):
