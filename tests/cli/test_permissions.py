@@ -2,7 +2,7 @@ import pytest
 from kubernetes_asyncio.client import V1Node, V1Secret
 
 import reconcilekit as rk
-from tests.support.gadgets import Noting
+from tests.support.gadgets import Fleet, Gadget, Noting
 
 
 @pytest.mark.parametrize(
@@ -35,3 +35,9 @@ def test_a_bad_permission_is_refused_with_the_way_out(resource, options, told):
 def test_permissions_are_checked_when_the_reconciler_is_added(permissions, told):
     with pytest.raises(rk.SetupError, match=told):
         rk.Manager().add(Noting(permissions=permissions))
+
+
+def test_a_class_that_only_a_permission_names_is_among_those_that_need_a_crd():
+    manager = rk.Manager()
+    manager.add(Noting(permissions=(rk.Permission(Fleet, verbs=["list"]),)))
+    assert manager._types() == [Gadget, Fleet]

@@ -40,8 +40,7 @@ def needs_of(declarations: Sequence[Declaration], settings: Settings, *, home: s
 
 def guessed_targets(declarations: Sequence[Declaration]) -> list[Target]:
     """The untyped kinds whose plural and scope only a cluster knows."""
-    targets = [target_of(codec) for one in declarations for codec in one.codecs()]
-    targets += [p._target for one in declarations for p in one.permissions if p._is_guessed]
+    targets = [target_of(codec) for one in declarations for codec in one.named_codecs()]
     return sorted({target for target in targets if target.namespaced is None})
 
 

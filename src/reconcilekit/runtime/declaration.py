@@ -36,6 +36,10 @@ class Declaration:
     def codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch._codec for watch in self.watches)]
 
+    def named_codecs(self) -> list[Codec[Any]]:
+        """With those that are not cached, but only named in `permissions`."""
+        return [*self.codecs(), *(one._codec for one in self.permissions if one._codec)]
+
 
 def declaration_of(reconciler: object) -> Declaration:
     if isinstance(reconciler, type):

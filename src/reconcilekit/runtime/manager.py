@@ -179,7 +179,7 @@ class Manager:
         }
 
     def _types(self) -> list[type[Any]]:
-        codecs = [codec for added in self._added for codec in added.declaration.codecs()]
+        codecs = [codec for added in self._added for codec in added.declaration.named_codecs()]
         return list(dict.fromkeys(codec.cls for codec in codecs))
 
     def _sharding_for(self, settings: Settings) -> Sharding | None:

@@ -56,12 +56,8 @@ class Permission:
         namespace: str | None = None,
         cluster_wide: bool = False,
     ) -> None:
-        self._is_guessed = False
-        if isinstance(resource, str):
-            self._target = _parse(resource)
-        else:
-            self._target = target_of(codec_for(resource))
-            self._is_guessed = self._target.namespaced is None
+        self._codec = None if isinstance(resource, str) else codec_for(resource)
+        self._target = target_of(self._codec) if self._codec else _parse(str(resource))
         self._verbs = self._words("verbs", verbs)
         self._names = () if names is None else self._words("names", names)
         self._subresource = subresource
