@@ -129,8 +129,8 @@ async def test_it_starts_from_assets_despite_a_taken_port_and_says_what_is_missi
 ):
     with socket.create_server(("127.0.0.1", 0)) as rival:
         ports = iter([rival.getsockname()[1]])
-        free_port = servers._free_port
-        monkeypatch.setattr(servers, "_free_port", lambda: next(ports, None) or free_port())
+        free_port = servers.free_port
+        monkeypatch.setattr(servers, "free_port", lambda: next(ports, None) or free_port())
         async with ControlPlane() as plane:
             assert plane.kubectl("get", "--raw=/readyz") == "ok"
 
