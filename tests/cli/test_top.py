@@ -41,6 +41,7 @@ def snapshot(uptime, passes):
             is_election=True,
             is_fresh=True,
             slots=1,
+            held=0,
             served=0,
             unowned=0,
             holders={"b": 1},

@@ -1,3 +1,5 @@
+import contextlib
+import threading
 import time
 
 import anyio
@@ -5,6 +7,8 @@ import pytest
 from kubernetes_asyncio.client import V1Lease
 
 import reconcilekit as rk
+from reconcilekit.cache import reflector
+from reconcilekit.runtime.inspection import explain
 from tests.support.gadgets import Gadget, Noting, gadget
 from tests.support.replicas import has_passed, replicas_of
 from tests.support.waiting import eventually
@@ -148,3 +152,124 @@ async def test_a_leader_that_is_cancelled_saves_its_statuses_first(
         leader = await replicas.start(Noting(stuck))
         await eventually(lambda: leader.reconciler.passes)
     assert (await client.get(Gadget, "one", namespace=namespace)).status.note == "id-42"
+
+
+class Members(rk.BatchReconciler[Gadget]):
+    def __init__(self):
+        self.calls = []
+
+    def batch_key(self, obj):
+        return "all"
+
+    async def reconcile_batch(self, batch, ctx):
+        self.calls.append((batch.key, sorted(obj.metadata.name for obj in batch.members())))
+
+
+@pytest.mark.parametrize("status", [403, 503])
+async def test_a_standby_whose_watch_was_failing_catches_up_before_its_first_call(
+    client, namespace, election, put_lease, proxy, monkeypatch, status
+):
+    monkeypatch.setattr(reflector, "RETRY", rk.Backoff(first=3600, cap=3600))
+    await put_lease(holderIdentity="")
+    await client.create(gadget(namespace, "a"))
+    async with election() as replicas:
+        leader = await replicas.start(Members())
+        standby = await replicas.start(Members(), kubeconfig=proxy.kubeconfig)
+        proxy.end_watches(path="/gadgets", status=status)
+        await eventually(lambda: not proxy.open_watches(path="/gadgets"))
+        await client.create(gadget(namespace, "b"))
+        await eventually(lambda: ("all", ["a", "b"]) in leader.reconciler.calls)
+        await leader.stop()
+        assert (await eventually(lambda: standby.reconciler.calls))[0] == ("all", ["a", "b"])
+
+
+async def test_a_new_leaders_batch_has_the_namespaces_that_its_watch_had_missed(
+    client, namespace, election, put_lease, proxy
+):
+    async def add_tenant(name):
+        metadata = {"name": f"{namespace}-{name}", "labels": {"by": namespace}}
+        await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        await client.create(gadget(metadata["name"], name))
+
+    scope = {"namespaces": None, "namespace_selector": {"by": namespace}}
+    await put_lease(holderIdentity="")
+    await add_tenant("a")
+    async with election() as replicas:
+        leader = await replicas.start(Members(), **scope)
+        standby = await replicas.start(Members(), kubeconfig=proxy.kubeconfig, **scope)
+        proxy.silence_watches(where=lambda request: request.path == "/api/v1/namespaces")
+        await add_tenant("b")
+        await eventually(lambda: ("all", ["a", "b"]) in leader.reconciler.calls)
+        await leader.stop()
+        assert (await eventually(lambda: standby.reconciler.calls))[0] == ("all", ["a", "b"])
+
+
+async def test_a_batch_enqueued_from_the_lifespan_gets_its_call_on_winning(election, put_lease):
+    class Sweeping(Members):
+        @contextlib.asynccontextmanager
+        async def lifespan(self):
+            self.enqueue("orphaned")
+            yield
+
+    await put_lease(holderIdentity="")
+    async with election() as replicas:
+        leader = await replicas.start(Sweeping())
+        assert await eventually(lambda: leader.reconciler.calls) == [("orphaned", [])]
+
+
+async def test_after_a_lapse_a_thread_holds_up_only_its_own_object(
+    client, namespace, election, put_lease, proxy
+):
+    may_return = threading.Event()
+
+    async def block(obj, ctx):
+        if obj.metadata.name == "one":
+            await ctx.run_blocking(may_return.wait, 60)
+
+    await put_lease(holderIdentity="")
+    await client.create(gadget(namespace))
+    async with election() as replicas:
+        try:
+            leader = await replicas.start(Noting(block), kubeconfig=proxy.kubeconfig)
+            await eventually(lambda: leader.reconciler.passes)
+            outage = proxy.answer(503, method="PATCH", path="/leases")
+            await eventually(lambda: not leader.slots)
+            outage.release()
+            await client.create(gadget(namespace, "two"))
+            await eventually(lambda: leader.reconciler.names == ["one", "two"])
+        finally:
+            may_return.set()
+        await eventually(lambda: leader.reconciler.names == ["one", "two", "one"])
+
+
+async def test_a_released_hook_that_hangs_does_not_keep_the_lease(
+    client, namespace, election, put_lease, capsys
+):
+    async def hang(keys):
+        await anyio.sleep_forever()
+
+    await put_lease(holderIdentity="")
+    await client.create(gadget(namespace))
+    async with election(duration=600) as replicas:
+        leader = await replicas.start(Noting(released=hang), shutdown_grace=0.1)
+        await eventually(lambda: leader.reconciler.passes)
+        await leader.stop()
+    assert not (await client.get(V1Lease, "gadgets", namespace=namespace)).spec.holder_identity
+    assert "cancelled a `released` hook" in capsys.readouterr().err
+
+
+async def test_a_leader_that_never_caught_up_leaves_no_marks(
+    client, namespace, election, put_lease, proxy
+):
+    await put_lease(holderIdentity="another", leaseDurationSeconds=600, leaseTransitions=3)
+    async with election() as replicas:
+        brief = await replicas.start(Noting(), kubeconfig=proxy.kubeconfig)
+        catching_up = proxy.stall(path=f"{namespace}/gadgets")
+        await put_lease(holderIdentity="", leaseTransitions=3)
+        await eventually(lambda: catching_up.hits)
+        [explanation] = await explain(brief.manager._operation, "gadget", rk.Key(namespace, "x"))
+        assert explanation.state == "unknown"
+        await brief.stop()
+    lease = await client.get(V1Lease, "gadgets", namespace=namespace)
+    assert not lease.spec.holder_identity
+    assert lease.metadata.annotations == {"reconcilekit/state": ""}

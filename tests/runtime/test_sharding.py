@@ -63,8 +63,10 @@ async def test_objects_and_their_children_follow_their_slots(client, namespace, 
         assert two.reconciler.causes == [rk.Cause.INITIAL] * len(moved)
         assert (one.reconciler.passes, one.reconciler.lost) == ([], [])
         assert sorted(one.reconciler.gave_up) == sorted(moved)
-        assert two.stored("Gadget") == two.stored("ConfigMap") == moved
-        assert one.stored("Gadget") == one.stored("ConfigMap") == set(NAMES) - moved
+        assert (two.stored("Gadget"), one.stored("Gadget")) == (moved, set(NAMES) - moved)
+        for replica in (one, two):
+            owners = replica.stored("Gadget") if by is rk.by_object else set(NAMES)
+            assert replica.stored("ConfigMap") == owners
 
         two.reconciler.passes.clear()
         await client.delete(config_map(namespace, min(moved)))
@@ -273,3 +275,111 @@ async def test_a_batch_stays_on_one_replica_and_a_move_reaches_both(client, name
 
 async def is_gone(client, namespace, name):
     return await client.get_or_none(Gadget, name, namespace=namespace) is None
+
+
+async def test_the_last_pass_before_a_label_moves_cannot_undo_the_next_holders_status(
+    client, namespace, group, proxy
+):
+    may_end, children = anyio.Event(), []
+
+    async def slow(obj, ctx):
+        await make_child(obj, ctx)
+        await may_end.wait()
+        obj.status.note = f"size {obj.spec.size}"
+
+    async def quick(obj, ctx):
+        children.extend(ctx.cache.list(V1ConfigMap))
+        obj.status.note = f"size {obj.spec.size}"
+
+    async with group(rk.by_label("team")) as replicas:
+        one = await replicas.start(Sharded(slow), kubeconfig=proxy.kubeconfig)
+        two = await replicas.start(Sharded(quick, when=rk.generation_changed))
+        await replicas.settle(SLOTS)
+        obj = await client.create(gadget(namespace, labels={"team": key_in(one)}))
+        await eventually(lambda: two.stored("ConfigMap"))
+        proxy.hold_watches(path="/gadgets")
+        await client.patch(
+            obj, {"metadata": {"labels": {"team": key_in(two)}}, "spec": {"size": 2}}
+        )
+        await two.manager.wait_settled()
+        may_end.set()
+        await one.stop()
+        await two.manager.wait_settled()
+    assert children
+    assert (await client.get(Gadget, "one", namespace=namespace)).status.note == "size 2"
+    assert len(proxy.seen(method="PATCH", path="/gadgets/one/status")) == 1
+
+
+async def test_a_replica_that_may_not_list_takes_no_slots(client, namespace, group, proxy):
+    for name in NAMES:
+        await client.create(gadget(namespace, name))
+    async with group() as replicas:
+        one = await replicas.start(Sharded())
+        await replicas.settle(SLOTS)
+        refusal = proxy.answer(403, path=f"{namespace}/gadgets", where=lambda _: has_joined())
+
+        def has_joined():
+            return proxy.seen(path="/leases")
+
+        two = await replicas.start(Sharded(), kubeconfig=proxy.kubeconfig)
+        await eventually(lambda: refusal.hits > 2)
+        assert (len(one.slots), len(two.slots)) == (SLOTS, 0)
+        refusal.release()
+        await replicas.settle(SLOTS)
+        assert set(two.reconciler.causes) == {rk.Cause.INITIAL}
+
+
+async def test_a_namespace_that_is_refused_at_a_handover_waits_alone(
+    client, namespace, group, proxy
+):
+    other = f"{namespace}-b"
+    await client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": other}})
+    await client.create(gadget(namespace, "open"))
+    await client.create(gadget(other, "refused"))
+    async with group(namespaces=[namespace, other]) as replicas:
+        refusal = proxy.answer(
+            403, path=f"{other}/gadgets", where=lambda _: proxy.seen(path="/leases")
+        )
+        one = await replicas.start(Sharded(), kubeconfig=proxy.kubeconfig)
+        await eventually(lambda: one.reconciler.names == ["open"])
+        refusal.release()
+        await eventually(lambda: one.reconciler.names == ["open", "refused"])
+        assert set(one.reconciler.causes) == {rk.Cause.INITIAL}
+
+
+async def test_claimed_slots_open_while_later_releases_keep_coming(client, namespace, group, proxy):
+    # With two namespaces a release leaves no marks, so each asks for a new list.
+    names = list({slot_of(f"{namespace}/{name}", SLOTS): name for name in NAMES}.values())[:3]
+    may_end = {name: anyio.Event() for name in names}
+
+    async def wait(obj, ctx):
+        await may_end[obj.metadata.name].wait()
+
+    for name in names:
+        await client.create(gadget(namespace, name))
+    async with group(namespaces=[namespace, "kube-public"]) as replicas:
+        one = await replicas.start(Sharded(wait))
+        await eventually(lambda: len(one.reconciler.passes) == 3)
+        two = await replicas.start(Sharded(), kubeconfig=proxy.kubeconfig)
+        handover = two.manager._operation.handover
+        one.manager.stop()
+        await eventually(lambda: len(two.slots) == SLOTS - 3)
+
+        def hold_next_list():
+            return proxy.hold_reply(path=f"{namespace}/gadgets", watch=False, times=1)
+
+        async def release(name):
+            slot = slot_of(f"{namespace}/{name}", SLOTS)
+            may_end[name].set()
+            await eventually(lambda: slot in handover.standing.serve)
+            return slot
+
+        # The first list may have begun before the claim. The second cannot have.
+        held = hold_next_list()
+        first = await release(names[0])
+        for name in names[1:]:
+            await eventually(lambda held=held: held.hits)
+            await release(name)
+            held, earlier = hold_next_list(), held
+            earlier.release()
+        await eventually(lambda: first in two.slots)

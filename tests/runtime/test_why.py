@@ -124,6 +124,19 @@ async def test_out_of_scope_absent_or_not_seen(client, namespace, operator, why,
         assert "cannot be read" in await why("late", "unknown")
 
 
+async def test_a_failing_watch_is_named_beside_what_the_cache_says(
+    client, namespace, operator, why, proxy
+):
+    async def warns():
+        return "because the watch is failing" in await why("one", "settled")
+
+    await client.create(gadget(namespace))
+    async with operator(manager={"kubeconfig": proxy.kubeconfig}):
+        assert not await warns()
+        proxy.refuse()
+        await eventually(warns)
+
+
 async def test_not_started(new_manager, port, why):
     opening = anyio.Event()
 

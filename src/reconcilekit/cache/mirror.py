@@ -165,12 +165,11 @@ class Mirror:
     async def commit_list(
         self, reflector: Reflector, listed: dict[Key, Entry], version: str, began: int
     ) -> None:
-        initial = not reflector.position
+        if reflector.position:
+            self.last_change = version
         self.lists += 1
         reflector.position = version
         namespace = reflector.namespace
-        if not initial:
-            self.last_change = version
         self.echoes.forget(
             lambda key, flight: (
                 namespace in (ALL_NAMESPACES, key.namespace)
@@ -188,7 +187,7 @@ class Mirror:
             if old is not new:
                 changed.append((key, old, new))
         for count, (key, old, new) in enumerate(changed, 1):
-            if initial and new:
+            if new and not (old or reflector.filled):
                 self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
             elif key in elsewhere:
                 self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
@@ -207,9 +206,6 @@ class Mirror:
             self._report(key, old, new, listed=False)
         elif deleted:
             self.store.saw_deletion(entry)
-            if is_here:
-                # A child that has not been stored since its owner moved here.
-                self.echoes.deliver(Delta(Cause.DELETE, key, entry, None))
         elif old or new:
             cause = Cause.UPDATE if new else Cause.DELETE
             self.echoes.deliver(Delta(cause, key, old, new, moved=True))

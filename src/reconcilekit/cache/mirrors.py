@@ -8,6 +8,7 @@ from anyio.abc import TaskGroup
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.signal import Signal
@@ -54,10 +55,36 @@ class Mirrors:
             for reflector in mirror.reflectors.values()
         ]
         await self.progress.until(
+            lambda: all(one.has_listed(wanted) or one.is_refused for one, wanted in asked)
+        )
+
+    async def refresh(self, chosen: Iterable[Mirror], *, needs_all: bool) -> None:
+        """As `relist`, for one who is about to act on the result, so a refusal is not enough.
+
+        Unless it `needs_all`, a refused namespace beside others counts as unfilled until its list
+        is in.
+        """
+        asked = [
+            (mirror, reflector, reflector.relist())
+            for mirror in chosen
+            for reflector in mirror.reflectors.values()
+        ]
+
+        def may_skip(mirror: Mirror, reflector: Reflector) -> bool:
+            others = mirror.reflectors.values()
+            return reflector.is_refused and not all(one.is_refused for one in others)
+
+        await self.progress.until(
             lambda: all(
-                (reflector.filled and reflector.lists_done >= wanted)
-                or reflector.scope.cancel_called
-                or reflector.is_refused
-                for reflector, wanted in asked
+                reflector.has_listed(wanted) or (not needs_all and may_skip(mirror, reflector))
+                for mirror, reflector, wanted in asked
             )
+        )
+        for _, reflector, wanted in asked:
+            reflector.filled &= reflector.has_listed(wanted)
+        self.progress.fire()
+
+    async def wait_filled(self) -> None:
+        await self.progress.until(
+            lambda: all(one.filled for mirror in self for one in mirror.reflectors.values())
         )

@@ -75,6 +75,10 @@ class Reflector:
         self._watching.cancel()
         return self._lists_wanted
 
+    def has_listed(self, wanted: int) -> bool:
+        """Whether the list that `relist` promised is in, or is no longer needed."""
+        return (self.filled and self.lists_done >= wanted) or self.scope.cancel_called
+
     @property
     def is_listed(self) -> bool:
         return self.lists_done == self._lists_wanted
@@ -104,15 +108,15 @@ class Reflector:
         try:
             with self.scope:
                 while True:
-                    pause = await self._try_once(rng)
-                    self._show_life(pause)
-                    if pause:
-                        await anyio.sleep(pause)
+                    asked = await self._try_once(rng)
+                    self._show_life(asked)
+                    if self._failures:
+                        await self._back_off(asked, backoff_delay(RETRY, self._failures, rng))
         finally:
             self._alive_until = -math.inf
 
     async def _try_once(self, rng: random.Random) -> float:
-        """Returns how long to pause."""
+        """Returns how long the server asked us to wait."""
         asked = 0.0
         try:
             await self._list_and_watch(rng)
@@ -124,7 +128,14 @@ class Reflector:
             self._failures += 1
             self._sink.errors += 1
             self.relist()
-        return max(asked, backoff_delay(RETRY, self._failures, rng)) if self._failures else 0.0
+        return asked
+
+    async def _back_off(self, asked: float, delay: float) -> None:
+        """Whoever asks for a list ends the pause, but for the part that the server asked for."""
+        until = anyio.current_time() + asked
+        with anyio.CancelScope() as self._watching:
+            await anyio.sleep(max(asked, delay))
+        await anyio.sleep_until(until)
 
     def _show_life(self, pause: float = 0.0) -> None:
         self._alive_until = anyio.current_time() + pause + STUCK_SECONDS

@@ -102,7 +102,8 @@ def _lease(lease: LeaseReport) -> str:
     stale = "" if lease.is_fresh else " (OUT OF TOUCH)"
     if lease.is_election:
         leader = next(iter(lease.holders), "nobody")
-        role = "leading" if lease.served else f"standing by for {leader}"
+        role = "about to lead" if lease.held else f"standing by for {leader}"
+        role = "leading" if lease.served else role
         return f"Election {lease.name}{stale}: {role}"
     holders = ", ".join(f"{name} {count}" for name, count in lease.holders.items())
     return (

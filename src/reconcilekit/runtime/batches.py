@@ -73,6 +73,7 @@ class BatchWork:
         batch = (
             placement.batch if placement else min(self._roster.batches_of(entry.key), default=None)
         )
+        batch = NO_BATCH if batch is None and entry.key in self._unplaceable else batch
         return None if batch is None else self._slot_of(batch)
 
     def failures(self) -> dict[Key, str]:
@@ -81,7 +82,8 @@ class BatchWork:
             for key, errors in self._failed.items()
             for batch, error in errors.items()
         }
-        return failed | self._unplaceable
+        # Every replica fails on those, and one of them should say so.
+        return failed | (self._unplaceable if self._territory.serves_batch(NO_BATCH) else {})
 
     def add(self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         for batch in self._place(entry):

@@ -156,7 +156,15 @@ class Context:
     def _writer(self, entry: Entry, job: Job[Any] | None = None) -> Writer:
         """In a batch, each object's echoes take the lane of its own `job`."""
         client = self._client_for(job, entry.key.namespace) if job else self._client
-        return Writer(entry, self._workplace.primary, client)
+        return Writer(
+            entry, self._workplace.primary, client, functools.partial(self._is_ours, entry)
+        )
+
+    def _is_ours(self, given: Entry, newer: Entry) -> bool:
+        territory = self._workplace.territory
+        if not isinstance(self._subject, Key) or territory.serves(newer):
+            return True
+        return territory.partition.slot_of(newer) == territory.partition.slot_of(given)
 
     def _check_out(self, entry: Entry, job: Job[Any] | None = None) -> Draft[Any]:
         draft = Draft(self._workplace.codec, self._writer(entry, job))

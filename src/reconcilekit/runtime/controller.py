@@ -48,6 +48,7 @@ class Controller:
         self.workplace = workplace
         self.options = options
         self._primary = workplace.primary
+        self._partition = workplace.territory.partition
         self._others = [mirror for _, mirror in watched]
         self._triggers = Triggers(
             self._primary.resource, workplace.cache, workplace.log, isinstance(work, BatchWork)
@@ -56,7 +57,7 @@ class Controller:
         self._open: dict[str, Reflector] = {}
         # Live changes to keys whose caches were still filling.
         self._early: dict[Key, Cause] = {}
-        # Asked for by hand before then, as from `lifespan`.
+        # Asked for by hand before then, as from `lifespan`. Kept for slots that come later.
         self._early_requests: dict[Key | str, tuple[Lane, float]] = {}
 
         self._primary.subscribers.append(self._on_own_change)
@@ -91,6 +92,10 @@ class Controller:
     async def open_slots(self, slots: set[int]) -> None:
         """Enqueues their objects as an initial list does."""
         with self.work.gathering():
+            await self._open_filled_namespaces()
+            for batch, (lane, after) in self._early_requests.items():
+                if isinstance(batch, str) and self._partition.slot_of_batch(batch) in slots:
+                    self._wake_batch(batch, Cause.EXTERNAL, lane, after=after)
             async for key in _paced([entry.key for entry in self._primary.store.entries()]):
                 if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
                     self.work.gain(entry, self._initial_lane(entry), slots)
@@ -107,7 +112,7 @@ class Controller:
         if delta.new is None:
             assert delta.old is not None
             self._early.pop(delta.key, None)
-            if self.is_open(delta.key.namespace):
+            if self.is_started or self.is_open(delta.key.namespace):
                 self.work.gone(delta.old, _origin_job(delta), has_moved=delta.moved)
             return
         if delta.old and self.is_open(delta.key.namespace):
@@ -220,7 +225,7 @@ class Controller:
         filled = self._filled_namespaces()
         # One that has left the scope and come back has a new reflector.
         opening = [name for name in filled if filled[name] is not self._open.get(name)]
-        self._open = filled
+        is_first, self._open = bool(filled) and not self._open, filled
         store = self._primary.store
         with self.work.gathering():
             async for key in _paced([one.key for name in opening for one in store.entries(name)]):
@@ -228,8 +233,7 @@ class Controller:
                     self._request(key, cause, Lane.CHANGE)
                 elif entry := store.get(key):
                     self._request(key, Cause.INITIAL, self._initial_lane(entry))
-            requests, self._early_requests = self._early_requests, {}
-            for asked, (lane, after) in requests.items():
+            for asked, (lane, after) in list(self._early_requests.items()) if is_first else ():
                 self._enqueue(asked, lane, after)
 
     def _initial_lane(self, entry: Entry) -> Lane:

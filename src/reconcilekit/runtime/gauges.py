@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.cache.mirror import Mirror
 from reconcilekit.runtime.controller import Controller
 from reconcilekit.runtime.handover import Handover
 from reconcilekit.runtime.operation import Operation
@@ -35,6 +35,7 @@ _HELP = {
     "reconcilekit_lists_total": "Full lists.",
     "reconcilekit_lease_fresh": "1 while this replica is in touch with its Lease.",
     "reconcilekit_slots_held": "Slots that this replica serves.",
+    "reconcilekit_slots_idle": "Slots that this replica holds and does not serve.",
     "reconcilekit_slots_unowned": "Slots that no replica holds.",
     "reconcilekit_slots_moved_total": "Slots that this replica began or ceased to serve.",
 }
@@ -71,7 +72,7 @@ class Gauges(Collector):
             for (code, method), count in list(client._connection.replies.items()):
                 labels = {"code": code, "method": method, "host": host}
                 yield "rest_client_requests_total", labels, count
-            yield from _of_caches(client._mirrors)
+            yield from _of_caches(operation.all_mirrors())
         for controller in operation.controllers:
             yield from _of_controller(controller)
         if operation.handover:
@@ -107,7 +108,7 @@ def _of_group(group: GroupReport, labels: dict[str, str]) -> Iterator[Sample]:
             yield "reconcilekit_group_wait_seconds", labels | {"lane": lane}, wait
 
 
-def _of_caches(mirrors: Mirrors) -> Iterator[Sample]:
+def _of_caches(mirrors: list[Mirror]) -> Iterator[Sample]:
     for mirror in mirrors:
         kind = {"kind": mirror.kind, "api_version": mirror.api_version}
         works = collections.Counter(
@@ -124,6 +125,7 @@ def _of_lease(handover: Handover) -> Iterator[Sample]:
     lease = lease_of(handover)
     name = {"name": lease.name}
     yield "reconcilekit_lease_fresh", name, lease.is_fresh
+    yield "reconcilekit_slots_idle", name, max(0, lease.held - lease.served)
     if lease.is_election:
         yield "leader_election_master_status", name, lease.served
         return

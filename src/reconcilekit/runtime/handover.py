@@ -11,17 +11,18 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 
 import anyio
 
-from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.coordination.coordinator import Coordinator, Membership
 from reconcilekit.coordination.meter import Meter
 from reconcilekit.coordination.standing import Standing
 from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.marks import marks_of, reach, reach_present
+from reconcilekit.runtime.freshness import Freshness
 from reconcilekit.runtime.territory import Territory
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
 
 _LOAD_WINDOW_IN_DURATIONS = 4
+# For `released`, when passes have used up the shutdown's grace.
+_LEAST_HOOK_SECONDS = 1.0
 
 
 class Handover:
@@ -29,7 +30,7 @@ class Handover:
         self,
         membership: Membership,
         territory: Territory,
-        mirrors: Mirrors,
+        freshness: Freshness,
         controllers: Sequence[Controller],
     ) -> None:
         self.membership = membership
@@ -37,17 +38,21 @@ class Handover:
         self.slots_opened = 0
         self._coordinator = Coordinator(membership)
         self.territory = territory
-        self._mirrors = mirrors
+        self._freshness = freshness
         self._controllers = controllers
         self._changed = territory.changed
         self._log = get_logger(identity=membership.identity, lease=membership.name)
         self._refreshed_after: Hashable = None
         self._told_loaded: Hashable = None
         self._is_winding_down = False
+        self._hooks = anyio.CancelScope()
         # Each loses a slot the moment that a standing lacks it, even if the next has it again.
         self._loading: set[int] = set()
         self._loaded: set[int] = set()
+        self._refreshing: set[int] = set()
+        self._refreshed: set[int] = set()
         self._opening: set[int] = set()
+        self._caught_up: set[int] = set()
         self._told_drained: set[int] = set()
         # Closed, and the reconcilers have yet to hear of it.
         self._closing: set[int] = set()
@@ -74,6 +79,11 @@ class Handover:
         holder = standing.holders[slot] if standing.holders else ""
         return standing.identities.get(holder, holder) or None
 
+    def holds(self, slot: int) -> bool:
+        """Whether the Lease names us, which it does before we serve the slot, and after."""
+        standing = self.standing
+        return bool(standing.holders) and standing.holders[slot].endswith(standing.incarnation)
+
     def is_settled(self) -> bool:
         standing = self._coordinator.standing
         is_placed = self.membership.sharding is None or standing.keep == standing.serve
@@ -87,10 +97,12 @@ class Handover:
             await self._changed.until(lambda: not self.territory.served)
         self._close(set(self.territory.served))
 
-    async def wait_left(self) -> None:
+    async def wait_left(self, deadline: float) -> None:
         """Call once passes have ended. If the server does not answer, the Lease will expire."""
+        self._hooks.deadline = max(deadline, anyio.current_time() + _LEAST_HOOK_SECONDS)
+        await self._changed.until(lambda: not self._closing)
         with anyio.move_on_after(self.membership.timings.request_timeout):
-            await self._changed.until(lambda: self._coordinator.has_left and not self._closing)
+            await self._changed.until(lambda: self._coordinator.has_left)
 
     def _is_valid(self) -> bool:
         newest = self._coordinator.standing
@@ -100,10 +112,14 @@ class Handover:
     def _follow(self, standing: Standing) -> None:
         if standing.incarnation != self.standing.incarnation:
             self._lose_everything()
+            self._refreshing, self._refreshed = set(), set()
         self.standing = standing
         self._loading &= standing.keep
         self._loaded &= standing.keep
+        self._refreshing &= standing.serve
+        self._refreshed &= standing.serve
         self._opening &= standing.serve
+        self._caught_up &= standing.serve | standing.drain
         self._told_drained &= standing.drain
         self._close(self.territory.served - standing.serve)
         self._changed.fire()
@@ -143,9 +159,11 @@ class Handover:
             is_grown = not standing.keep <= self._loaded
             if is_grown or (is_stale and standing.keep - self.territory.served):
                 self._loading = set(standing.keep)
+                self._refreshing = set(standing.serve if is_stale else ())
                 partition.stored |= standing.keep
                 await self._refresh(is_grown=is_grown, is_stale=is_stale)
                 self._loaded = set(self._loading)
+                self._refreshed |= self._refreshing
                 self._refreshed_after = standing.takeover if is_stale else self._refreshed_after
                 self._changed.fire()
             elif self._told_loaded != (
@@ -155,9 +173,8 @@ class Handover:
                 self._tell_loaded(standing)
             elif partition.stored != standing.keep:
                 partition.stored = standing.keep
-                for stage in partition.stages():
-                    for mirror in stage:
-                        await mirror.prune()
+                for mirror in self._freshness.mirrors:
+                    await mirror.prune()
             else:
                 await self._changed.wait()
 
@@ -165,28 +182,27 @@ class Handover:
         self._coordinator.tell(standing.incarnation, lambda one: one.loaded(standing.epoch))
 
     async def _refresh(self, *, is_grown: bool, is_stale: bool) -> None:
-        first, *rest = self.territory.partition.stages()
-        whole = [mirror for mirror in self._mirrors if mirror.portion is None and is_stale]
-        for stage in (first + whole, *rest):
-            if is_grown:
-                await self._mirrors.relist(stage)
-            else:
-                await reach_present(self._mirrors, stage)
+        freshness = self._freshness
+        if is_grown:
+            await freshness.relist(one for one in freshness.mirrors if one.portion or is_stale)
+        else:
+            await freshness.reach_present()
 
     def _openable(self) -> set[int]:
-        if self._is_winding_down or self._is_stale() or not self._is_valid():
+        if self._is_winding_down or not self._is_valid():
             return set()
-        return (self._loaded & self.standing.serve) - self.territory.served - self._closing
+        # A later takeover does not concern the slots that were ours before the last refresh.
+        fresh = self._refreshed if self._is_stale() else self.standing.serve
+        return (self._loaded & fresh) - self.territory.served - self._closing
 
     async def _open(self) -> None:
         while True:
             await self._changed.until(self._openable)
             self._opening = self._openable()
-            # After a takeover there are none, and the refresh that followed it stands in for them.
-            if marks := self.standing.marks:
-                await reach(self._mirrors, marks)
+            await self._freshness.reach(self.standing.marks)
             if slots := self._opening & self._openable():
                 self.territory.served |= slots
+                self._caught_up |= slots
                 self.slots_opened += len(slots)
                 self._announce(f"serving {len(slots)} more slots", "leading")
                 for controller in self._controllers:
@@ -195,23 +211,38 @@ class Handover:
 
     def _drained(self) -> set[int]:
         waiting = self._closing | (self.standing.drain - self._told_drained)
-        return waiting and waiting - {hold.slot for hold in self.territory.holds}
+        if not waiting:
+            return waiting
+        # After a lapse, a thread that cannot be cancelled holds up only its key, by the queue.
+        is_back = self._is_valid() and not self._is_winding_down
+        resumed = self.standing.serve if is_back else frozenset()
+        return waiting - {
+            hold.slot
+            for hold in self.territory.holds
+            if not (hold.is_revoked and hold.slot in resumed)
+        }
 
     async def _release(self) -> None:
         while True:
             await self._changed.until(self._drained)
             slots = self._drained()
             self._closing |= slots
-            for controller in self._controllers:
-                await controller.work.release_slots(slots)
+            with anyio.CancelScope(deadline=self._hooks.deadline) as self._hooks:
+                for controller in self._controllers:
+                    await controller.work.release_slots(slots)
+            if self._hooks.cancelled_caught:
+                self._log.warning("cancelled a `released` hook that outlasted the shutdown's grace")
             self._closing -= slots
-            self._tell_drained(self.standing.drain & slots)
+            busy = {hold.slot for hold in self.territory.holds}
+            self._tell_drained((self.standing.drain & slots) - busy)
             self._changed.fire()
 
     def _tell_drained(self, slots: frozenset[int]) -> None:
         if slots:
             self._told_drained |= slots
-            marks = marks_of(self._mirrors, self.standing.marks)
+            # One that never caught up cannot say how far the holder before it had got.
+            is_behind = not slots <= self._caught_up
+            marks = None if is_behind else self._freshness.marks(self.standing.marks)
             self._coordinator.tell(self.standing.incarnation, lambda one: one.drained(slots, marks))
 
     async def _measure(self) -> None:

@@ -16,6 +16,8 @@ from reconcilekit.scheduling.survey import Place
 
 Facts = dict[str, Any]
 
+_READ_SECONDS = 3.0
+
 
 async def explain(operation: Operation, kind: str, key: Key) -> list[Explanation]:
     """One for each controller of the kind, which is named as kubectl would, or by controller."""
@@ -44,6 +46,11 @@ async def _explain(operation: Operation, controller: Controller, key: Key) -> Ex
     primary = controller.workplace.primary
     key = key if primary.resource.namespaced else Key("", key.name)
     facts = await _facts_of(operation, controller, key)
+    reflector = primary.reflector(key.namespace)
+    if reflector and reflector.error and not facts.get("detail"):
+        facts["detail"] = (
+            f"This may be out of date, because the watch is failing. {reflector.error}"
+        )
     now = time.monotonic()
     passes = [
         PassReport(
@@ -77,7 +84,9 @@ async def _facts_of(operation: Operation, controller: Controller, key: Key) -> F
     if entry := primary.store.get(key):
         return _as_idle(operation, controller, entry)
     try:
-        body = await controller.workplace.client._read(primary.resource, key, live=True)
+        path = primary.resource.path(key.namespace, key.name)
+        connection = controller.workplace.client._connection
+        body = await connection.request("GET", path, timeout=_READ_SECONDS)
     except NotFound:
         return _state("not found")
     except ApiError as error:
@@ -129,8 +138,13 @@ def _as_idle(operation: Operation, controller: Controller, entry: Entry) -> Fact
     if handover is None or slot in handover.territory.served:
         return _state("settled")
     holder = handover.holder_of(slot)
-    if holder is None or slot in handover.standing.serve:
-        return _state("between replicas", "No replica serves it at this moment.")
+    if holder is None:
+        return _state("between replicas", "No replica holds its slot.")
+    if handover.holds(slot):
+        return _state(
+            "between replicas",
+            "This replica holds it, but is loading it, draining it or waiting out a new Lease.",
+        )
     return _state("on another replica") | {"replica": holder}
 
 

@@ -10,13 +10,16 @@ import anyio
 
 from reconcilekit.api.client import Client
 from reconcilekit.cache.client import CachedClient
+from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.coordination.coordinator import Membership
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.coordination.standing import Timings
 from reconcilekit.runtime.assembly import Registration, build_controller
+from reconcilekit.runtime.batches import BatchWork
 from reconcilekit.runtime.controller import Controller
 from reconcilekit.runtime.events import Recorder
+from reconcilekit.runtime.freshness import Freshness
 from reconcilekit.runtime.handover import Handover
 from reconcilekit.runtime.partition import Partition
 from reconcilekit.runtime.scope import chosen_by_mode, follow_namespaces
@@ -57,9 +60,12 @@ class Operation:
         if self.client:
             self._territory.changed.fire()
 
+    def all_mirrors(self) -> list[Mirror]:
+        return [*self._mirrors, *self._namespace_watch] if self.client else []
+
     def health(self) -> dict[str, str | None]:
         """Only what a restart would mend."""
-        mirrors = self._mirrors if self.client and not self._is_stopping else ()
+        mirrors = [] if self._is_stopping else self.all_mirrors()
         kinds = [m.kind for m in mirrors if any(one.is_dead for one in m.reflectors.values())]
         names = [controller.name for controller in self.controllers if controller.is_dead]
         return {
@@ -112,7 +118,7 @@ class Operation:
             await self._assemble(client, added, settings, sharding)
             tasks.start_soon(self._recorder.run)
             tasks.start_soon(Watchdog(self.controllers, self.metrics.loop_lag_seconds.observe).run)
-            self._namespace_watch = await follow_namespaces(client, self._mirrors, settings, tasks)
+            await follow_namespaces(self._namespace_watch, self._mirrors, settings, tasks)
             await self._mirrors.wait_started()
             self._are_caches_filled = True
             await self._run_controllers(client, settings)
@@ -129,6 +135,7 @@ class Operation:
         chosen = await chosen_by_mode(client, [one.declaration for one in added], settings)
         self.identity = identity = settings.identity or socket.gethostname()
         self._mirrors = mirrors = Mirrors(client)
+        self._namespace_watch = Mirrors(client)
         self._territory = territory = Territory(Partition(sharding))
         self._recorder = recorder = Recorder(client, identity)
         self.client = CachedClient(client, mirrors, field_manager=client._field_manager)
@@ -160,7 +167,9 @@ class Operation:
             kubeconfig=settings.kubeconfig or None,
             context=settings.context or None,
         )
-        self.handover = Handover(membership, territory, mirrors, self.controllers)
+        has_batches = any(isinstance(one.work, BatchWork) for one in self.controllers)
+        freshness = Freshness(mirrors, self._namespace_watch, needs_all_namespaces=has_batches)
+        self.handover = Handover(membership, territory, freshness, self.controllers)
 
     async def _run_controllers(self, client: Client, settings: Settings) -> None:
         async with background_tasks(wait=True) as running:
@@ -207,7 +216,7 @@ class Operation:
             )
             await self._territory.vacate()
         if self.handover and self.has_started:
-            await self.handover.wait_left()
+            await self.handover.wait_left(deadline)
 
     async def _abort_start_on_stop(self, everything: anyio.CancelScope) -> None:
         await self.changed.until(lambda: self._is_stopping)

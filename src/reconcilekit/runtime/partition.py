@@ -40,29 +40,21 @@ class Partition:
         self._add(mirror, lambda entry: self.slot_of(entry) in self.stored, mirror)
 
     def store_children(self, mirror: Mirror, of: Mirror) -> None:
-        self._add(mirror, lambda child: self._is_owner_stored(child, of), of)
+        if self._by in (by_namespace, by_object):
+            self._add(mirror, lambda child: self._is_owner_stored(child, of), of)
+        else:
+            # A child does not tell its owner's key, and that can change with no event of its own.
+            self.store_whole(mirror)
 
     def store_whole(self, mirror: Mirror) -> None:
         self._whole.add(mirror)
         self._portions.pop(mirror, None)
         mirror.portion = None
 
-    def stages(self) -> list[list[Mirror]]:
-        """The mirrors to list when `stored` has grown. Each stage must be in before the next."""
-        if self._by in (by_namespace, by_object):
-            return [list(self._portions)]
-        # Only a stored owner tells its children's slot.
-        owners = {owner for portion in self._portions.values() for owner in portion.owners}
-        return [
-            [mirror for mirror in self._portions if mirror in owners],
-            [mirror for mirror, portion in self._portions.items() if portion.owners != {mirror}],
-        ]
-
     def _add(self, mirror: Mirror, test: Callable[[Entry], bool], owner: Mirror) -> None:
         if self._slots and mirror not in self._whole:
             mirror.portion = portion = self._portions.setdefault(mirror, _Portion(self))
             portion.tests.append(test)
-            portion.owners.add(owner)
             portion.follows_namespaces |= self._by is by_namespace and owner.resource.namespaced
 
     def _is_owner_stored(self, child: Entry, primary: Mirror) -> bool:
@@ -73,11 +65,8 @@ class Partition:
             return self._is_stored(namespace)
         if child.owner is None or child.owner != Owner(kind.group, kind.kind, child.owner.name):
             return False
-        key = Key(namespace, child.owner.name)
-        if (shard_key := self._shard_key_from(key)) is not None:
-            return self._is_stored(shard_key)
-        owner = primary.store.get(key)
-        return owner is not None and self.slot_of(owner) in self.stored
+        shard_key = self._shard_key_from(Key(namespace, child.owner.name))
+        return shard_key is not None and self._is_stored(shard_key)
 
     def _is_stored(self, shard_key: str) -> bool:
         return slot_of(shard_key, self._slots) in self.stored
@@ -109,7 +98,6 @@ class Partition:
 class _Portion:
     partition: Partition
     tests: list[Callable[[Entry], bool]] = attrs.Factory(list)
-    owners: set[Mirror] = attrs.Factory(set)
     follows_namespaces: bool = False
 
     def is_empty(self) -> bool:

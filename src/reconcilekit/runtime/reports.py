@@ -78,6 +78,7 @@ class LeaseReport(_Report):
     is_election: bool
     is_fresh: bool
     slots: int
+    held: int
     served: int
     unowned: int
     holders: dict[str, int]

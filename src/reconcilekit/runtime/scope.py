@@ -62,13 +62,13 @@ def choose_by_mode(
 
 
 async def follow_namespaces(
-    client: Client, mirrors: Mirrors, settings: Settings, tasks: TaskGroup
-) -> Mirrors:
-    """Points the mirrors at the namespaces in scope. Returns the watch on those, if any."""
-    named, watching = settings.named_namespaces, Mirrors(client)
+    watching: Mirrors, mirrors: Mirrors, settings: Settings, tasks: TaskGroup
+) -> None:
+    """Points `mirrors` at the namespaces in scope. `watching` gets the watch on those, if any."""
+    named = settings.named_namespaces
     if not settings.namespace_selector:
         mirrors.follow(named or [ALL_NAMESPACES], tasks)
-        return watching
+        return
     selector = Selector.parse(settings.namespace_selector)
     codec = codec_for(Untyped.of("v1", "Namespace"))
     # One that is terminating stays in scope, so that its objects can still be finalized.
@@ -82,7 +82,6 @@ async def follow_namespaces(
     await watching.wait_started()
     selected.subscribers.append(follow)
     follow()
-    return watching
 
 
 def describe_scope(primary: Mirror, settings: Settings) -> str:

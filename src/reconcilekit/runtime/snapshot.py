@@ -93,6 +93,7 @@ def lease_of(handover: Handover) -> LeaseReport:
         is_election=sharding is None,
         is_fresh=handover.is_in_touch(),
         slots=slots,
+        held=sum(map(handover.holds, range(slots))),
         served=len(handover.territory.served),
         unowned=slots - holders.total(),
         holders=dict(sorted(holders.items())),

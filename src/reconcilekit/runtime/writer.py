@@ -19,12 +19,15 @@ _ATTEMPTS = 5
 
 
 class Writer:
-    def __init__(self, entry: Entry, mirror: Mirror, client: Client) -> None:
+    def __init__(
+        self, entry: Entry, mirror: Mirror, client: Client, is_ours: Callable[[Entry], bool]
+    ) -> None:
         self.entry = entry
         self.client = client
         self.body = entry.body
         """The newest state that this writer knows."""
         self._mirror = mirror
+        self._is_ours = is_ours
 
     async def patch(self, patch_for: Callable[[Document], Document]) -> None:
         """Patches the state that it knows, or raises Conflict."""
@@ -32,7 +35,7 @@ class Writer:
         await self._send(stored, patch_for(stored))
 
     async def rebase(self, patch_for: Callable[[Document], Document]) -> bool:
-        """Patches the newest state. Returns False if the object has gone."""
+        """Patches the newest state. Returns False if the object has gone, or changed replica."""
         key = self.entry.key
         newest = self._mirror.store.get(key)
         if newest and newest is not self.entry:
@@ -41,7 +44,7 @@ class Writer:
         try:
             while True:
                 stored = msgspec.json.decode(self.body)
-                if stored["metadata"]["uid"] != self.entry.uid:
+                if stored["metadata"]["uid"] != self.entry.uid or self._has_moved():
                     return False
                 try:
                     await self._send(stored, patch_for(stored))
@@ -55,6 +58,10 @@ class Writer:
 
     async def rebase_metadata(self, patch_for: Callable[[ObjectMeta], Document]) -> bool:
         return await self.rebase(lambda _: patch_for(decode_metadata(self.body)))
+
+    def _has_moved(self) -> bool:
+        """Its new holder may have written a newer status, which a replay would undo."""
+        return self.body is not self.entry.body and not self._is_ours(self._mirror.parse(self.body))
 
     async def _send(self, stored: Document, patch: Document) -> None:
         if not patch:

@@ -6,16 +6,21 @@ import time
 import anyio
 import pytest
 
-from reconcilekit.runtime import marks
+from reconcilekit.runtime import freshness
 from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import Noting, gadget
 from tests.support.replicas import has_passed
 from tests.support.waiting import eventually
 
 
+def freshness_of(manager):
+    operation = manager._operation
+    return freshness.Freshness(operation._mirrors, operation._namespace_watch, False)
+
+
 async def reach_present(manager):
     mirrors = manager._operation._mirrors
-    await marks.reach_present(mirrors, list(mirrors))
+    await freshness_of(manager).reach_present()
     return {entry.key.name for mirror in mirrors for entry in mirror.store.entries()}
 
 
@@ -24,7 +29,7 @@ def count_lists(proxy):
 
 
 async def test_a_busy_watch_needs_no_list(client, namespace, operate, proxy, monkeypatch):
-    monkeypatch.setattr(marks, "_CHECKS_IN_VAIN", 10_000)
+    monkeypatch.setattr(freshness, "_CHECKS_IN_VAIN", 10_000)
 
     async def keep_editing():
         for size in itertools.count():
@@ -55,22 +60,22 @@ async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, prox
 async def test_a_list_that_is_under_way_is_waited_for(
     client, namespace, operate, proxy, monkeypatch
 ):
-    monkeypatch.setattr(marks, "_CHECKS_IN_VAIN", 1)
+    monkeypatch.setattr(freshness, "_CHECKS_IN_VAIN", 1)
     async with operate(Noting(), through=proxy) as manager, background_tasks(wait=True) as tasks:
         mirrors = manager._operation._mirrors
         slow_list = proxy.stall(path="/gadgets", watch=False)
         tasks.start_soon(mirrors.relist)
         await eventually(lambda: slow_list.hits)
         last = await client.create(gadget(namespace, "last"))
-        [name] = marks.marks_of(mirrors, {})
+        [name] = freshness_of(manager).marks({})
         reached = anyio.Event()
 
         async def reach():
-            await marks.reach(mirrors, {name: int(last.metadata.resource_version)})
+            await freshness_of(manager).reach({name: int(last.metadata.resource_version)})
             reached.set()
 
         tasks.start_soon(reach)
-        await has_passed(10 * marks._CHECK_SECONDS, since=time.monotonic())
+        await has_passed(10 * freshness._CHECK_SECONDS, since=time.monotonic())
         assert not reached.is_set()
         slow_list.release()
         await reached.wait()
