@@ -1,6 +1,7 @@
 """Runs git and helm with nothing of this process's: no variables, home, terminal or input."""
 
 import contextlib
+import mmap
 import os
 import shutil
 import signal
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+import anyio.abc
 import anyio.to_thread
 
-from .problems import Problem
+from .problems import Problem, over_limit
 
 # The script is fixed. The program and its arguments reach it as "$@", and are never parsed.
 _WITH_LIMITS = 'ulimit -c 0 && ulimit -d "$1" && ulimit -f "$2" && shift 2 && exec "$@"'
@@ -59,7 +61,7 @@ async def run_program(
             start_new_session=True,
         ) as process:
             try:
-                code = await process.wait()
+                code = await _wait(process, name, memory_bytes)
             except BaseException:
                 # Its helpers too, such as the one in which git waits for a server.
                 with contextlib.suppress(ProcessLookupError):
@@ -68,3 +70,14 @@ async def run_program(
         output.seek(0)
         errors.seek(0)
         return Ended(code == 0, output.read(), errors.read(16384).decode(errors="replace"))
+
+
+async def _wait(process: anyio.abc.Process, name: str, memory_bytes: int) -> int:
+    """`ulimit -d` does not hold a Go program, which reserves its heap before it uses it."""
+    while True:
+        with anyio.move_on_after(0.02):
+            return await process.wait()
+        with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
+            pages = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1])
+            if pages * mmap.PAGESIZE > memory_bytes:
+                raise over_limit(f"The memory of {name} in bytes", memory_bytes)

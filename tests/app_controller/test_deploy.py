@@ -71,6 +71,14 @@ async def test_a_failure_sets_a_condition_and_prunes_nothing(tenant, operate, re
     assert [item.name for item in app.status.inventory] == ["kept"]
 
 
+async def test_failed_attempts_do_not_pile_up_in_the_inventory(client, tenant, operate):
+    async with operate():
+        for name in ("First", "Second", "Third"):
+            await tenant.refused("DeployFailed", inline(config_map(name)))
+    app = await client.get(App, "app", namespace=tenant.name)
+    assert [item.name for item in app.status.inventory] == ["Third"]
+
+
 async def test_drift_is_repaired_and_what_others_add_is_kept(client, tenant, operate):
     async def edit(kind, name, patch):
         return await client.patch(kind, name, patch, namespace=tenant.name)

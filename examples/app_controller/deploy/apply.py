@@ -11,7 +11,7 @@ from .target import NOT_SERVED, Target
 
 async def apply(steps: list[Step], owner: Owner, target: Target, ctx: rk.Context) -> Step | None:
     """Applies what differs. Returns the step that has to wait for its CRD, if one does."""
-    await _record(steps, owner, ctx)
+    await _record(steps, owner, target, ctx)
     inventory = {item.identity: item for item in owner.status.inventory}
     for step in steps:
         item = inventory[step.item.identity]
@@ -27,10 +27,16 @@ async def apply(steps: list[Step], owner: Owner, target: Target, ctx: rk.Context
     return None
 
 
-async def _record(steps: list[Step], owner: Owner, ctx: rk.Context) -> None:
+async def _record(steps: list[Step], owner: Owner, target: Target, ctx: rk.Context) -> None:
     """Stores the inventory before anything is made, so that a crash leaves nothing unlisted."""
-    items = {item.identity: item for item in owner.status.inventory}
-    items |= {step.item.identity: step.item for step in steps}
+    wanted = {step.item.identity: step.item for step in steps}
+    # What an earlier attempt never made is dropped, or failed attempts would pile up.
+    items = {
+        item.identity: item
+        for item in owner.status.inventory
+        if item.identity in wanted or item.uid or await target.read(item)
+    }
+    items |= wanted
     if (inventory := list(items.values())) != owner.status.inventory:
         owner.status.inventory = inventory
         await ctx.save(owner)

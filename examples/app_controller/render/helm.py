@@ -48,6 +48,8 @@ async def render_chart(
         ended = await _run(arguments, folder, settings)
     if len(ended.output) > settings.yaml_bytes:
         raise over_limit("The size of helm's output in bytes", settings.yaml_bytes)
+    if re.search(r"^fatal error: .*memory", ended.errors, re.MULTILINE):
+        raise over_limit("The memory of helm in bytes", settings.program_memory_bytes)
     if not ended.succeeded:
         raise Problem("TemplateFailed", _explain(ended.errors, chart, release))
     documents = await ctx.run_blocking(
@@ -106,8 +108,6 @@ async def _run(arguments: list[str], folder: Path, settings: Settings) -> Ended:
 
 
 def _explain(errors: str, chart: Files, release: Release) -> str:
-    if re.search(r"^(fatal error|runtime): .*(out of|allocate) memory", errors, re.MULTILINE):
-        return "helm ran out of memory. Simplify the chart."
     if not release.is_confidential:
         return f"helm failed: {errors.partition('Use --debug')[0].strip()}"
     # A template can encode a secret in any way, so blanking out the known values would not do.

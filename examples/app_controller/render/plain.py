@@ -1,6 +1,6 @@
 """Renders plain YAML, in which `$(values.a.b)` stands for a value.
 
-Values are put into the parsed strings, so none can add a field or an object to a manifest.
+Values are put into the parsed strings, so no value's text is ever read as YAML.
 """
 
 import json

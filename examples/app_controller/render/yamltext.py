@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ Fill = Callable[[str, bool], Any]
 """Gives what a string stands for, from its text and whether that is unquoted."""
 
 _MAX_DEPTH = 100
+# Files that were joined with `cat` keep theirs.
+_BOM = re.compile(rb"(?<=\n)\xef\xbb\xbf")
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + tag for tag in ("str", "int", "float", "bool", "null", "map", "seq"))}
 
@@ -45,6 +48,7 @@ class YamlReader:
         """The documents that are not empty. `source` names the text in errors."""
         if len(data) > self._settings.yaml_bytes:
             raise over_limit(f"The size of {source} in bytes", self._settings.yaml_bytes)
+        data = _BOM.sub(b"", data)
         loader: Any = functools.partial(_Loader, fill=fill)
         try:
             self._measure(data, fill)
@@ -122,7 +126,10 @@ class _Loader(yaml.CSafeLoader):
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _mistake(key, "found a key that is not text, as in a chart's {{ }}")
-        return {key.value: self.construct_object(value, deep) for key, value in node.value}
+        return {
+            self.fill(key.value, False) if self.fill else key.value: self.construct_object(value)
+            for key, value in node.value
+        }
 
     def construct_text(self, node: Any) -> Any:
         text = self.construct_scalar(node)
@@ -148,4 +155,5 @@ def _mistake(at: Any, problem: str) -> yaml.MarkedYAMLError:
 
 
 def _broken(place: str, problem: str) -> Problem:
+    problem = problem.replace("character that cannot start any token", "a tab, or a stray ` @ or %")
     return Problem("InvalidYAML", f"{place}: {problem}. Check the indentation and quotes there.")
