@@ -1,5 +1,7 @@
 """Versions, hosts, settings and readiness: the decisions that need no cluster."""
 
+import itertools
+
 import pytest
 
 import reconcilekit as rk
@@ -13,7 +15,8 @@ from examples.app_controller.versions import parse_range, parse_version
 
 def test_versions_sort_by_precedence():
     texts = "0.9.0 1.0.0-2 1.0.0-10 1.0.0-a 1.0.0-a.9 1.0.0-a.10 1.0.0-a.b 1.0.0 v1.9.0 1.10.0+x"
-    assert sorted(texts.split()[::-1], key=parse_version) == texts.split()
+    for lower, higher in itertools.pairwise(texts.split()):
+        assert parse_version(lower) < parse_version(higher)
 
 
 @pytest.mark.parametrize(
