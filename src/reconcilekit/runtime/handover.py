@@ -23,6 +23,7 @@ from reconcilekit.telemetry.logs import get_logger
 _LOAD_WINDOW_IN_DURATIONS = 4
 # For `released`, when passes have used up the shutdown's grace.
 _LEAST_HOOK_SECONDS = 1.0
+_GATHER_SECONDS = 0.25
 
 
 class Handover:
@@ -155,6 +156,7 @@ class Handover:
     async def _load(self) -> None:
         partition = self.territory.partition
         while True:
+            await self._gather_plans()
             standing, is_stale = self.standing, self._is_stale()
             is_grown = not standing.keep <= self._loaded
             if is_grown or (is_stale and standing.keep - self.territory.served):
@@ -177,6 +179,15 @@ class Handover:
                     await mirror.prune()
             else:
                 await self._changed.wait()
+
+    async def _gather_plans(self) -> None:
+        """Replicas often leave together, and one list can then do for all their slots.
+
+        It costs nothing while their holders still serve them.
+        """
+        if self.territory.served and not self.standing.keep <= self._loaded:
+            with anyio.move_on_after(_GATHER_SECONDS):
+                await self._changed.until(lambda: not self.standing.serve <= self._loaded)
 
     def _tell_loaded(self, standing: Standing) -> None:
         self._coordinator.tell(standing.incarnation, lambda one: one.loaded(standing.epoch))
