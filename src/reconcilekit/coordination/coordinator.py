@@ -168,13 +168,16 @@ class Coordinator:
             listed.set()
             self._notice()
 
+        timings = self._membership.timings
         while True:
+            began = anyio.current_time()
             try:
                 await transport.follow(participant.view, on_news)
             except ApiError as error:
                 self._failed(error)
-                await anyio.sleep(self._membership.timings.renew_every * random.uniform(0.5, 1))
-            await anyio.sleep(self._membership.timings.retry_after)
+                await anyio.sleep(timings.renew_every * random.uniform(0.5, 1))
+            # Only a watch that ends at once earns a pause, which would delay a handover.
+            await anyio.sleep_until(began + timings.retry_after)
 
     async def _drive(self, transport: Transport, steps: Steps[None], listed: anyio.Event) -> None:
         await listed.wait()
