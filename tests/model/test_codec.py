@@ -1,7 +1,9 @@
 import enum
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -212,3 +214,17 @@ def test_importing_the_layer_leaves_kubernetes_asyncio_alone():
         "assert 'kubernetes_asyncio' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_untyped_kind_is_forgotten_unless_it_is_in_use():
+    def use(kind):
+        codec = codec_of({"apiVersion": "codec.test/v1", "kind": kind})
+        assert codec.encode(codec.decode(b"{}"))["kind"] == kind
+        return codec.cls
+
+    held, dropped = use("Held"), weakref.ref(use("Dropped"))
+    for number in range(300):
+        use(f"Kind{number}")
+    gc.collect()
+    assert dropped() is None
+    assert use("Held") is held

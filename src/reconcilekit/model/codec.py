@@ -1,7 +1,7 @@
 """One way to read and write the three sorts of type: resources, models and untyped kinds."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import attrs
 import msgspec
@@ -70,6 +70,11 @@ def codec_for(cls: type[T]) -> Codec[T]:
             f"Expected a class, but got a {type(cls).__name__}. Pass the class itself, "
             "or name a kind with Untyped.of(api_version, kind)."
         )
+    if issubclass(cls, Untyped):
+        # In `_codecs`, it would keep the class for ever.
+        if "_codec" not in vars(cls):
+            cls._codec = _new_codec(cls)
+        return cast(Codec[T], cls._codec)
     if cls not in _codecs:
         _codecs[cls] = _new_codec(cls)
     return _codecs[cls]

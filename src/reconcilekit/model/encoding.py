@@ -16,6 +16,7 @@ from reconcilekit.model.conditions import Condition
 from reconcilekit.model.fields import wire_name
 from reconcilekit.model.hints import SUPPORTED
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
+from reconcilekit.model.untyped import Untyped
 
 Writer = Callable[[Any], Any]
 
@@ -37,6 +38,8 @@ def to_json(value: Any) -> Any:
         return value
     writer = _writers.get(cls)
     if writer is None:
+        if isinstance(value, Untyped):  # In `_writers`, its class would be kept for ever.
+            return _write_mapping(value)
         writer = _writers[cls] = _writer_for(cls)
     return writer(value)
 

@@ -4,6 +4,7 @@ import functools
 import re
 import types
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from reconcilekit.model.errors import SetupError
 
@@ -16,6 +17,7 @@ class Untyped(dict[str, Any]):
 
     api_version: ClassVar[str]
     kind: ClassVar[str]
+    _codec: ClassVar[Any]
 
     def __init_subclass__(
         cls, *, api_version: str | None = None, kind: str | None = None, **options: Any
@@ -30,10 +32,15 @@ class Untyped(dict[str, Any]):
         return _class_for(*_checked(api_version, kind))
 
 
-@functools.cache
+# Kinds may come from anybody's manifests, so a class lives only while it is in use, or recent.
+_classes: WeakValueDictionary[tuple[str, str], type[Untyped]] = WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=256)
 def _class_for(api_version: str, kind: str) -> type[Untyped]:
     options = {"api_version": api_version, "kind": kind}
-    return types.new_class(kind, (Untyped,), options, lambda body: body.update(__module__=__name__))
+    new = types.new_class(kind, (Untyped,), options, lambda body: body.update(__module__=__name__))
+    return _classes.setdefault((api_version, kind), new)
 
 
 def _checked(api_version: object, kind: object) -> tuple[str, str]:
