@@ -1,10 +1,13 @@
 """The controller as it is run: by the README's commands, in several modes, and sharded."""
 
 import contextlib
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -42,6 +45,21 @@ def test_the_readmes_one_command_deploys_the_samples():
     )
     assert re.search(r"/hello +True +ReconcileSucceeded", output)
     assert re.search(r"/banner +True +ReconcileSucceeded +1\.2\.0", output)
+
+
+def test_the_files_that_the_image_copies_are_enough_for_its_entry_point(tmp_path):
+    dockerfile = (ROOT / "examples/app_controller/Dockerfile").read_text(encoding="utf-8")
+    for line in re.findall(r"^COPY (.*)", dockerfile, re.MULTILINE):
+        *sources, destination = line.split()
+        folder = tmp_path / destination.strip("/")
+        folder.mkdir(parents=True)
+        for source in map(ROOT.joinpath, sources):
+            copy = partial(shutil.copytree, dirs_exist_ok=True) if source.is_dir() else shutil.copy
+            copy(source, folder)
+    *_, module = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
+    workdir = tmp_path / re.search(r"^WORKDIR /(.*)", dockerfile, re.MULTILINE)[1]
+    script = Path(sys.executable).with_name("reconcilekit")
+    assert b"kind: App\n" in subprocess.check_output([script, "crds", module], cwd=workdir)
 
 
 async def test_the_readmes_app_is_valid(tenant):
