@@ -6,13 +6,12 @@ from datetime import UTC, datetime
 
 import reconcilekit as rk
 
-from .deploy.access import own_user_name, target_of
+from .deploy.access import Targets, own_user_name
 from .deploy.apply import apply
 from .deploy.plan import plan
-from .deploy.prune import prune
-from .deploy.remotes import Remotes
+from .deploy.prune import leave_to_namespace, prune
 from .deploy.rollout import Rollout
-from .deploy.target import FORBIDDEN, Target
+from .deploy.target import Target
 from .inputs import WATCHES, by_input, inputs_of
 from .packages import by_ref_name, choose_package
 from .problems import Problem
@@ -20,7 +19,7 @@ from .quotas import follow_quotas
 from .render.pipeline import render_app
 from .resources import GROUP, App, Package, TenantQuota, seconds_in
 from .settings import Settings
-from .status import report_paused, report_ready, report_waiting, reporting
+from .status import report_paused, report_problem, report_ready, report_waiting, reporting
 
 Namespace = rk.Untyped.of("v1", "Namespace")
 
@@ -40,15 +39,14 @@ class AppReconciler(rk.Reconciler[App]):
         self._settings = settings
         self._manager = manager
         self._tenants = tenants
-        self._remotes = Remotes(settings)
         self._rollouts: dict[rk.Key, Rollout] = {}
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         client = self._manager.client
-        self._user = await own_user_name(client)
+        self._targets = Targets(self._settings, controller=await own_user_name(client))
         quotas = follow_quotas(client, self._tenants, default_workers=self._settings.tenant_workers)
-        async with quotas, contextlib.aclosing(self._remotes):
+        async with quotas, contextlib.aclosing(self._targets):
             yield
 
     async def reconcile(self, app: App, ctx: rk.Context) -> rk.Result | None:
@@ -58,7 +56,7 @@ class AppReconciler(rk.Reconciler[App]):
             report_paused(app)
             return None
         with reporting(app, ctx, seconds=self._settings.run_seconds):
-            async with target_of(app, ctx, self._remotes, controller=self._user) as target:
+            async with self._targets.open(app, ctx) as target:
                 return await self._sync(app, target, rollout, ctx)
 
     async def _sync(
@@ -70,7 +68,7 @@ class AppReconciler(rk.Reconciler[App]):
             package = choose_package(app.spec.package_ref, app.status, ctx.cache)
         inputs = inputs_of(app, package, ctx.cache)
 
-        if rollout is None or rollout.inputs != inputs or rollout.age >= period:
+        if rollout is None or not rollout.is_current(inputs, period=period):
             manifests = await render_app(app, package, target.namespace, ctx, self._settings)
             steps = await plan(manifests, app.status.inventory, target)
             if blocked := await apply(steps, app, target, ctx):
@@ -81,29 +79,33 @@ class AppReconciler(rk.Reconciler[App]):
             app.status.version = package.spec.version if package else None
             rollout = Rollout.of(steps, inputs)
 
-        if awaited := await rollout.advance(app.status, target):
-            self._rollouts[rk.Key.of(app)] = rollout
-            report_waiting(app, awaited, deployed=True)
-            return _look_again(waited=rollout.age, at_most=period)
-        report_ready(app)
-        return rk.Poll(after=period)
+        wait = await rollout.advance(app.status, target)
+        if wait is None:
+            report_ready(app)
+            return rk.Poll(after=period)
+        if wait.problem:
+            report_problem(app, wait.problem, ctx, deployed=True)
+        else:
+            report_waiting(app, wait.what, deployed=True)
+        self._rollouts[rk.Key.of(app)] = rollout
+        return _look_again(waited=rollout.age, at_most=period)
 
     async def finalize(self, app: App, ctx: rk.Context) -> rk.Result | None:
         if app.spec.noop_delete or not app.status.inventory:
             return None
         with reporting(app, ctx, seconds=self._settings.run_seconds):
+            if not app.spec.cluster and await _is_terminating(app.metadata.namespace, ctx):
+                leave_to_namespace(app.status, app.metadata.namespace)
             try:
-                async with target_of(app, ctx, self._remotes, controller=self._user) as target:
+                async with self._targets.open(app, ctx) as target:
                     leaving = await prune(app.status, target)
             except Problem as problem:
-                if problem.reason == FORBIDDEN and await _goes_with_its_namespace(app, ctx):
-                    return None
                 way_out = "To leave the objects where they are, set noopDelete."
                 raise Problem(problem.reason, f"{problem} {way_out}") from None
         if leaving is None:
             return None
         report_waiting(app, f"{leaving} to be deleted", deployed=False)
-        return _look_again(waited=_seconds_undeployed(app))
+        return _look_again(waited=_seconds_since(app.metadata.deletion_timestamp))
 
     async def deleted(self, key: rk.Key, ctx: rk.Context) -> None:
         await self.released([key])
@@ -111,6 +113,7 @@ class AppReconciler(rk.Reconciler[App]):
     async def released(self, keys: Sequence[rk.Key]) -> None:
         for key in keys:
             self._rollouts.pop(key, None)
+            self._targets.forget(key)
 
 
 def _look_again(*, waited: float, at_most: float = 30) -> rk.Requeue:
@@ -120,13 +123,12 @@ def _look_again(*, waited: float, at_most: float = 30) -> rk.Requeue:
 
 def _seconds_undeployed(app: App) -> float:
     deployed = rk.find_condition(app.status.conditions, "Deployed")
-    since = deployed.last_transition_time if deployed else None
-    return (datetime.now(UTC) - since).total_seconds() if since else 0
+    return _seconds_since(deployed.last_transition_time if deployed else None)
 
 
-async def _goes_with_its_namespace(app: App, ctx: rk.Context) -> bool:
-    """A namespace that is being deleted loses its RoleBindings, and its objects go anyway."""
-    home = app.metadata.namespace
-    if app.spec.cluster or any(item.namespace != home for item in app.status.inventory):
-        return False
-    return "deletionTimestamp" in (await ctx.client.get(Namespace, home))["metadata"]
+def _seconds_since(moment: datetime | None) -> float:
+    return (datetime.now(UTC) - moment).total_seconds() if moment else 0
+
+
+async def _is_terminating(namespace: str, ctx: rk.Context) -> bool:
+    return "deletionTimestamp" in (await ctx.client.get(Namespace, namespace))["metadata"]

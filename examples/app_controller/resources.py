@@ -1,15 +1,14 @@
 """The API: App, Package, PackageRepository and TenantQuota."""
 
-# ruff: noqa: RUF009 (it takes rk.field for a shared default)
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 import reconcilekit as rk
 
-from .sources import FETCH_RULES, NAME, Reference, Source, exactly_one_of
+from .sources import FETCH_RULES, NAME, REFERENCE_RULES, Reference, Source, exactly_one_of
 from .versions import VERSION
 
 GROUP = "apps.reconcilekit.example.com"
@@ -26,6 +25,15 @@ def seconds_in(duration: str) -> int:
     return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
 
 
+class Identity(NamedTuple):
+    """Names an object, whatever its API version."""
+
+    group: str
+    kind: str
+    namespace: str
+    name: str
+
+
 @attrs.define(kw_only=True)
 class Item:
     """An object that was deployed, or is about to be."""
@@ -38,9 +46,12 @@ class Item:
     fields: str | None = rk.field(default=None, description="A hash of the applied fields' names.")
 
     @property
-    def identity(self) -> tuple[str, str, str, str]:
-        """The same in every API version."""
-        return self.api_version.rpartition("/")[0], self.kind, self.namespace or "", self.name
+    def group_kind(self) -> tuple[str, str]:
+        return self.api_version.rpartition("/")[0], self.kind
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(*self.group_kind, self.namespace or "", self.name)
 
     def __str__(self) -> str:
         return f"{self.kind} {rk.Key(self.namespace or '', self.name)}"
@@ -156,7 +167,7 @@ class AppSpec:
     fetch: list[Source] | None = rk.field(default=None, min_items=1, max_items=8, rules=FETCH_RULES)
     package_ref: PackageReference | None = None
     helm_template: HelmTemplate | None = None
-    values_from: list[ValuesFrom] = rk.field(factory=list, max_items=16)
+    values_from: list[ValuesFrom] = rk.field(factory=list, max_items=16, rules=REFERENCE_RULES)
     values: dict[str, Any] | None = None
 
     sync_period: str = rk.field(default="10m", pattern=_DURATION)

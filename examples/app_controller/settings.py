@@ -1,5 +1,6 @@
 """What the administrator decides. Each field is a variable, such as APP_CONTROLLER_WORKERS."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -40,6 +41,10 @@ class Settings:
     @classmethod
     def from_environment(cls, variables: Mapping[str, str]) -> Self:
         fields = {PREFIX + field.name.upper(): field for field in attrs.fields(cls)}
+        for name in variables.keys() - fields.keys():
+            # Not every unknown one: a Service named app-controller adds variables of its own.
+            if meant := difflib.get_close_matches(name, fields, n=1, cutoff=0.93):
+                raise rk.SetupError(f"There is no setting {name}. Rename it to {meant[0]}.")
         given = {name: text for name, text in variables.items() if name in fields and text}
         return cls(
             **{

@@ -1,6 +1,5 @@
 """The `fetch` part of a spec, which Apps, Packages and PackageRepositories share."""
 
-# ruff: noqa: RUF009 (it takes rk.field for a shared default)
 from collections.abc import Iterator
 
 import attrs
@@ -8,6 +7,13 @@ import attrs
 import reconcilekit as rk
 
 NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+# An entry whose field is misspelt reaches us empty, and would quietly change what is deployed.
+REFERENCE_RULES = [
+    rk.Rule(
+        "self.all(entry, has(entry.configMapRef) != has(entry.secretRef))",
+        message="give each exactly one of configMapRef, secretRef",
+    )
+]
 
 
 def exactly_one_of(*names: str) -> rk.Rule:
@@ -36,7 +42,7 @@ class PathsFrom:
 @attrs.define(kw_only=True)
 class Inline:
     paths: dict[str, str] = rk.field(factory=dict, description="Each file's path and text.")
-    paths_from: list[PathsFrom] = rk.field(factory=list, max_items=16)
+    paths_from: list[PathsFrom] = rk.field(factory=list, max_items=16, rules=REFERENCE_RULES)
 
 
 @attrs.define(kw_only=True)

@@ -15,7 +15,7 @@ Owner = App | PackageRepository
 
 @contextlib.contextmanager
 def reporting(owner: Owner, ctx: rk.Context, *, seconds: float) -> Iterator[None]:
-    """Limits a pass's time, and puts its Problem in the status before it is retried."""
+    """Limits a pass's time, and puts its failure in the status before it is retried."""
     try:
         with anyio.move_on_after(seconds) as scope:
             yield
@@ -24,10 +24,23 @@ def reporting(owner: Owner, ctx: rk.Context, *, seconds: float) -> Iterator[None
                 "TimedOut", f"The work took over {seconds:g} s. Split it, if that happens again."
             )
     except Problem as problem:
-        if _report(owner, problem.reason, str(problem), deployed=False, ready=False):
-            ctx.event(problem.reason, str(problem), warning=True)
-        owner.status.useful_error_message = str(problem)
+        report_problem(owner, problem, ctx, deployed=False)
         raise
+    except rk.Conflict:
+        raise  # The object has changed, and the library runs the pass again.
+    except Exception as error:
+        # Its text has not been vetted, so only the log gets it.
+        message = (
+            f"The controller failed ({type(error).__name__}). If it lasts, tell the administrator."
+        )
+        report_problem(owner, Problem("InternalError", message), ctx, deployed=False)
+        raise
+
+
+def report_problem(owner: Owner, problem: Problem, ctx: rk.Context, *, deployed: bool) -> None:
+    if _report(owner, problem.reason, str(problem), deployed=deployed, ready=False):
+        ctx.event(problem.reason, str(problem), warning=True)
+    owner.status.useful_error_message = str(problem)
 
 
 def report_ready(owner: Owner) -> None:

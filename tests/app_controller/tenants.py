@@ -37,6 +37,19 @@ def files(paths):
     return {"inline": {"paths": paths}}
 
 
+async def things_crd(tenant, group):
+    """A CRD, with the rights to deploy it, its Things and Namespaces."""
+    await tenant.may("namespaces", within=None)
+    await tenant.may("customresourcedefinitions", group="apiextensions.k8s.io", within=None)
+    await tenant.may("things", group=group, within=None)
+    schema = {"openAPIV3Schema": {"type": "object"}}
+    spec = {"group": group, "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}}
+    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    return manifest(
+        "apiextensions.k8s.io/v1", "CustomResourceDefinition", f"things.{group}", spec=spec
+    )
+
+
 async def reaches(client, obj, reason):
     """Waits until Ready has this reason for the object's newest generation, and returns it."""
     cls, last = type(obj), None

@@ -1,6 +1,7 @@
 """Deploys through a tenant's kubeconfig."""
 
 import base64
+import contextlib
 import copy
 
 import pytest
@@ -8,12 +9,13 @@ import yaml
 
 import reconcilekit as rk
 from examples.app_controller.deploy.remotes import Remotes
+from examples.app_controller.deploy.target import UNREACHABLE
 from examples.app_controller.hosts import Hosts
 from examples.app_controller.problems import Problem
 from examples.app_controller.resources import App
 from examples.app_controller.settings import Settings
 from reconcilekit.testing import ControlPlane
-from tests.app_controller.tenants import ConfigMap, config_map, inline, manifest
+from tests.app_controller.tenants import ConfigMap, Secret, config_map, inline, manifest, vanishes
 from tests.support.proxy import FaultProxy
 from tests.support.waiting import eventually
 
@@ -54,6 +56,48 @@ async def test_an_app_is_deployed_pruned_and_deleted_on_a_second_cluster(
 
         await tenant.remove()
         assert await names() == set()
+
+
+async def test_an_app_removes_its_objects_even_if_its_kubeconfig_goes_first(
+    client, tenant, neighbour, operate, proxy
+):
+    await tenant.put_secret("remote", value=yaml.safe_dump(proxy.config()))
+    cluster = CLUSTER | {"namespace": neighbour.name}
+    async with operate(cluster_hosts=Hosts(proxy.url)):
+        app = await tenant.deploy(inline(config_map("one")), cluster=cluster)
+        late = await tenant.deploy(inline(config_map("two")), cluster=cluster, name="late")
+        await client.delete(Secret, "remote", namespace=tenant.name)
+        await tenant.reaches("SourceMissing", app)
+        await tenant.remove()
+    assert await neighbour.data("one") is None
+
+    await client.delete(late)
+    async with operate(cluster_hosts=Hosts(proxy.url)):
+        late = await tenant.reaches("SourceMissing", late)
+        await tenant.submit(
+            inline(config_map("two")), cluster=cluster, name="late", noopDelete=True
+        )
+        await vanishes(client, App, "late", tenant.name)
+    assert await neighbour.data("two") == {}
+
+
+async def test_only_one_pass_at_a_time_tries_a_cluster_that_was_down(proxy):
+    remotes = Remotes(Settings(cluster_hosts=Hosts(proxy.url), cluster_seconds=1e-9))
+    kubeconfig = yaml.safe_dump(proxy.config()).encode()
+
+    async def use(problem=None):
+        async with remotes.borrow("tenant", kubeconfig):
+            if problem:
+                raise problem
+
+    async with contextlib.aclosing(remotes):
+        with pytest.raises(Problem):
+            await use(Problem(UNREACHABLE, "It is down."))
+        async with remotes.borrow("tenant", kubeconfig):
+            with pytest.raises(Problem, match="It is down"):
+                await use()
+        async with remotes.borrow("tenant", kubeconfig):
+            await use()
 
 
 async def test_a_cluster_that_hangs_delays_no_other_tenant(
@@ -137,6 +181,8 @@ async def test_a_kubeconfig_that_could_do_harm_is_refused_by_name(
         elsewhere = bystander.url.replace("http:", "https:")
         assert elsewhere in await refused("HostNotAllowed", "host", "cluster", server=elsewhere)
         assert "unknown field" in await refused("KubeconfigRefused", "odd", "user", hunter2="x")
+        odd_name = {"tls-server-name": "a..b"}
+        assert "not a host name" in await refused("KubeconfigRefused", "tls", "cluster", **odd_name)
         damaged = {"certificate-authority-data": base64.b64encode(b"hunter2").decode()}
         assert "not a PEM" in await refused("KubeconfigRefused", "pem", "cluster", **damaged)
         told = await tenant.all_that_it_is_told()

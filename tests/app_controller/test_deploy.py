@@ -1,4 +1,5 @@
 import base64
+import tempfile
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.app_controller.tenants import (
     files,
     inline,
     manifest,
+    things_crd,
     vanishes,
 )
 from tests.support.waiting import eventually
@@ -140,17 +142,9 @@ async def test_waiting_for_readiness_holds_no_worker_and_fetches_nothing_again(
 
 async def test_namespaces_and_crds_come_first_and_go_last(client, tenant, operate, proxy):
     group, home = f"{tenant.name}.example.com", f"{tenant.name}-made"
-    await tenant.may("namespaces", within=None)
-    await tenant.may("customresourcedefinitions", group="apiextensions.k8s.io", within=None)
-    await tenant.may("things", group=group, within=None)
-    schema = {"openAPIV3Schema": {"type": "object"}}
-    spec = {"group": group, "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}}
-    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
     source = inline(
         manifest(f"{group}/v1", "Thing", "one", namespace=home),
-        manifest(
-            "apiextensions.k8s.io/v1", "CustomResourceDefinition", f"things.{group}", spec=spec
-        ),
+        await things_crd(tenant, group),
         manifest("v1", "Namespace", home, namespace="ignored"),
     )
     async with operate(through=proxy):
@@ -234,3 +228,33 @@ async def test_an_app_without_rights_blocks_its_own_deletion_but_not_its_namespa
 
         await client.delete(Namespace, tenant.name)
         await vanishes(client, App, "app", tenant.name)
+
+
+async def test_a_rollout_that_has_failed_says_so_and_can_still_recover(client, tenant, operate):
+    await tenant.may("deployments", group="apps")
+    stuck = {"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}
+    async with operate():
+        source = inline(deployment("slow"), deployment("web"))
+        app = await tenant.reaches("Reconciling", await tenant.submit(source))
+        await make_available(tenant, "slow")
+        live = await client.get(Deployment, "web", namespace=tenant.name)
+        await client.patch_status(live, {"observedGeneration": 1, "conditions": [stuck]})
+
+        app = await tenant.reaches("RolloutFailed", app)
+        assert f"Deployment {tenant.name}/web" in app.status.useful_error_message
+        assert rk.find_condition(app.status.conditions, "Deployed").status == "True"
+        assert "RolloutFailed" in await tenant.all_that_it_is_told()
+
+        await make_available(tenant, "web")
+        await tenant.reaches("ReconcileSucceeded", app)
+
+
+async def test_a_fault_of_the_controllers_own_shows_in_the_status(
+    tenant, operate, server, monkeypatch, tmp_path
+):
+    source = server.commit({"a.yaml": "{}"})
+    async with operate():
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+        message = await tenant.refused("InternalError", source)
+    assert "FileNotFoundError" in message
+    assert str(tmp_path) not in message

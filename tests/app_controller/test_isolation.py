@@ -60,6 +60,11 @@ async def test_an_app_cannot_act_as_the_controller(client, control_plane, tenant
         ({"serviceAccountName": "a", "packageRef": {"refName": "a"}}, "one of fetch, packageRef"),
         ({"serviceAccountName": "a", "fetch": [{}]}, "exactly one of inline, http, git"),
         ({"serviceAccountName": "a", "valuesFrom": [{"secretRef": {"name": "a/b"}}]}, "secretRef"),
+        ({"serviceAccountName": "a", "valuesFrom": [{}]}, "one of configMapRef, secretRef"),
+        (
+            {"serviceAccountName": "a", "fetch": [{"inline": {"pathsFrom": [{}]}}]},
+            "one of configMapRef, secretRef",
+        ),
         ({"serviceAccountName": "a", "syncPeriod": "soon"}, "spec.syncPeriod"),
     ],
 )
@@ -132,6 +137,7 @@ async def test_an_object_that_was_replaced_or_given_away_is_not_pruned(client, t
 async def test_secrets_stay_out_of_status_events_and_logs(tenant, operate, server):
     secret = "Hunter2 hunter2"
     await tenant.put_secret("values", **{"values.yaml": f"password: {secret}"})
+    await tenant.put_secret("word", **{"values.yaml": "password: hunter2"})
     await tenant.put_secret("tagged", **{"values.yaml": f"password: !{secret}"})
     await tenant.put_secret("broken", **{"values.yaml": f"password: {secret}: ["})
     await tenant.put_secret("login", username="shop", password=secret)
@@ -147,6 +153,8 @@ async def test_secrets_stay_out_of_status_events_and_logs(tenant, operate, serve
     labelled["metadata"]["labels"] = {"a": "$(values.password)"}
     mistyped = manifest("v1", "Secret", "a", stringData={"password": [secret]})
     mistyped_value = manifest("v1", "ConfigMap", "a", immutable="$(values.password)")
+    as_key = config_map("a", **{"$(values.password)": 1})
+    as_field = config_map("a") | {"$(values.password)": 1}
     fails = helm("{{ fail (.Values.password | b64enc) }}")
     login = {"url": f"{server.url}/repo", "secretRef": {"name": "login"}}
     signed = {"url": f"{server.url}/a?token=hunter2", "sha256": "0" * 64}
@@ -154,6 +162,8 @@ async def test_secrets_stay_out_of_status_events_and_logs(tenant, operate, serve
         ("DeployFailed", "metadata.labels", inline(labelled), using("values")),
         ("DeployFailed", ".immutable: expected boolean", inline(mistyped_value), using("values")),
         ("DeployFailed", "withheld", inline(mistyped), {}),
+        ("DeployFailed", "in .data: expected string", inline(as_key), using("word")),
+        ("DeployFailed", "(field not declared", inline(as_field), using("word")),
         ("InvalidYAML", "Secret tagged, key values.yaml, line 1", files({}), using("tagged")),
         ("InvalidYAML", "Secret broken, key values.yaml, line 1", files({}), using("broken")),
         ("TemplateFailed", "templates/a.yaml:1", fails, using("values", helmTemplate={})),

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import reconcilekit as rk
-from examples.app_controller.deploy.readiness import is_ready
+from examples.app_controller.deploy.readiness import has_failed, is_ready
 from examples.app_controller.hosts import Hosts
 from examples.app_controller.problems import Problem
 from examples.app_controller.resources import Item, seconds_in
@@ -107,6 +107,13 @@ def test_a_bad_setting_stops_the_start(name, text):
     assert repr(text) in str(error.value)
 
 
+def test_a_misspelt_setting_stops_the_start_but_a_services_variables_do_not():
+    with pytest.raises(rk.SetupError, match="Rename it to APP_CONTROLLER_SOURCE_HOSTS"):
+        Settings.from_environment({"APP_CONTROLLER_SOURCE_HOST": "example.com"})
+    links = ["PORT", "SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_8080_TCP"]
+    assert Settings.from_environment({f"APP_CONTROLLER_{name}": "1" for name in links})
+
+
 def test_a_duration_adds_up_its_parts():
     assert seconds_in("1h2m3s") == 3723
 
@@ -131,6 +138,7 @@ SCHEDULED = {"observedGeneration": 2, "desiredNumberScheduled": 2, "updatedNumbe
         ("v1 Pod", {}, {"phase": "Succeeded"}, {"phase": "Pending"}),
         ("v1 PersistentVolumeClaim", {}, {"phase": "Bound"}, {"phase": "Pending"}),
         ("v1 Service", {"type": "LoadBalancer"}, {"loadBalancer": {"ingress": [{}]}}, {}),
+        ("example.com/v1 Thing", {}, {"observedGeneration": "2"}, {"observedGeneration": 1}),
         ("example.com/v1 Deployment", {}, "any shape", condition("Ready", "Unknown")),
     ],
 )
@@ -139,3 +147,21 @@ def test_readiness(kind, spec, ready, unready):
     live = {"metadata": {"generation": 2}, "spec": spec}
     assert is_ready(item, live | {"status": ready})
     assert not is_ready(item, live | {"status": unready})
+
+
+@pytest.mark.parametrize(
+    ("kind", "failed", "pending"),
+    [
+        ("batch/v1 Job", condition("Failed", "True"), {}),
+        ("v1 Pod", {"phase": "Failed"}, {"phase": "Pending"}),
+        (
+            "apps/v1 Deployment",
+            condition("Progressing", "False"),
+            condition("Progressing", "False") | {"observedGeneration": 1},
+        ),
+    ],
+)
+def test_failure(kind, failed, pending):
+    item = Item(api_version=kind.split()[0], kind=kind.split()[1], name="one")
+    assert has_failed(item, {"metadata": {"generation": 2}, "status": failed})
+    assert not has_failed(item, {"metadata": {"generation": 2}, "status": pending})

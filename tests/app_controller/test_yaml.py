@@ -52,6 +52,10 @@ def test_what_json_cannot_hold_stays_as_it_is_written():
     assert data_of(text) == expected | {"d": 1.5, "e": True, "f": None}
 
 
+def test_a_number_as_helm_writes_it_is_a_number():
+    assert data_of("[1e+06, 1.5e+06, '1e+06', 12e4567]") == [10**6, 1_500_000, "1e+06", "12e4567"]
+
+
 def test_anchors_and_merges_work():
     data = data_of("{a: &base {x: 1, y: 2}, b: {<<: *base, y: 3}}")
     assert data == {"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}}

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF009 (ruff does not know that field() is attrs.field())
 import enum
 import json
 import uuid

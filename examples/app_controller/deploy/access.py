@@ -5,11 +5,56 @@ from collections.abc import AsyncIterator
 
 import reconcilekit as rk
 
-from ..fetch.local import Secret, read_keys
+from ..fetch.local import SOURCE_MISSING, Secret, read_keys
 from ..problems import Problem
-from ..resources import App
+from ..resources import App, KubeconfigReference
+from ..settings import Settings
 from .remotes import Remotes
 from .target import Target
+
+
+class Targets:
+    def __init__(self, settings: Settings, *, controller: str) -> None:
+        """`controller` is this process's user name, which no App may act as."""
+        self._controller = controller
+        self._remotes = Remotes(settings)
+        self._last_kubeconfigs: dict[rk.Key, bytes] = {}
+
+    @contextlib.asynccontextmanager
+    async def open(self, app: App, ctx: rk.Context) -> AsyncIterator[Target]:
+        cluster, tenant = app.spec.cluster, app.metadata.namespace
+        if cluster is None:
+            yield _target(app, ctx.client.impersonate(user=self._account_of(app)), tenant)
+            return
+        kubeconfig = await self._kubeconfig(app, cluster.kubeconfig_secret_ref, ctx)
+        async with self._remotes.borrow(tenant, kubeconfig) as remote:
+            # The pool's copy, which the Apps of one kubeconfig share.
+            self._last_kubeconfigs[rk.Key.of(app)] = remote.kubeconfig
+            yield _target(app, remote.client, cluster.namespace or remote.namespace)
+
+    def forget(self, key: rk.Key) -> None:
+        self._last_kubeconfigs.pop(key, None)
+
+    async def aclose(self) -> None:
+        await self._remotes.aclose()
+
+    def _account_of(self, app: App) -> str:
+        user = f"system:serviceaccount:{app.metadata.namespace}:{app.spec.service_account_name}"
+        if user == self._controller:
+            raise Problem(
+                "AccountRefused", "That is the controller's own service account. Name another one."
+            )
+        return user
+
+    async def _kubeconfig(self, app: App, secret: KubeconfigReference, ctx: rk.Context) -> bytes:
+        try:
+            return (await read_keys(ctx, Secret, secret.name, only=secret.key))[secret.key]
+        except Problem as problem:
+            # Deleting a namespace, or a folder of manifests, may take the Secret before the App.
+            last = self._last_kubeconfigs.get(rk.Key.of(app))
+            if last and problem.reason == SOURCE_MISSING and app.metadata.deletion_timestamp:
+                return last
+            raise
 
 
 async def own_user_name(client: rk.Client) -> str:
@@ -17,30 +62,10 @@ async def own_user_name(client: rk.Client) -> str:
     return str((await client.create(review))["status"]["userInfo"]["username"])
 
 
-@contextlib.asynccontextmanager
-async def target_of(
-    app: App, ctx: rk.Context, remotes: Remotes, *, controller: str
-) -> AsyncIterator[Target]:
-    spec, tenant = app.spec, app.metadata.namespace
-
-    def target(client: rk.Client, namespace: str) -> Target:
-        return Target(
-            client=client,
-            owner=f"App {rk.Key.of(app)}",
-            namespace=spec.default_namespace or namespace,
-            is_confidential=spec.is_confidential,
-        )
-
-    if spec.cluster:
-        secret = spec.cluster.kubeconfig_secret_ref
-        keys = await read_keys(ctx, Secret, secret.name, only=secret.key)
-        async with remotes.borrow(tenant, keys[secret.key]) as remote:
-            yield target(remote.client, spec.cluster.namespace or remote.namespace)
-        return
-
-    user = f"system:serviceaccount:{tenant}:{spec.service_account_name}"
-    if user == controller:
-        raise Problem(
-            "AccountRefused", "That is the controller's own service account. Name another one."
-        )
-    yield target(ctx.client.impersonate(user=user), tenant)
+def _target(app: App, client: rk.Client, namespace: str) -> Target:
+    return Target(
+        client=client,
+        owner=f"App {rk.Key.of(app)}",
+        namespace=app.spec.default_namespace or namespace,
+        is_confidential=app.spec.is_confidential,
+    )

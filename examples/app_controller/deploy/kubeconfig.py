@@ -21,6 +21,7 @@ _NAMED = (
     *("tokenFile", "certificate-authority", "client-certificate", "client-key"),
     *("as", "as-uid", "as-groups", "as-user-extra"),
 )
+_SERVER_NAME = r"[A-Za-z0-9_:-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?"
 
 
 class Access(NamedTuple):
@@ -40,6 +41,8 @@ def restrict(data: bytes, reader: YamlReader, hosts: Hosts) -> Access:
     server = hosts.check(str(cluster.get("server")))
     if server.scheme != "https":
         raise _refused("must name an https:// server")
+    if not re.fullmatch(_SERVER_NAME, str(cluster.get("tls-server-name", "unset"))):
+        raise _refused("has a tls-server-name that is not a host name. Correct it")
     namespace = str(context.get("namespace", "default"))
     if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", namespace):
         raise _refused("names a namespace that is not valid. Correct it")

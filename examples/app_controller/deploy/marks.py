@@ -45,7 +45,12 @@ def check_claim(item: Item, live: Manifest, target: Target) -> None:
 
 def may_delete(item: Item, live: Manifest, target: Target) -> bool:
     """Neither an edited inventory nor a copied annotation is enough by itself."""
-    return annotation(live, OWNER) == target.owner and item.uid in (None, live["metadata"]["uid"])
+    is_ours = annotation(live, OWNER) == target.owner and item.uid in (
+        None,
+        live["metadata"]["uid"],
+    )
+    # Charts put this on the claims and Secrets that hold data.
+    return is_ours and annotation(live, "helm.sh/resource-policy") != "keep"
 
 
 def applied_fields(live: Manifest, target: Target) -> str | None:

@@ -2,6 +2,7 @@
 
 from ..resources import Item
 
+NAMESPACE = "", "Namespace"
 CRD = "apiextensions.k8s.io", "CustomResourceDefinition"
 
 _FIRST = (
@@ -15,7 +16,7 @@ _LAST = ("APIService", "MutatingWebhookConfiguration", "ValidatingWebhookConfigu
 
 
 def stage_of(item: Item) -> int:
-    group = item.identity[0]
+    group = item.identity.group
     # After their operator, and so removed while that can still finalize them.
     if "." in group and not group.endswith(".k8s.io"):
         return len(_FIRST) + 1

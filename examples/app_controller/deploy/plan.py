@@ -6,7 +6,7 @@ import attrs
 
 from ..problems import Problem
 from ..render.manifests import Manifest
-from ..resources import Item
+from ..resources import Identity, Item
 from .marks import check_claim, marked
 from .order import CRD, stage_of
 from .target import NOT_SERVED, Target
@@ -23,7 +23,7 @@ class Step:
 async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Target) -> list[Step]:
     known = {item.identity: item for item in inventory}
     own_kinds = _kinds_defined_in(manifests)
-    steps: dict[tuple[str, ...], Step] = {}
+    steps: dict[Identity, Step] = {}
     for manifest in manifests:
         item = await _item_for(manifest, own_kinds, target)
         if item.identity in steps:
@@ -33,7 +33,7 @@ async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Tar
             item.uid, item.fields = before.uid, before.fields
             check_claim(item, live, target)
             item.uid = live["metadata"]["uid"]
-        has_own_crd = item.identity[:2] in own_kinds
+        has_own_crd = item.group_kind in own_kinds
         steps[item.identity] = Step(item, marked(manifest, item, target), live, has_own_crd)
     return sorted(steps.values(), key=lambda step: stage_of(step.item))
 
@@ -45,7 +45,7 @@ async def _item_for(
     item = Item(api_version=manifest["apiVersion"], kind=manifest["kind"], name=metadata["name"])
     is_namespaced = await target.is_namespaced(item)
     if is_namespaced is None:
-        is_namespaced = own_kinds.get(item.identity[:2])
+        is_namespaced = own_kinds.get(item.group_kind)
     if is_namespaced is None:
         raise Problem(
             NOT_SERVED,

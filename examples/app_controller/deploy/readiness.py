@@ -15,11 +15,9 @@ _CONDITIONS: dict[tuple[str, str], str] = {
 
 def is_ready(item: Item, live: Manifest) -> bool:
     metadata, spec, status = (_mapping(live.get(part)) for part in ("metadata", "spec", "status"))
-    generation = metadata.get("generation")
-    is_behind = generation and status.get("observedGeneration", generation) != generation
-    if is_behind or metadata.get("deletionTimestamp"):
+    if _is_behind(live) or metadata.get("deletionTimestamp"):
         return False
-    match kind := item.identity[:2]:
+    match kind := item.group_kind:
         case "apps", "Deployment" | "StatefulSet" | "DaemonSet":
             return "observedGeneration" in status and _has_rolled_out(item.kind, spec, status)
         case "", "Pod":
@@ -31,6 +29,25 @@ def is_ready(item: Item, live: Manifest) -> bool:
     if kind in _CONDITIONS:
         return _condition(status, _CONDITIONS[kind]) == "True"
     return _condition(status, "Ready") in (None, "True")
+
+
+def has_failed(item: Item, live: Manifest) -> bool:
+    """Whether its own controller has given up on it."""
+    status = {} if _is_behind(live) else _mapping(live.get("status"))
+    match item.group_kind:
+        case "apps", "Deployment":
+            return _condition(status, "Progressing") == "False"
+        case "batch", "Job":
+            return _condition(status, "Failed") == "True"
+        case "", "Pod":
+            return status.get("phase") == "Failed"
+    return False
+
+
+def _is_behind(live: Manifest) -> bool:
+    """Whether the status is about an earlier spec. Some operators put text in that field."""
+    observed = _mapping(live.get("status")).get("observedGeneration")
+    return isinstance(observed, int) and observed < live["metadata"].get("generation", 0)
 
 
 def _has_rolled_out(kind: str, spec: Manifest, status: Manifest) -> bool:

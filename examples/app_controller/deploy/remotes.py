@@ -22,11 +22,13 @@ _REST_FACTOR = 4
 
 @attrs.define
 class Remote:
+    kubeconfig: bytes = attrs.field(repr=False)
     client: rk.Client
     namespace: str
     closer: contextlib.AsyncExitStack
     borrowers: int = 0
     failure: str = ""
+    failed_at: float = 0.0
     resting_until: float = 0.0
 
 
@@ -40,7 +42,8 @@ class Remotes:
         key = tenant, hashlib.sha256(kubeconfig).digest()
         remote = self._open.pop(key) if key in self._open else await self._connect(kubeconfig)
         self._open[key] = remote
-        if time.monotonic() < remote.resting_until:
+        # Until it has answered again, it may hold only one worker.
+        if remote.failure and (remote.borrowers or time.monotonic() < remote.resting_until):
             raise Problem(UNREACHABLE, remote.failure)
         remote.borrowers += 1
         began = time.monotonic()
@@ -49,10 +52,12 @@ class Remotes:
         except Problem as problem:
             if problem.reason == UNREACHABLE:
                 lost = min(time.monotonic() - began, self._settings.cluster_seconds)
-                remote.failure = str(problem)
-                remote.resting_until = time.monotonic() + _REST_FACTOR * lost
+                remote.failure, remote.failed_at = str(problem), time.monotonic()
+                remote.resting_until = remote.failed_at + _REST_FACTOR * lost
             raise
         finally:
+            if remote.failed_at < began:
+                remote.failure = ""
             remote.borrowers -= 1
             await self._shrink(to=self._settings.remote_clients)
 
@@ -68,9 +73,10 @@ class Remotes:
             kubeconfig=access.kubeconfig, timeout=settings.cluster_seconds, max_reply_bytes=8 * MIB
         )
         try:
-            return Remote(await closer.enter_async_context(connecting), access.namespace, closer)
+            client = await closer.enter_async_context(connecting)
         except rk.SetupError as error:
             raise Problem("KubeconfigRefused", str(error)) from None
+        return Remote(kubeconfig, client, access.namespace, closer)
 
     async def _shrink(self, *, to: int) -> None:
         idle = [key for key, remote in self._open.items() if not remote.borrowers]

@@ -14,15 +14,15 @@ from ..render.manifests import Manifest
 from ..resources import Item
 
 UNREACHABLE = "ClusterUnreachable"
-FORBIDDEN = "Forbidden"
 NOT_SERVED = "KindNotServed"
 
 # The parts of a refusal that name permissions and fields, and never values.
 _HARMLESS = re.compile(
     r'cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
     r'|namespaces "[-a-z0-9]+" not found'
-    r"|(?<= )\.[\w.-]+: (?:field not declared in schema|expected \w+)"
 )
+# The rest of a path is left out: where a line has lost its space or indentation, a value is a key.
+_MISFIT = re.compile(r" \.(\w+)\S*: (field not declared in schema|expected \w+)")
 
 
 @attrs.frozen(kw_only=True)
@@ -42,9 +42,7 @@ class Target:
         return None
 
     async def read(self, item: Item) -> Manifest | None:
-        # Asked first, because `Untyped.of` keeps a class for each kind that it is given.
-        if await self.is_namespaced(item) is None:
-            return None
+        """None if it is missing, or if its kind is not served."""
         kind = rk.Untyped.of(item.api_version, item.kind)
         with self._explaining("read", item), contextlib.suppress(rk.NotFound):
             return await self.client.get(kind, item.name, namespace=item.namespace, live=True)
@@ -80,7 +78,7 @@ class Target:
         except rk.DecodeError:
             raise Problem(UNREACHABLE, f"The cluster's reply about {item} is not valid.") from None
         except rk.ApiError as error:
-            reasons = {rk.Forbidden: FORBIDDEN, rk.KindNotServed: NOT_SERVED}
+            reasons = {rk.Forbidden: "Forbidden", rk.KindNotServed: NOT_SERVED}
             # A refused read has had no object to quote.
             may_quote_secrets = verb in ("apply", "delete") and (
                 self.is_confidential or item.kind == "Secret"
@@ -92,8 +90,14 @@ class Target:
 def _without_values(error: rk.ApiError) -> str:
     # What follows a [ can be a key that the manifest chose.
     fields = [field.partition("[")[0] for field in error.fields]
-    facts = ", ".join(dict.fromkeys([*fields, *_HARMLESS.findall(error.message)]))
+    misfits = [_misfit(*found) for found in _MISFIT.findall(error.message)]
+    facts = ", ".join(dict.fromkeys([*fields, *misfits, *_HARMLESS.findall(error.message)]))
     return (
         f"The server answered {error.status} ({facts or 'no details'}). The rest is withheld, as "
         "it may quote a Secret. To see it, use `kubectl apply --server-side --dry-run=server`."
     )
+
+
+def _misfit(top: str, complaint: str) -> str:
+    is_known = complaint.startswith("expected") or top in ("metadata", "spec")
+    return f"in .{top}: {complaint}" if is_known else complaint

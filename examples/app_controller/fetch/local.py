@@ -11,6 +11,8 @@ from ..problems import Problem
 from ..sources import Reference
 from .files import Files
 
+SOURCE_MISSING = "SourceMissing"
+
 # Plain dicts cost much less to decode than the models do.
 ConfigMap = rk.Untyped.of("v1", "ConfigMap")
 Secret = rk.Untyped.of("v1", "Secret")
@@ -22,7 +24,7 @@ async def read_keys(
     try:
         found = await ctx.client.get(kind, name)
     except rk.NotFound:
-        raise Problem("SourceMissing", f"There is no {kind.kind} {name}. Create it.") from None
+        raise Problem(SOURCE_MISSING, f"There is no {kind.kind} {name}. Create it.") from None
     except rk.ApiError as error:
         raise Problem("FetchFailed", error.message) from None
     encoded = found.get("data" if kind is Secret else "binaryData") or {}
@@ -32,7 +34,7 @@ async def read_keys(
     if only is None:
         return keys
     if only not in keys:
-        raise Problem("SourceMissing", f"The {kind.kind} {name} has no key {only!r}. Add it.")
+        raise Problem(SOURCE_MISSING, f"The {kind.kind} {name} has no key {only!r}. Add it.")
     return {only: keys[only]}
 
 
@@ -43,7 +45,7 @@ async def read_authorization(ctx: rk.Context, secret: Reference | None) -> str |
     keys = await read_keys(ctx, Secret, secret.name)
     if not {"username", "password"} <= keys.keys():
         raise Problem(
-            "SourceMissing", f"The Secret {secret.name} needs the keys username and password."
+            SOURCE_MISSING, f"The Secret {secret.name} needs the keys username and password."
         )
     # A Secret made with `echo` or from a file ends in a line break.
     pair = b":".join(keys[key].rstrip(b"\r\n") for key in ("username", "password"))

@@ -148,6 +148,8 @@ for _tag in ("str", "timestamp", "value", "merge"):
     _Loader.add_constructor(_CORE + _tag, _Loader.construct_text)
 for _tag in ("int", "float"):
     _Loader.add_constructor(_CORE + _tag, _Loader.construct_number)
+# How helm writes a million. kubectl reads it as a number, and PyYAML only with a dot.
+_Loader.add_implicit_resolver(_CORE + "float", re.compile(r"-?[0-9]e[-+][0-9]+$"), "-0123456789")
 
 
 def _mistake(at: Any, problem: str) -> yaml.MarkedYAMLError:
