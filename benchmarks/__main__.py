@@ -2,15 +2,13 @@
 
 import asyncio
 import datetime
-import json
-import os
-import platform
 import random
 from pathlib import Path
 
 import attrs
 import click
 
+from benchmarks.output import describe_machine, output_option, save
 from benchmarks.runner import run_trials
 from benchmarks.scenario import SIZES
 from benchmarks.scenarios import SCENARIOS
@@ -24,13 +22,7 @@ from reconcilekit import SetupError
 @click.option("--size", type=click.Choice(SIZES), default="quick", help="Targets are for full.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="Trials to run side by side.")
 @click.option("--seed", type=int, help="Repeats the probe moments of an earlier run.")
-@click.option(
-    "--output",
-    type=click.Path(file_okay=False, writable=True, path_type=Path),
-    default=Path(__file__).parent / "results",
-    show_default="benchmarks/results",
-    help="The folder for the JSON.",
-)
+@output_option
 def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output: Path) -> None:
     """Runs scenarios (by default all) for reconcilekit and for FIFO order.
 
@@ -38,7 +30,7 @@ def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output:
     """
     scenarios = [each for name in dict.fromkeys(names or SCENARIOS) for each in SCENARIOS[name]]
     seed = random.randrange(2**32) if seed is None else seed
-    began, load = datetime.datetime.now(datetime.UTC), os.getloadavg()[0]
+    began, machine = datetime.datetime.now(datetime.UTC), describe_machine()
     click.echo(f"Size {size}, seed {seed}. Starting the control plane.", err=True)
     try:
         results = asyncio.run(run_trials(scenarios, size, jobs=jobs, seed=seed))
@@ -48,23 +40,14 @@ def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output:
     click.echo(render(results, verdicts))
 
     record = {
-        "began": began.isoformat(timespec="seconds"),
         "size": size,
         "jobs": jobs,
         "seed": seed,
-        "machine": {
-            "platform": platform.platform(),
-            "python": platform.python_version(),
-            "cores": os.cpu_count(),
-            "load_at_start": load,
-        },
+        "machine": machine,
         "trials": [attrs.asdict(result) for result in results],
         "targets": [attrs.asdict(verdict) for verdict in verdicts],
     }
-    output.mkdir(parents=True, exist_ok=True)
-    path = output / f"{began:%Y%m%dT%H%M%SZ}-{size}.json"
-    path.write_text(json.dumps(record, indent=2) + "\n")
-    click.echo(f"Saved {path}")
+    save(record, output, began=began, name=size)
     if any(result.outcome != "ok" for result in results):
         raise SystemExit(1)
 

@@ -31,15 +31,15 @@ class Cluster:
 
     async def create_namespace(self, suffix: str) -> str:
         name = namespace_of(self.kind.trial_name, suffix)
-        await self._request("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        await self.request("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         return name
 
     async def create(self, key: Key) -> None:
         self.created_at[key] = time.monotonic()
-        await self._request("POST", self.kind.path_in(key.namespace), self.kind.manifest(key))
+        await self.request("POST", self.kind.path_in(key.namespace), self.kind.manifest(key))
 
     async def patch(self, key: Key, change: dict[str, Any]) -> None:
-        await self._request("PATCH", f"{self.kind.path_in(key.namespace)}/{key.name}", change)
+        await self.request("PATCH", f"{self.kind.path_in(key.namespace)}/{key.name}", change)
 
     async def create_all(self, keys: Iterable[Key]) -> None:
         remaining = iter(keys)
@@ -53,14 +53,14 @@ class Cluster:
                 tasks.start_soon(create_remaining)
 
     async def read_all(self) -> dict[Key, dict[str, Any]]:
-        listed = await self._request("GET", self.kind.watch_path)
+        listed = await self.request("GET", self.kind.watch_path)
         return {
             Key(obj["metadata"]["namespace"], obj["metadata"]["name"]): obj
             for obj in listed["items"]
         }
 
     async def last_renewal(self, identity: str) -> str:
-        leases = await self._request("GET", _LEASES)
+        leases = await self.request("GET", _LEASES)
         specs = [lease["spec"] for lease in leases["items"]]
         return max(
             (one["renewTime"] for one in specs if one.get("holderIdentity") == identity), default=""
@@ -69,7 +69,7 @@ class Cluster:
     async def watch(self) -> None:
         while True:
             # The server ends a watch that falls behind. A list makes up for what was missed.
-            listed = await self._request("GET", self.kind.watch_path)
+            listed = await self.request("GET", self.kind.watch_path)
             for obj in listed["items"]:
                 self._observe(obj)
             query = {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
@@ -86,7 +86,7 @@ class Cluster:
             meta = obj["metadata"]
             self.done_at.setdefault(Key(meta["namespace"], meta["name"]), time.monotonic())
 
-    async def _request(self, method: str, path: str, body: object = None) -> Any:
+    async def request(self, method: str, path: str, body: object = None) -> Any:
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         while True:
             async with self._session.request(method, path, json=body, headers=headers) as response:

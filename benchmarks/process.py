@@ -34,6 +34,11 @@ class Process:
         done = await anyio.run_process(["ps", "-o", "rss=", "-p", str(self._process.pid)])
         return int(done.stdout) * 1024 / 1e6
 
+    def peak_megabytes(self) -> float:
+        """Linux only. What getrusage gives would include the driver's size before the exec."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
     def stop(self) -> None:
         self._expected_code = 0
         self._process.terminate()

@@ -9,6 +9,13 @@ from benchmarks.verdicts import Verdict, median, results_by_contender
 _HEADINGS = ("scenario", "figure", *CONTENDERS, "ratio to fifo", "target", "ratio", "verdict")
 
 
+def lay_out(rows: Sequence[tuple[str, ...]]) -> str:
+    """The first row holds the headings."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], tuple("-" * width for width in widths), *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
+
+
 def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
     judged = {(verdict.scenario, verdict.figure): verdict for verdict in verdicts}
     rows: list[tuple[str, ...]] = [_HEADINGS]
@@ -16,10 +23,7 @@ def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
     for scenario, figure in sorted(dict.fromkeys([*judged, *measured]), key=lambda row: row[0]):
         verdict = judged.get((scenario, figure))
         rows.append((*_figure_cells(scenario, figure, results), *_verdict_cells(verdict)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    lines += ["", "Several samples are shown as: median (least to most)."]
+    lines = [lay_out(rows), "", "Several samples are shown as: median (least to most)."]
     lines += [
         f"{result.scenario}/{result.contender} {result.outcome}: {result.reason}"
         for result in results

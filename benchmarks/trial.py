@@ -30,6 +30,15 @@ def probing_seconds(setup: Setup) -> float:
     return setup.probes * _PROBE_SLOT * setup.ideal_latency
 
 
+async def wait(phase: str, count_left: Callable[[], int], say: Callable[[str], None]) -> None:
+    next_report = 0.0
+    while left := count_left():
+        if time.monotonic() >= next_report:
+            next_report = time.monotonic() + _PROGRESS_SECONDS
+            say(f"{phase}: {left} left")
+        await asyncio.sleep(_CHECK_SECONDS)
+
+
 @attrs.define
 class Trial(abc.ABC):
     kind_class: ClassVar[type[Kind]]
@@ -56,12 +65,7 @@ class Trial(abc.ABC):
         await self.cluster.create_all(keys)
 
     async def wait(self, phase: str, count_left: Callable[[], int]) -> None:
-        next_report = 0.0
-        while left := count_left():
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + _PROGRESS_SECONDS
-                self.say(f"{phase}: {left} left")
-            await asyncio.sleep(_CHECK_SECONDS)
+        await wait(phase, count_left, self.say)
 
     async def wait_done(self, phase: str, keys: list[Key]) -> None:
         await self.wait(phase, lambda: sum(key not in self.cluster.done_at for key in keys))

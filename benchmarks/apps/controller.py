@@ -1,0 +1,53 @@
+"""The process under test: `python -m benchmarks.apps.controller CONTENDER IDENTITY`.
+
+It is the example with its default settings. It reports its passes, because one over an App that is
+up to date leaves no trace in the cluster.
+"""
+
+import os
+import sys
+from unittest import mock
+
+import reconcilekit as rk
+from benchmarks.apps.replicas import SHARDED
+from benchmarks.fifo import ONLY_LANE, FifoQueue
+from benchmarks.replica import report_slots
+from benchmarks.scenario import FIFO
+from benchmarks.tether import exit_with_driver, report
+from examples.app_controller.apps import AppReconciler
+from examples.app_controller.main import new_manager
+from examples.app_controller.resources import App
+from examples.app_controller.settings import Settings
+
+
+def report_passes(contender: str) -> None:
+    reconcile = AppReconciler.reconcile
+
+    async def reconcile_and_report(
+        self: AppReconciler, app: App, ctx: rk.Context
+    ) -> rk.Result | None:
+        if contender == FIFO and ctx.lane is not ONLY_LANE:
+            print("The runtime does not use FifoQueue. Mend its substitution.", file=sys.stderr)
+            os._exit(1)
+        key = app.metadata.namespace, app.metadata.name
+        report(event="start", key=key)
+        result = await reconcile(self, app, ctx)
+        if isinstance(result, rk.Poll):
+            report(event="synced", key=key)
+        return result
+
+    mock.patch.object(AppReconciler, "reconcile", reconcile_and_report).start()
+
+
+def main(contender: str, identity: str) -> None:
+    exit_with_driver()
+    report_passes(contender)
+    report_slots()
+    if contender == FIFO:
+        mock.patch("reconcilekit.runtime.objects.Workqueue", FifoQueue).start()
+    sharding = rk.Sharding(group="apps") if contender == SHARDED else None
+    new_manager(Settings(), identity=identity, sharding=sharding, lease_namespace="default").run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

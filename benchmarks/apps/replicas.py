@@ -1,0 +1,80 @@
+"""The controller's processes, and what their reports say of the backlog."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import attrs
+
+from benchmarks.fleet_trial import SLOTS
+from benchmarks.process import Process, operator_process
+from benchmarks.scenario import FIFO, RECONCILEKIT
+from reconcilekit import Key
+from reconcilekit.coordination.slots import slot_of
+
+SHARDED = "sharded"
+REPLICAS = {RECONCILEKIT: 1, FIFO: 1, SHARDED: 3}
+
+
+@attrs.define
+class Replicas:
+    slots: list[set[int]]
+    """Those that each serves, if they are sharded."""
+    processes: list[Process] = attrs.Factory(list)
+    started: set[Key] = attrs.Factory(set)
+    """The Apps on which a pass has begun, since `forget_passes`."""
+    synced: set[Key] = attrs.Factory(set)
+    _working: set[int] = attrs.Factory(set)
+
+    def record(
+        self,
+        replica: int,
+        _read_at: float,
+        *,
+        event: str,
+        key: Sequence[str] = (),
+        slots: Sequence[int] = (),
+        **_: object,
+    ) -> None:
+        if event == "opened":
+            self.slots[replica].update(slots)
+        elif event == "closed":
+            self.slots[replica].difference_update(slots)
+        else:
+            {"start": self.started, "synced": self.synced}[event].add(Key(*key))
+            self._working.add(replica)
+
+    def forget_passes(self) -> None:
+        self.started.clear()
+        self.synced.clear()
+
+    def count_starting(self) -> int:
+        return sum(
+            not (slots or number in self._working) for number, slots in enumerate(self.slots)
+        )
+
+    def count_waiting(self, due: set[Key], *, beside: str) -> int:
+        """Those of `due` that have had no pass, on the replica that serves the given namespace."""
+        waiting = due - self.started
+        if len(self.slots) == 1:
+            return len(waiting)
+        slots = next((slots for slots in self.slots if _slot(beside) in slots), set())
+        return sum(_slot(key.namespace) in slots for key in waiting)
+
+
+@functools.cache
+def _slot(namespace: str) -> int:
+    return slot_of(namespace, SLOTS)
+
+
+@contextlib.asynccontextmanager
+async def running_replicas(contender: str, kubeconfig: Path) -> AsyncIterator[Replicas]:
+    replicas = Replicas([set() for _ in range(REPLICAS[contender])])
+    async with contextlib.AsyncExitStack() as stack:
+        for number in range(REPLICAS[contender]):
+            arguments = [contender, f"replica-{number}"]
+            record = functools.partial(replicas.record, number)
+            process = operator_process("benchmarks.apps.controller", arguments, kubeconfig, record)
+            replicas.processes.append(await stack.enter_async_context(process))
+        yield replicas
