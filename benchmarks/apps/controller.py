@@ -1,4 +1,4 @@
-"""The process under test: `python -m benchmarks.apps.controller CONTENDER IDENTITY`.
+"""The process under test: `python -m benchmarks.apps.controller CONTENDER IDENTITY LEASE`.
 
 It is the example with its default settings. It reports its passes, because one over an App that is
 up to date leaves no trace in the cluster.
@@ -39,14 +39,20 @@ def report_passes(contender: str) -> None:
     mock.patch.object(AppReconciler, "reconcile", reconcile_and_report).start()
 
 
-def main(contender: str, identity: str) -> None:
+def main(contender: str, identity: str, lease_duration: str) -> None:
     exit_with_driver()
     report_passes(contender)
     report_slots()
     if contender == FIFO:
         mock.patch("reconcilekit.runtime.objects.Workqueue", FifoQueue).start()
     sharding = rk.Sharding(group="apps") if contender == SHARDED else None
-    new_manager(Settings(), identity=identity, sharding=sharding, lease_namespace="default").run()
+    new_manager(
+        Settings(),
+        identity=identity,
+        sharding=sharding,
+        lease_namespace="default",
+        lease_duration=int(lease_duration),
+    ).run()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ class Replicas:
     started: set[Key] = attrs.Factory(set)
     """The Apps on which a pass has begun, since `forget_passes`."""
     synced: set[Key] = attrs.Factory(set)
-    _working: set[int] = attrs.Factory(set)
 
     def record(
         self,
@@ -43,24 +42,19 @@ class Replicas:
             self.slots[replica].difference_update(slots)
         else:
             {"start": self.started, "synced": self.synced}[event].add(Key(*key))
-            self._working.add(replica)
 
     def forget_passes(self) -> None:
         self.started.clear()
         self.synced.clear()
 
-    def count_starting(self) -> int:
-        return sum(
-            not (slots or number in self._working) for number, slots in enumerate(self.slots)
-        )
-
     def count_waiting(self, due: set[Key], *, beside: str) -> int:
         """Those of `due` that have had no pass, on the replica that serves the given namespace."""
         waiting = due - self.started
-        if len(self.slots) == 1:
-            return len(waiting)
-        slots = next((slots for slots in self.slots if _slot(beside) in slots), set())
-        return sum(_slot(key.namespace) in slots for key in waiting)
+        for slots in self.slots:
+            if _slot(beside) in slots:
+                return sum(_slot(key.namespace) in slots for key in waiting)
+        # Without sharding, or while the slot moves: probes must not pause for that.
+        return len(waiting)
 
 
 @functools.cache
@@ -69,11 +63,13 @@ def _slot(namespace: str) -> int:
 
 
 @contextlib.asynccontextmanager
-async def running_replicas(contender: str, kubeconfig: Path) -> AsyncIterator[Replicas]:
+async def running_replicas(
+    contender: str, kubeconfig: Path, *, lease_duration: int
+) -> AsyncIterator[Replicas]:
     replicas = Replicas([set() for _ in range(REPLICAS[contender])])
     async with contextlib.AsyncExitStack() as stack:
         for number in range(REPLICAS[contender]):
-            arguments = [contender, f"replica-{number}"]
+            arguments = [contender, f"replica-{number}", str(lease_duration)]
             record = functools.partial(replicas.record, number)
             process = operator_process("benchmarks.apps.controller", arguments, kubeconfig, record)
             replicas.processes.append(await stack.enter_async_context(process))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import attrs
 
-from benchmarks.apps.replicas import Replicas, running_replicas
+from benchmarks.apps.replicas import SHARDED, Replicas, running_replicas
 from benchmarks.apps.results import AT_REST, CHANGE, RESTART, Probe, Record
 from benchmarks.apps.sizes import Size
 from benchmarks.apps.tenants import QUIET, Tenants
@@ -44,6 +44,10 @@ class Turn:
 
     async def measure(self) -> None:
         """A backlog that is gone before its phase has had all its probes is made again."""
+        if self.contender == SHARDED:
+            # A restart finds its shard table. A new group would first wait a lease duration.
+            async with self._running() as replicas:
+                await self._wait_for_a_pass(replicas)
         while self._lacks_probes(RESTART):
             async with self._running() as replicas:
                 await self._restart(replicas)
@@ -57,7 +61,9 @@ class Turn:
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[Replicas]:
-        async with running_replicas(self.contender, self.kubeconfig) as replicas:
+        async with running_replicas(
+            self.contender, self.kubeconfig, lease_duration=self.size.lease_duration
+        ) as replicas:
             yield replicas
             for process in replicas.processes:
                 self.record.peak_megabytes.append(process.peak_megabytes())
@@ -68,7 +74,7 @@ class Turn:
 
     async def _restart(self, replicas: Replicas) -> None:
         began, due = time.monotonic(), set(self.tenants.apps)
-        await wait("starting", replicas.count_starting, self.say)
+        await self._wait_for_a_pass(replicas)
         self.record.start_seconds.append(time.monotonic() - began)
         await self._probe_backlog(RESTART, replicas, due, self.tenants.apps)
         self.record.drain_seconds[RESTART].append(time.monotonic() - began)
@@ -111,6 +117,9 @@ class Turn:
 
     def _lacks_probes(self, phase: str) -> bool:
         return len(self.record.probes[phase]) < self.size.probes
+
+    async def _wait_for_a_pass(self, replicas: Replicas) -> None:
+        await wait("starting", lambda: int(not replicas.started), self.say)
 
     async def _drain(self, replicas: Replicas, keys: list[Key]) -> None:
         due = set(keys)
