@@ -11,4 +11,4 @@ def check(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy", "--strict", "src", "examples")
     session.run("lint-imports")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
