@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -69,7 +70,8 @@ async def running_replicas(
     replicas = Replicas([set() for _ in range(REPLICAS[contender])])
     async with contextlib.AsyncExitStack() as stack:
         for number in range(REPLICAS[contender]):
-            arguments = [contender, f"replica-{number}", str(lease_duration)]
+            # As a Deployment's pods do, it has a new name. One that keeps returning is held back.
+            arguments = [contender, f"replica-{secrets.token_hex(4)}", str(lease_duration)]
             record = functools.partial(replicas.record, number)
             process = operator_process("benchmarks.apps.controller", arguments, kubeconfig, record)
             replicas.processes.append(await stack.enter_async_context(process))
