@@ -43,6 +43,7 @@ data:
 _CONTROLLER_RULES = [
     {"apiGroups": [GROUP, "coordination.k8s.io"], "resources": ["*"], "verbs": ["*"]},
     {"apiGroups": [""], "resources": ["configmaps", "secrets"], "verbs": ["list", "watch"]},
+    {"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]},
     {"apiGroups": [""], "resources": ["serviceaccounts"], "verbs": ["impersonate"]},
     {"apiGroups": ["", "events.k8s.io"], "resources": ["events"], "verbs": ["create", "patch"]},
 ]
