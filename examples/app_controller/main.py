@@ -24,8 +24,10 @@ def new_manager(settings: Settings, **options: Any) -> rk.Manager:
     manager = rk.Manager(**options)
     # A tenant is a namespace. One whose sources or clusters hang holds only its own few workers.
     tenants = rk.Fairness(default=rk.Quota(max_workers=settings.tenant_workers))
+    # The API server knows no lanes: a new App's requests wait there behind those of a backlog.
+    lanes = rk.LanePolicy(seats=settings.workers // 2)
     apps = AppReconciler(settings, manager, tenants)
-    manager.add(apps, workers=settings.workers, fairness=tenants, backoff=RETRIES)
+    manager.add(apps, workers=settings.workers, fairness=tenants, lanes=lanes, backoff=RETRIES)
     manager.add(RepositoryReconciler(settings), workers=4, backoff=RETRIES)
     return manager
 

@@ -190,6 +190,17 @@ async def test_secrets_stay_out_of_status_events_and_logs(tenant, operate, serve
         assert trace not in told + repr(logs)
 
 
+async def test_a_backlog_gets_only_half_of_the_workers(tenant, neighbour, operate, server):
+    hanging = {"http": {"url": f"{server.url}/hang", "sha256": "0" * 64}}
+    for number in range(10):
+        await tenant.submit(hanging, name=f"app{number}")
+
+    async with operate(neighbour, workers=8, tenant_workers=8):
+        await eventually(lambda: server.hanging >= 4)
+        await neighbour.deploy(inline(config_map("one")))
+        assert server.hanging == 4
+
+
 async def test_a_tenants_hanging_sources_hold_only_its_quota_of_workers(
     client, tenant, neighbour, operate, server
 ):
