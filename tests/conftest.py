@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+import structlog
 
 from reconcilekit import Client
 from tests.support.proxy import FaultProxy
@@ -9,6 +10,13 @@ from tests.support.proxy import FaultProxy
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("deep", max_examples=2000, deadline=None)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _unconfigured_logs():
+    """`capture_logs` leaves structlog configured, which would send later logs to stdout."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

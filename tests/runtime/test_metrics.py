@@ -132,7 +132,7 @@ async def test_a_pass_that_blocks_the_loop_is_named_with_its_line(
     log = []
 
     async def block(obj, ctx):
-        while "blocking the event loop" not in "".join(log):
+        while "blocking the event loop" not in "".join(log) and len(log) < 100:
             time.sleep(0.3), log.append(capsys.readouterr().err)
 
     await client.create(gadget(namespace))
