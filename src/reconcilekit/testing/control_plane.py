@@ -97,6 +97,19 @@ class ControlPlane:
         crds = [crd_for(cls) for cls in resource_classes]
         await anyio.to_thread.run_sync(self._install_crds, crds)
 
+    async def back_up(self) -> Path:
+        """Copies etcd's data, for `restart(restore=)`. The copy goes when the block ends."""
+        return await anyio.to_thread.run_sync(servers.copy_etcd_data, self._sandbox, self._etcd)
+
+    async def restart(self, *, restore: Path | None = None) -> None:
+        """Kills the servers, and returns when they are ready again at the same `url`.
+
+        With a backup to `restore`, all that was written since is lost, and versions go backwards.
+        """
+        if restore is not None and Path(restore).parent != self._sandbox.folder:
+            raise SetupError(f"restore= takes what this plane's back_up() gave, not {restore}.")
+        await anyio.to_thread.run_sync(self._restart, self._sandbox, restore)
+
     def create_namespace(self) -> str:
         """Makes a namespace, and returns its random name."""
         name = f"test-{secrets.token_hex(4)}"
@@ -152,23 +165,24 @@ class ControlPlane:
     def _start(self, sandbox: Sandbox, binaries: Binaries) -> None:
         from reconcilekit.testing.certificates import Authority, new_signing_key
 
-        etcd = servers.start_etcd(sandbox, binaries.etcd)
+        self._etcd = servers.start_etcd(sandbox, binaries.etcd)
         self._binaries = binaries
         self._installed: dict[str, dict[str, Any]] = {}
         self._revisions: dict[str, object] = {}
         self._authority = Authority()
         self.token = secrets.token_hex(32)
         self.ca_file = sandbox.write(_CA_FILE, self._authority.certificate)
-        self.url = servers.start_api_server(
+        self._api_server = servers.start_api_server(
             sandbox,
             binaries.api_server,
-            etcd=etcd,
+            etcd=self._etcd,
             token=self.token,
             ca_file=self.ca_file,
             serving_pair=self._authority.issue_server(),
             signing_key=new_signing_key(),
             extra_flags=self._api_server_flags,
         )
+        self.url = self._api_server.url
         self.kubeconfig = self._write_kubeconfig("kubeconfig", {"token": self.token})
         self._restart_controller_manager()
         if binaries.controller_manager is None:
@@ -177,6 +191,15 @@ class ControlPlane:
                 "owners, deleted namespaces stay, and no default ServiceAccount is made. "
                 "Add it to that folder, or unset the variable to have everything fetched."
             )
+
+    def _restart(self, sandbox: Sandbox, backup: Path | None) -> None:
+        self._api_server.program.kill()
+        self._etcd.kill()
+        if backup is not None:
+            servers.replace_etcd_data(sandbox, backup)
+        self._etcd = servers.start_etcd(sandbox, self._binaries.etcd)
+        self._api_server.start_again(sandbox, self._binaries.api_server, etcd=self._etcd)
+        self._restart_controller_manager()
 
     def _install_crds(self, crds: Sequence[dict[str, Any]]) -> None:
         with self._installing:

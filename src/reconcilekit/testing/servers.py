@@ -1,11 +1,16 @@
 """Starts etcd, kube-apiserver and kube-controller-manager."""
 
 import http.client
+import shutil
+import signal
 import socket
 import ssl
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import attrs
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.testing.sandbox import Program, Sandbox
@@ -14,14 +19,17 @@ from reconcilekit.testing.sandbox import Program, Sandbox
 # user of the machine could read and write its data.
 _ETCD = "unix://etcd:1"
 _ETCD_PEER = "unix://etcd:2"
+_ETCD_DATA = "etcd-data"
 _PORT_ATTEMPTS = 5
 _START_TIMEOUT = 120
 
 
 def start_etcd(sandbox: Sandbox, binary: Path) -> Program:
+    socket_file = sandbox.folder / _ETCD.removeprefix("unix://")
+    socket_file.unlink(missing_ok=True)
     etcd = sandbox.start(
         binary,
-        "--data-dir=etcd-data",
+        f"--data-dir={_ETCD_DATA}",
         f"--listen-client-urls={_ETCD}",
         f"--advertise-client-urls={_ETCD}",
         f"--listen-peer-urls={_ETCD_PEER}",
@@ -30,9 +38,47 @@ def start_etcd(sandbox: Sandbox, binary: Path) -> Program:
     )
     # An API server that finds no etcd waits a second or more before it tries again.
     deadline = time.monotonic() + _START_TIMEOUT
-    while not (sandbox.folder / _ETCD.removeprefix("unix://")).exists():
+    while not socket_file.exists():
         _pause(deadline, etcd)
     return etcd
+
+
+def copy_etcd_data(sandbox: Sandbox, etcd: Program) -> Path:
+    copy = Path(tempfile.mkdtemp(prefix="backup-", dir=sandbox.folder))
+    # Frozen, so that the files are those of one moment.
+    etcd.process.send_signal(signal.SIGSTOP)
+    try:
+        shutil.copytree(sandbox.folder / _ETCD_DATA, copy, dirs_exist_ok=True)
+    finally:
+        etcd.process.send_signal(signal.SIGCONT)
+    return copy
+
+
+def replace_etcd_data(sandbox: Sandbox, copy: Path) -> None:
+    shutil.rmtree(sandbox.folder / _ETCD_DATA)
+    shutil.copytree(copy, sandbox.folder / _ETCD_DATA)
+
+
+@attrs.define
+class ApiServer:
+    program: Program
+    port: int
+    flags: Sequence[str] = attrs.field(repr=False)
+    tls: ssl.SSLContext
+    token: str = attrs.field(repr=False)
+
+    @property
+    def url(self) -> str:
+        return f"https://127.0.0.1:{self.port}"
+
+    def wait_ready(self, etcd: Program) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not _is_ready(self.port, self.tls, self.token):
+            _pause(deadline, etcd, self.program)
+
+    def start_again(self, sandbox: Sandbox, binary: Path, *, etcd: Program) -> None:
+        self.program = sandbox.start(binary, f"--secure-port={self.port}", *self.flags)
+        self.wait_ready(etcd)
 
 
 def start_api_server(
@@ -45,8 +91,8 @@ def start_api_server(
     serving_pair: tuple[str, str],
     signing_key: str,
     extra_flags: Sequence[str],
-) -> str:
-    """Returns its URL, once it is ready."""
+) -> ApiServer:
+    """Returns once it is ready."""
     certificate, key = serving_pair
     signing_key_file = sandbox.write("service-accounts.key", signing_key)
     flags = [
@@ -69,17 +115,16 @@ def start_api_server(
     tls = ssl.create_default_context(cafile=ca_file)
     for _ in range(_PORT_ATTEMPTS):
         port = free_port()
-        server = sandbox.start(binary, f"--secure-port={port}", *flags)
-        deadline = time.monotonic() + _START_TIMEOUT
+        program = sandbox.start(binary, f"--secure-port={port}", *flags)
+        server = ApiServer(program, port, flags, tls, token)
         try:
-            while not _is_ready(port, tls, token):
-                _pause(deadline, etcd, server)
+            server.wait_ready(etcd)
         except SetupError:
             # Another process may take the port between our look and the server's bind.
-            if "address already in use" not in server.last_words():
+            if "address already in use" not in program.last_words():
                 raise
         else:
-            return f"https://127.0.0.1:{port}"
+            return server
     raise SetupError(
         f"Other programs took {_PORT_ATTEMPTS} free ports in a row from kube-apiserver. Try again."
     )
