@@ -14,7 +14,7 @@ from reconcilekit.api.errors import Forbidden
 from reconcilekit.cache.echoes import Delta, Echoes
 from reconcilekit.cache.entry import Entry, is_newer, parse
 from reconcilekit.cache.index import Index, values_of
-from reconcilekit.cache.reflector import Reflector
+from reconcilekit.cache.reflector import NO_VERSION, Reflector
 from reconcilekit.cache.store import Store
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import DecodeError
@@ -53,6 +53,8 @@ class Mirror:
         self.api_version, self.kind = resource.api_version, resource.kind
         self.selector = selector
         self.metadata_only = metadata_only
+        self.is_optional = False
+        """Whether a kind that is not served counts as empty. Until then, `resource` is a guess."""
         self.store = Store()
         self.echoes = Echoes(self._notify)
         self.indexes: list[Index[Any]] = []
@@ -64,11 +66,13 @@ class Mirror:
         """A version by which a watch has told all the changes that this mirror has seen."""
         self.lists = self.errors = 0
         self._listed_elsewhere: set[Key] = set()
+        self._following: tuple[Collection[str], TaskGroup] | None = None
         self._progress = progress
         self._log = get_logger(kind=resource.kind)
 
     def follow(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
         """Sets the namespaces to copy. Objects of one that is left are reported as deleted."""
+        self._following = namespaces, tasks
         wanted = set(namespaces) if self.resource.namespaced else {ALL_NAMESPACES}
         for namespace in self.reflectors.keys() - wanted:
             self.reflectors.pop(namespace).scope.cancel()
@@ -91,7 +95,7 @@ class Mirror:
     def has_all_of(self, namespace: str) -> bool:
         """Whether an object that matches the selector, and is not stored, does not exist."""
         reflector = self.reflector(namespace)
-        if reflector is None or not reflector.filled:
+        if reflector is None or not reflector.filled or reflector.is_absent:
             return False
         return self.portion is None or (reflector.is_listed and self.portion.has_all_of(namespace))
 
@@ -144,6 +148,13 @@ class Mirror:
 
     # What the reflectors report.
 
+    def served_as(self, resource: ApiResource) -> None:
+        """A CRD that was installed anew may have other subresources, or another scope."""
+        was_namespaced, self.resource = self.resource.namespaced, resource
+        if self._following and resource.namespaced != was_namespaced:
+            self.follow(*self._following)
+            self.progressed()
+
     def stores_nothing(self) -> bool:
         return self.portion is not None and self.portion.is_empty()
 
@@ -167,7 +178,7 @@ class Mirror:
     ) -> None:
         if reflector.position:
             self.last_change = version
-        self.lists += 1
+        self.lists += version != NO_VERSION
         reflector.position = version
         namespace = reflector.namespace
         self.echoes.forget(

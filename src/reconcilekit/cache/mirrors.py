@@ -7,9 +7,11 @@ from anyio.abc import TaskGroup
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import KindNotServed
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.codec import Codec
+from reconcilekit.model.resource import plural_of
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.signal import Signal
 
@@ -26,12 +28,23 @@ class Mirrors:
     def of(self, resource: ApiResource) -> Sequence[Mirror]:
         return self._by_kind.get((resource.api_version, resource.kind), ())
 
-    async def get(self, codec: Codec[Any], selector: Selector, *, metadata_only: bool) -> Mirror:
-        resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
+    async def get(
+        self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
+    ) -> Mirror:
+        try:
+            resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
+        except KindNotServed:
+            if not optional:
+                raise
+            resource = ApiResource(
+                codec.api_version, codec.kind, plural_of(codec.kind), True, has_status=False
+            )
         for mirror in self.of(resource):
             if (mirror.selector, mirror.metadata_only) == (selector, metadata_only):
+                mirror.is_optional &= optional
                 return mirror
         mirror = Mirror(self._client, resource, selector, metadata_only, self.progress)
+        mirror.is_optional = optional
         self._by_kind.setdefault((resource.api_version, resource.kind), []).append(mirror)
         return mirror
 

@@ -11,7 +11,7 @@ import msgspec
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Gone, NotFound
+from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound
 from reconcilekit.api.listwatch import list_pages, watch
 from reconcilekit.cache.entry import Entry, version_of
 from reconcilekit.model.key import Key
@@ -22,13 +22,18 @@ from reconcilekit.telemetry.logs import get_logger
 # The server ends each watch after this long, and the client gives up just after. That bounds how
 # long a connection can be dead without our knowing.
 WATCH_SECONDS = (60, 110)
-# A watch from a version that a restored etcd has not reached stays silent. Only a list finds out.
+# A watch from a version that a restored etcd has not reached stays silent. Only a list finds out,
+# so one follows each outage. This is for an outage that went unseen.
 RELIST_SECONDS = (3600.0, 7200.0)
 RETRY = Backoff(first=0.25, cap=30)
+# A gateway's Retry-After can be hours, long after the server is back.
+LONGEST_ASKED_SECONDS = 120.0
 # A watch that ends sooner than this, with nothing said, is not resumed without a pause.
 _HEALTHY_WATCH_SECONDS = 1.0
 # Longer than any one request or pause, so that an API server that is away never gets it there.
 STUCK_SECONDS = 600.0
+# The position of a kind that is not served: older than any object.
+NO_VERSION = "0"
 
 
 class Sink(Protocol):
@@ -38,8 +43,10 @@ class Sink(Protocol):
     kind: str
     selector: Selector
     metadata_only: bool
+    is_optional: bool
     errors: int
 
+    def served_as(self, resource: ApiResource) -> None: ...
     def stores_nothing(self) -> bool: ...
     def begin_list(self) -> int: ...
     def read_listed(self, data: msgspec.Raw) -> Entry | None: ...
@@ -58,6 +65,8 @@ class Reflector:
         self.position = ""
         # Listed once, and allowed to watch.
         self.filled = False
+        # The kind is optional, and the cluster did not serve it when last listed.
+        self.is_absent = False
         self.error: ApiError | None = None
         self.scope = anyio.CancelScope()
         self._sink = sink
@@ -87,6 +96,8 @@ class Reflector:
     def is_refused(self) -> bool:
         """Whether its last error is one that a retry alone will not mend."""
         status = self.error.status if self.error else 0
+        if status == 404 and self._sink.is_optional:
+            return False  # Its CRD is coming or going, and discovery has yet to agree.
         return 0 < status < 500 and status not in (408, 410, 429)
 
     @property
@@ -122,7 +133,7 @@ class Reflector:
             await self._list_and_watch(rng)
         except ApiError as error:
             self._failed(error)
-            asked = error.retry_after or 0.0
+            asked = min(error.retry_after or 0.0, LONGEST_ASKED_SECONDS)
         except msgspec.MsgspecError as error:
             self._log.warning("the server sent something unreadable", error=str(error))
             self._failures += 1
@@ -142,10 +153,16 @@ class Reflector:
 
     async def _list_and_watch(self, rng: random.Random) -> None:
         sink = self._sink
-        resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
-        # A CRD that was installed anew may have other subresources.
-        sink.resource = resource
-        if anyio.current_time() >= self._relist_at:
+        wanted, began = self._lists_wanted, sink.begin_list()
+        try:
+            resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
+        except KindNotServed:
+            if not sink.is_optional:
+                raise
+            await self._list_nothing(wanted, began)
+            return
+        sink.served_as(resource)
+        if self.is_absent or anyio.current_time() >= self._relist_at:
             self._relist_at = math.inf
             self.relist()
         while self.lists_done < self._lists_wanted:
@@ -153,6 +170,17 @@ class Reflector:
             self._relist_at = anyio.current_time() + rng.uniform(*RELIST_SECONDS)
         with anyio.CancelScope() as self._watching:
             await self._watch(resource, rng.randint(*WATCH_SECONDS))
+
+    async def _list_nothing(self, wanted: int, began: int) -> None:
+        if not self.is_absent:
+            self._log.info("the cluster does not serve this optional kind; waiting for its CRD")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self.is_absent = True
+        await self._sink.commit_list(self, {}, NO_VERSION, began)
+        self.error, self.filled, self.lists_done = None, True, wanted
+        # A list that was asked for meanwhile does not wait for a pause.
+        self._failures = self._failures + 1 if self.is_listed else 0
+        self._sink.progressed()
 
     async def _list(self, resource: ApiResource) -> None:
         sink = self._sink
@@ -181,7 +209,10 @@ class Reflector:
                         await anyio.lowlevel.checkpoint()
         await anyio.lowlevel.checkpoint_if_cancelled()
         await sink.commit_list(self, listed, version, began)
-        self.lists_done = wanted
+        if self.is_absent:
+            self._log.info("the cluster now serves this optional kind")
+            self._failures = 0
+        self.lists_done, self.is_absent = wanted, False
         sink.progressed()
 
     async def _watch(self, resource: ApiResource, seconds: int) -> None:
@@ -227,14 +258,22 @@ class Reflector:
         """Whoever waits for the first list reports what stops it, unless it goes on."""
         return self.filled or self._failures > 1
 
+    def _needs_list(self, error: ApiError) -> bool:
+        if isinstance(error, Gone | NotFound) or "ResourceVersionTooLarge" in error.causes:
+            return True
+        # More than a cut. Either the server was away, and may be back with another history, or
+        # the next event cannot be read, and resuming would meet it again.
+        return self._failures > 1 and (error.status == 0 or error.status >= 500)
+
     def _failed(self, error: ApiError) -> None:
         self._failures += 1
         if isinstance(error, NotFound):
             self._sink.client._discovery.forget(self._sink.api_version)
-        if isinstance(error, Gone | NotFound) or "ResourceVersionTooLarge" in error.causes:
+        if self._needs_list(error):
             self.relist()
-        if isinstance(error, Gone) and self._failures == 1:
-            self._log.debug("the watch's version has expired; listing again")
+        is_routine = isinstance(error, Gone) or (error.status == 404 and self._sink.is_optional)
+        if is_routine and self._failures == 1:
+            self._log.debug("the watch cannot be resumed; listing again")
             return
         self.error = error
         self._sink.errors += 1

@@ -51,7 +51,12 @@ async def build_controller(
     watched = [
         (
             watch,
-            await mirrors.get(watch._codec, watch._selector, metadata_only=watch._metadata_only),
+            await mirrors.get(
+                watch._codec,
+                watch._selector,
+                metadata_only=watch._metadata_only,
+                optional=watch._optional,
+            ),
         )
         for watch in declaration.watches
     ]

@@ -36,6 +36,9 @@ class Declaration:
     def codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch._codec for watch in self.watches)]
 
+    def required_codecs(self) -> list[Codec[Any]]:
+        return [self.codec, *(watch._codec for watch in self.watches if not watch._optional)]
+
     def named_codecs(self) -> list[Codec[Any]]:
         """With those that are not cached, but only named in `permissions`."""
         return [*self.codecs(), *(one._codec for one in self.permissions if one._codec)]

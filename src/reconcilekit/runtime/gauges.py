@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.reflector import Reflector
 from reconcilekit.runtime.controller import Controller
 from reconcilekit.runtime.handover import Handover
 from reconcilekit.runtime.operation import Operation
@@ -111,14 +112,18 @@ def _of_group(group: GroupReport, labels: dict[str, str]) -> Iterator[Sample]:
 def _of_caches(mirrors: list[Mirror]) -> Iterator[Sample]:
     for mirror in mirrors:
         kind = {"kind": mirror.kind, "api_version": mirror.api_version}
-        works = collections.Counter(
-            one.filled and one.error is None for one in mirror.reflectors.values()
-        )
+        states = collections.Counter(map(_state_of, mirror.reflectors.values()))
         yield "reconcilekit_cache_objects", kind, len(mirror.store)
-        yield "reconcilekit_watches", kind | {"state": "up"}, works[True]
-        yield "reconcilekit_watches", kind | {"state": "down"}, works[False]
+        for state in ("up", "down", "absent") if mirror.is_optional else ("up", "down"):
+            yield "reconcilekit_watches", kind | {"state": state}, states[state]
         yield "reconcilekit_watch_errors_total", kind, mirror.errors
         yield "reconcilekit_lists_total", kind, mirror.lists
+
+
+def _state_of(reflector: Reflector) -> str:
+    if reflector.error or not reflector.filled:
+        return "down"
+    return "absent" if reflector.is_absent else "up"
 
 
 def _of_lease(handover: Handover) -> Iterator[Sample]:

@@ -25,7 +25,7 @@ from reconcilekit.runtime.settings import Settings
 async def chosen_by_mode(
     client: Client, declarations: Sequence[Declaration], settings: Settings
 ) -> set[str]:
-    """The names of the controllers to run. The cluster must serve all the kinds that those use."""
+    """The names of the controllers to run. The cluster must serve the kinds that those require."""
     namespaced = {
         one.name
         for one in declarations
@@ -33,7 +33,7 @@ async def chosen_by_mode(
     }
     chosen = choose_by_mode(declarations, settings, namespaced=namespaced)
     for declaration in chosen:
-        for codec in declaration.codecs():
+        for codec in declaration.required_codecs():
             await _resolve(client, codec)
     return {declaration.name for declaration in chosen}
 

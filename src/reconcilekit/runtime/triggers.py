@@ -7,7 +7,7 @@ import attrs
 
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.cache.echoes import Delta
-from reconcilekit.cache.entry import Entry
+from reconcilekit.cache.entry import Entry, is_newer
 from reconcilekit.cache.index import decode
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec
@@ -31,6 +31,8 @@ class Triggers:
         old, new = delta.old, delta.new
         if not (when and old and new) or old.deleting != new.deleting:
             return True
+        if is_newer(new.version, old.version) is False:
+            return True  # etcd was restored, which may have undone what a pass wrote.
         try:
             return any(
                 predicate.between(old, new)

@@ -17,7 +17,7 @@ class Watch(Generic[T]):
 
     For a `BatchReconciler` it may give batch keys too. In `owns`, leave `to` out: a child wakes its
     owner. `selector` is applied by the server. With `metadata_only`, only metadata is fetched and
-    kept, and `to` sees nothing else.
+    kept, and `to` sees nothing else. An `optional` type counts as empty while its CRD is missing.
     """
 
     def __init__(
@@ -28,6 +28,7 @@ class Watch(Generic[T]):
         selector: str | Mapping[str, str] | None = None,
         when: When = (),
         metadata_only: bool = False,
+        optional: bool = False,
     ) -> None:
         self._codec = codec_for(cls)
         if to is not None:
@@ -36,6 +37,7 @@ class Watch(Generic[T]):
         self._selector = Selector.parse(selector)
         self._when = checked_predicates(f"Watch({self._codec.kind}, when=)", when)
         self._metadata_only = metadata_only
+        self._optional = optional
 
     def __repr__(self) -> str:
         return f"Watch({self._codec.kind})"
