@@ -1,6 +1,7 @@
 import pytest
 
 from reconcilekit.api.client import Client
+from tests.api.helpers import Plugin
 
 
 @pytest.fixture
@@ -10,6 +11,11 @@ async def proxied(proxy):
         await client._discovery.resolve("v1", "ConfigMap")
         proxy.requests.clear()
         yield client
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    return Plugin(tmp_path)
 
 
 @pytest.fixture

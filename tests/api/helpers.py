@@ -1,3 +1,5 @@
+import base64
+import datetime
 import json
 
 from reconcilekit.api.errors import KindNotServed
@@ -28,6 +30,46 @@ def write_json(path, document):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document))
     return path
+
+
+def encoded(text):
+    return base64.encodebytes(text.encode()).decode()
+
+
+class Plugin:
+    """An exec plugin that prints what the test last gave it, and logs its runs."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.script = folder / "login"
+        self.user = {
+            "exec": {
+                "apiVersion": "client.authentication.k8s.io/v1",
+                "command": str(self.script),
+                "args": ["hunter2"],
+                "env": [{"name": "FOLDER", "value": str(folder)}],
+                "interactiveMode": "Never",
+                "provideClusterInfo": True,
+            }
+        }
+        self.does('cat "$FOLDER/output"')
+
+    def does(self, command):
+        log = 'echo "$KUBERNETES_EXEC_INFO" >> "$FOLDER/runs"'
+        self.script.write_text(f"#!/bin/sh\n{log}\n{command}\n")
+        self.script.chmod(0o700)
+
+    def issues(self, *, lifetime=None, **status):
+        if lifetime:
+            expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=lifetime)
+            status["expirationTimestamp"] = expiry.isoformat()
+        head = {"apiVersion": self.user["exec"]["apiVersion"], "kind": "ExecCredential"}
+        write_json(self.folder / "output", head | {"status": status})
+
+    @property
+    def runs(self):
+        lines = (self.folder / "runs").read_text().splitlines()
+        return [json.loads(line) for line in lines if line]
 
 
 async def user_info(client):

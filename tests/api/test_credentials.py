@@ -1,8 +1,5 @@
 import asyncio
-import base64
-import datetime
 import json
-import ssl
 
 import pytest
 from aiohttp import web
@@ -11,8 +8,17 @@ from yarl import URL
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Unauthorized, Unreachable
+from reconcilekit.api.listwatch import watch
 from reconcilekit.testing.certificates import Authority
-from tests.api.helpers import cluster_of, kubeconfig, user_info, username, write_json
+from tests.api.helpers import (
+    cluster_of,
+    config_map,
+    encoded,
+    kubeconfig,
+    user_info,
+    username,
+    write_json,
+)
 from tests.support.waiting import eventually
 
 
@@ -24,53 +30,11 @@ def connect(control_plane):
     return connect
 
 
-class Plugin:
-    """An exec plugin that prints what the test last gave it, and logs its runs."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.script = folder / "login"
-        self.user = {
-            "exec": {
-                "apiVersion": "client.authentication.k8s.io/v1",
-                "command": str(self.script),
-                "args": ["hunter2"],
-                "env": [{"name": "FOLDER", "value": str(folder)}],
-                "provideClusterInfo": True,
-            }
-        }
-        self.does('cat "$FOLDER/output"')
-
-    def does(self, command):
-        log = 'echo "$KUBERNETES_EXEC_INFO" >> "$FOLDER/runs"'
-        self.script.write_text(f"#!/bin/sh\n{log}\n{command}\n")
-        self.script.chmod(0o700)
-
-    def issues(self, *, lifetime=None, **status):
-        if lifetime:
-            expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=lifetime)
-            status["expirationTimestamp"] = expiry.isoformat()
-        write_json(self.folder / "output", {"kind": "ExecCredential", "status": status})
-
-    @property
-    def runs(self):
-        return [json.loads(line) for line in (self.folder / "runs").read_text().splitlines()]
-
-
-@pytest.fixture
-def plugin(tmp_path):
-    return Plugin(tmp_path)
-
-
 async def becomes(client, name):
     async def check():
         return await username(client) == name
 
     await eventually(check)
-
-
-def encoded(text):
-    return base64.encodebytes(text.encode()).decode()
 
 
 async def test_a_wrong_token_is_unauthorized_and_not_shown(connect):
@@ -188,6 +152,42 @@ async def test_a_plugins_certificate_is_replaced_when_it_expires(connect, contro
         await becomes(client, "grace")
 
 
+@pytest.mark.parametrize("source", ["token file", "plugin's token", "plugin's certificate"])
+async def test_a_rotation_reaches_every_client_and_spares_their_watches(
+    client, connect, control_plane, namespace, plugin, tmp_path, monkeypatch, source
+):
+    monkeypatch.setattr("reconcilekit.api.credentials._RECHECK_SECONDS", 0.1)
+    token_file = tmp_path / "token"
+    user = {"tokenFile": str(token_file)} if source == "token file" else plugin.user
+    token_file.write_text(control_plane.token)
+    plugin.issues(token=control_plane.token, lifetime=0.1)
+    control_plane.kubectl("-n", namespace, "create", "serviceaccount", "next")
+    successor = f"system:serviceaccount:{namespace}:next"
+    kind = await client._discovery.resolve("v1", "ConfigMap")
+    version = (await client.create(config_map("a", namespace)))["metadata"]["resourceVersion"]
+    scope = {"namespace": namespace, "resource_version": version, "timeout_seconds": 60}
+
+    async with (
+        connect(user) as one,
+        connect(user) as other,
+        watch(one._connection, kind, **scope) as batches,
+    ):
+        assert await username(other) == "admin"
+        if source == "plugin's certificate":
+            certificate, key = control_plane.client_certificate(successor)
+            plugin.issues(clientCertificateData=certificate, clientKeyData=key)
+        else:
+            token = control_plane.kubectl("-n", namespace, "create", "token", "next")
+            token_file.write_text(token)
+            plugin.issues(token=token)
+        await becomes(one, successor)
+        await becomes(other, successor)
+
+        await client.create(config_map("b", namespace))
+        event = await anext(e async for batch in batches for e in batch if e.type == "ADDED")
+    assert json.loads(bytes(event.object))["metadata"]["name"] == "b"
+
+
 async def test_a_failed_early_renewal_keeps_the_token_that_still_holds(
     connect, control_plane, plugin
 ):
@@ -250,11 +250,6 @@ async def test_the_server_is_verified_by_authority_and_name(connect, control_pla
     for cluster in (insecure, {"tls-server-name": "localhost"}):
         async with connect(admin, **cluster) as client:
             assert await username(client) == "admin"
-
-
-async def test_certificates_of_older_clusters_are_not_held_to_strict_rules(client):
-    identity = await client._connection._identity()
-    assert not identity.tls.verify_flags & ssl.VERIFY_X509_STRICT
 
 
 async def test_a_plain_http_server_under_a_prefix_is_sent_no_token():

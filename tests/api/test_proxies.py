@@ -1,15 +1,16 @@
-import asyncio
-import contextlib
+import socket
 
 import pytest
 from yarl import URL
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Unreachable
+from reconcilekit.api.listwatch import watch
 from reconcilekit.api.proxies import proxy_for
 from reconcilekit.api.settings import Cluster
 from reconcilekit.model.errors import SetupError
-from tests.api.helpers import cluster_of, kubeconfig, username
+from tests.api.helpers import cluster_of, config_map, kubeconfig, username
+from tests.api.relays import tunnel
 
 
 @pytest.mark.parametrize(
@@ -45,30 +46,6 @@ def test_a_socks_proxy_is_refused_by_name_without_its_password():
     assert "hunter2" not in str(raised.value)
 
 
-@contextlib.asynccontextmanager
-async def tunnel(plane, *, status=200):
-    """A CONNECT proxy that leads only to the test server. Gives its URL and the requests."""
-    requests = []
-
-    async def pipe(reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(65536):
-                writer.write(data)
-
-    async def serve(reader, writer):
-        requests.append((await reader.readuntil(b"\r\n\r\n")).decode())
-        writer.write(f"HTTP/1.1 {status} X\r\n\r\n".encode())
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", URL(plane.url).port)
-        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
-
-    async with asyncio.TaskGroup() as tasks:
-        server = await asyncio.start_server(
-            lambda *pair: tasks.create_task(serve(*pair)), "127.0.0.1", 0
-        )
-        with contextlib.closing(server):
-            yield f"http://me:hunter2@127.0.0.1:{server.sockets[0].getsockname()[1]}", requests
-
-
 async def test_proxy_url_carries_the_traffic_and_never_sees_the_token(control_plane):
     async with tunnel(control_plane) as (url, requests):
         cluster = cluster_of(control_plane) | {"proxy-url": url}
@@ -78,6 +55,26 @@ async def test_proxy_url_carries_the_traffic_and_never_sees_the_token(control_pl
     assert requests[0].startswith("CONNECT 127.0.0.1:")
     assert "Proxy-Authorization" in requests[0]
     assert control_plane.token not in requests[0]
+
+
+async def test_lists_watches_and_writes_all_take_the_proxy(control_plane, namespace):
+    async with tunnel(control_plane) as (url, requests):
+        # The server listens elsewhere, so a request that went direct would fail.
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            server = f"https://127.0.0.1:{closed.getsockname()[1]}"
+            cluster = cluster_of(control_plane) | {"server": server, "proxy-url": url}
+            config = kubeconfig(cluster, {"token": control_plane.token})
+            async with Client.connect(kubeconfig=config) as client:
+                kind = await client._discovery.resolve("v1", "ConfigMap")
+                first = await client.create(config_map("first", namespace))
+                version = first["metadata"]["resourceVersion"]
+                scope = {"namespace": namespace, "resource_version": version, "timeout_seconds": 60}
+                async with watch(client._connection, kind, **scope) as batches:
+                    created = await client.create(config_map("a", namespace))
+                    assert created in await client.list(type(created), namespace=namespace)
+                    assert await anext(batches)
+    assert len(requests) == 2
 
 
 async def test_a_refusing_proxy_is_named_without_its_password(control_plane):

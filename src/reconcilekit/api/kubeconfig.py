@@ -49,6 +49,10 @@ class _Entry:
     def refuse(self, problem: str) -> SetupError:
         return SetupError(f"{self.where}: {problem}")
 
+    def locate(self, path: str) -> str:
+        # As in kubectl, `..` leads up from a linked folder, and not from its target.
+        return path if Path(path).is_absolute() else os.path.normpath(self.folder / path)
+
     def read(self, cls: type[T]) -> T:
         fields = dict(self.fields)
         for name in _PEM_FIELDS:
@@ -58,7 +62,7 @@ class _Entry:
                 fields[f"{name}-data"] = "".join(data.split())
         for name in _PATH_FIELDS:
             if isinstance(path := fields.get(name), str) and path:
-                fields[name] = str(self.folder / path)
+                fields[name] = self.locate(path)
         return _convert(fields, cls, self.where)
 
 
@@ -101,7 +105,7 @@ class _Merged:
         if (section, name) in self.entries:
             return self.entries[section, name]
         problem = f"no {section} named {name!r}" if name else f"no {section} is selected"
-        names = ", ".join(sorted(known for kind, known in self.entries if kind == section))
+        names = ", ".join(sorted(repr(known) for kind, known in self.entries if kind == section))
         how = "Pass --context with" if section == "context" else "Make the context name"
         way_out = f"{how} one of: {names}." if names else f"Add a {section}."
         raise SetupError(f"{', '.join(self.sources)}: {problem}. {way_out}")
@@ -216,7 +220,7 @@ def _user(entry: _Entry) -> User:
             "Log in beforehand, and set it to IfAvailable."
         )
     if os.sep in plugin.command:
-        plugin = msgspec.structs.replace(plugin, command=str(entry.folder / plugin.command))
+        plugin = msgspec.structs.replace(plugin, command=entry.locate(plugin.command))
     return msgspec.structs.replace(user, plugin=plugin)
 
 

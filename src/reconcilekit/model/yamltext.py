@@ -7,8 +7,15 @@ import yaml
 from reconcilekit.model.errors import SetupError
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves dates and a bare `=` as the text that they are to Kubernetes."""
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """Leaves dates and a bare `=` as the text that they are to Kubernetes.
+
+    libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting.
+    """
+
+    def __init__(self, data: bytes | str) -> None:
+        yaml.CSafeLoader.__init__(self, data)
+        yaml.composer.Composer.__init__(self)
 
 
 for _tag in ("timestamp", "value"):
@@ -25,6 +32,8 @@ def load_documents(data: bytes | str, *, source: str) -> list[Any]:
         raise SetupError(
             f"{source}{line}: broken YAML: {error.problem}. Check the indentation and quotes there."
         ) from None
+    except RecursionError:
+        raise SetupError(f"{source}: the YAML is nested too deeply. Flatten it.") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(
             f"{source}: not YAML text at byte {error.position}: {error.reason}. Save it as UTF-8."
