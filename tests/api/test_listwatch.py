@@ -115,6 +115,14 @@ async def test_bookmarks_are_asked_for_and_passed_on(watching, proxy):
     assert proxy.requests[0].query["allowWatchBookmarks"] == "true"
 
 
+async def test_an_event_too_deep_to_parse_is_an_api_error_that_says_so(watching, proxy):
+    deep = b"[" * 200_000 + b"]" * 200_000
+    async with watching() as batches:
+        proxy.end_watches(last_bytes=b'{"type":"ADDED","object":{"spec":' + deep + b"}}\n")
+        with pytest.raises(Unreachable, match="nested too deeply"):
+            await drain(batches)
+
+
 async def test_held_bytes_arrive_once_released(client, namespace, watching, proxy):
     async with watching() as batches:
         hold = proxy.hold_watches()
