@@ -3,13 +3,14 @@
 import builtins
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 from typing import Any, Literal, Self, TypeVar, overload
 
 import msgspec
 
 from reconcilekit.api.connection import Connection, Guard
 from reconcilekit.api.discovery import ApiResource, Discovery
-from reconcilekit.api.errors import KindNotServed, NotFound
+from reconcilekit.api.errors import ApiError, KindNotServed, NotFound
 from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
 from reconcilekit.api.listwatch import list_pages
 from reconcilekit.api.write import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, STRATEGIC_PATCH, Write
@@ -207,9 +208,18 @@ class Client:
         name, patch = (None, name_or_patch) if patch is None else (name_or_patch, patch)
         codec, resource, key = await self._locate(target, name, namespace)
         body = _patch_json(patch)
-        content_type = _patch_type(resource, strategy, body)
+        content_type = _patch_type(strategy, body)
         write = Write(resource, key, "patch", body, content_type, subresource or "")
-        reply = await self._write(write)
+        try:
+            reply = await self._write(write)
+        except ApiError as error:
+            # Only the server knows: a group's name does not tell a CRD from an aggregated API.
+            if strategy == "strategic" and error.status == HTTPStatus.UNSUPPORTED_MEDIA_TYPE:
+                raise SetupError(
+                    f"{resource.kind} is a custom resource, and those take no strategic merge "
+                    "patch. Use strategy='merge' or 'json', or apply()."
+                ) from None
+            raise
         if subresource not in (None, "", "status"):
             # Others may answer with a kind of their own, such as a Scale.
             reply = await self._read(resource, key, live=True)
@@ -338,19 +348,13 @@ def _require_name(resource: ApiResource, name: object) -> str:
     return name
 
 
-def _patch_type(resource: ApiResource, strategy: str, body: object) -> str:
+def _patch_type(strategy: str, body: object) -> str:
     if strategy not in _PATCH_TYPES:
         raise SetupError(f"There is no strategy {strategy!r}. Use 'merge', 'json' or 'strategic'.")
     if not isinstance(body, list if strategy == "json" else dict):
         raise SetupError(
             "A patch is a list of operations with strategy='json', and a dict otherwise. "
             f"This one is a {type(body).__name__} with strategy={strategy!r}."
-        )
-    is_custom = "." in resource.group and not resource.group.endswith(".k8s.io")
-    if strategy == "strategic" and is_custom:
-        raise SetupError(
-            f"{resource.kind} is a custom resource, and those take no strategic merge patch. "
-            "Use strategy='merge' or 'json', or apply()."
         )
     return _PATCH_TYPES[strategy]
 
