@@ -1,10 +1,15 @@
 import copy
+import json
 
+import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kubernetes_asyncio.client import V1Pod
 
+from reconcilekit.model.codec import codec_for
 from reconcilekit.model.patch import merge_patch
+from reconcilekit.model.resource import Resource, resource
 
 names = st.sampled_from(["a", "b", "name", "type"])
 values = st.recursive(
@@ -56,6 +61,78 @@ def test_undeclared_fields_survive_an_edit_of_one_item(items, data):
     stored = with_undeclared(before)
     result = applied(stored, merge_patch(before, after, stored))
     assert result == with_undeclared(after)
+
+
+@attrs.define
+class Container:
+    name: str
+    image: str = ""
+
+
+@attrs.define
+class Toleration:
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+@attrs.define
+class Spec:
+    hostname: str | None = None
+    containers: list[Container] = attrs.Factory(list)
+    tolerations: list[Toleration] = attrs.Factory(list)
+
+
+@resource(group="patch.test", version="v1")
+class Podlike(Resource):
+    spec: Spec
+
+
+def from_a_newer_version(**known):
+    unknown = st.sampled_from([{}, {"new": 1}, {"new": 2}, {"new": {"a": [{}]}, "newer": ["a"]}])
+    return st.builds(dict.__or__, st.fixed_dictionaries(known), unknown)
+
+
+short = st.sampled_from("abc")
+stored_pods = from_a_newer_version(
+    metadata=from_a_newer_version(name=short),
+    spec=from_a_newer_version(
+        hostname=short,
+        containers=st.lists(
+            from_a_newer_version(name=short, image=short), min_size=1, unique_by=lambda c: c["name"]
+        ),
+        # These have no name to be told apart by.
+        tolerations=st.lists(
+            from_a_newer_version(key=short, value=short), min_size=1, unique_by=lambda t: t["key"]
+        ),
+    ),
+)
+
+
+@pytest.mark.parametrize("cls", [Podlike, V1Pod])
+@given(stored=stored_pods, data=st.data())
+def test_decode_change_and_patch_loses_no_unknown_field(cls, stored, data):
+    codec = codec_for(cls)
+    obj, wanted = codec.decode(json.dumps(stored).encode()), copy.deepcopy(stored)
+    before = codec.encode(obj)
+
+    if data.draw(st.booleans()):
+        obj.spec.hostname = None
+        del wanted["spec"]["hostname"]
+    for name, field in (("containers", "image"), ("tolerations", "value")):
+        items, raw = getattr(obj.spec, name), wanted["spec"][name]
+        for edit in data.draw(st.lists(st.sampled_from(["set", "drop", "reverse"]), unique=True)):
+            at = data.draw(st.integers(0, len(raw) - 1))
+            if edit == "set":
+                setattr(items[at], field, "edited")
+                raw[at][field] = "edited"
+            elif edit == "reverse":
+                items.reverse()
+                raw.reverse()
+            elif len(raw) > 1:
+                del items[at], raw[at]
+
+    assert applied(stored, merge_patch(before, codec.encode(obj), stored)) == wanted
 
 
 @given(conditions, conditions, conditions)

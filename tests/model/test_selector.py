@@ -22,6 +22,25 @@ INVALID = [
 ]
 selectors = st.lists(st.sampled_from(VALID[:-1]), max_size=3).map(",".join).map(Selector.parse)
 
+keys = st.sampled_from(["a", "b", "in", "notin", "x.io/a"])
+words = st.sampled_from(["", "x", "y", "in", "5", "05", "6"])
+gaps = st.sampled_from(["", " ", "\t", "\n"])
+value_sets = st.lists(words, max_size=4).map(lambda values: f"({','.join(values)})")
+terms = st.one_of(
+    st.tuples(st.sampled_from(["", "!"]), gaps, keys),
+    st.tuples(keys, gaps, st.sampled_from(["=", "==", "!=", "<", ">"]), gaps, words),
+    st.tuples(keys, st.sampled_from([" in", " notin"]), gaps, value_sets),
+).map("".join)
+sound_texts = st.lists(terms, min_size=1, max_size=3).map(",".join)
+
+
+@st.composite
+def damaged_texts(draw):
+    text = draw(sound_texts)
+    at = draw(st.integers(0, len(text)))
+    inserted = draw(st.sampled_from(["", *"=!(),<> /-+&%é"]))
+    return text[:at] + inserted + text[at + draw(st.integers(0, 1)) :]
+
 
 @pytest.fixture(scope="module")
 def server_selects(control_plane):
@@ -35,9 +54,12 @@ def server_selects(control_plane):
     control_plane.kubectl("create", "-n", namespace, "-f", "-", input=manifest)
 
     def select(text):
+        """None if the server rejects the selector."""
         path = f"/api/v1/namespaces/{namespace}/secrets?labelSelector={quote(text)}"
-        found = json.loads(control_plane.kubectl("get", "--raw", path))["items"]
-        return [LABELS[int(item["metadata"]["name"])] for item in found]
+        reply = control_plane._request("GET", path)
+        if reply.get("reason") == "BadRequest":
+            return None
+        return [LABELS[int(item["metadata"]["name"])] for item in reply["items"]]
 
     return select
 
@@ -51,10 +73,21 @@ def test_a_selector_matches_what_it_does_on_the_server(server_selects, text):
 
 @pytest.mark.parametrize("text", INVALID)
 def test_what_the_server_rejects_is_refused(server_selects, text):
-    with pytest.raises(Exception, match="BadRequest"):
-        server_selects(text)
+    assert server_selects(text) is None
     with pytest.raises(SetupError):
         Selector.parse(text)
+
+
+@given(st.one_of(sound_texts, damaged_texts()))
+def test_any_text_means_what_it_does_to_the_server(server_selects, text):
+    theirs = server_selects(text)
+    try:
+        selector = Selector.parse(text)
+    except SetupError:
+        assert theirs is None
+        return
+    matched = [labels for labels in LABELS if selector.matches(labels)]
+    assert matched == theirs == server_selects(str(selector))
 
 
 def test_the_error_points_at_the_fault():
