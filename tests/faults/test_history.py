@@ -96,7 +96,7 @@ async def test_an_operator_follows_a_restart_and_a_restore_of_etcd(
     world = {}
 
     class Copying(rk.Reconciler[V1ConfigMap]):
-        # No edit here passes it, and those that a restore undoes must be seen all the same.
+        # The restore changes no labels, and must be seen all the same.
         when = (rk.labels_changed,)
 
         async def reconcile(self, obj, ctx):
