@@ -5,6 +5,7 @@ import pytest
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Forbidden, Gone, Unreachable
 from reconcilekit.api.listwatch import list_pages, watch
+from reconcilekit.model.nesting import CUT_MARK
 from reconcilekit.model.selector import Selector
 from tests.api.helpers import config_map
 from tests.support.waiting import eventually
@@ -115,12 +116,12 @@ async def test_bookmarks_are_asked_for_and_passed_on(watching, proxy):
     assert proxy.requests[0].query["allowWatchBookmarks"] == "true"
 
 
-async def test_an_event_too_deep_to_parse_is_an_api_error_that_says_so(watching, proxy):
+async def test_an_event_too_deep_to_parse_is_cut_and_marked(watching, proxy):
     deep = b"[" * 200_000 + b"]" * 200_000
     async with watching() as batches:
         proxy.end_watches(last_bytes=b'{"type":"ADDED","object":{"spec":' + deep + b"}}\n")
-        with pytest.raises(Unreachable, match="nested too deeply"):
-            await drain(batches)
+        [event] = await anext(batches)
+        assert CUT_MARK in bytes(event.object)
 
 
 async def test_held_bytes_arrive_once_released(client, namespace, watching, proxy):

@@ -20,6 +20,7 @@ from reconcilekit.api.proxies import proxy_for
 from reconcilekit.api.refusals import refusal
 from reconcilekit.api.settings import Settings
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.nesting import within_depth
 
 Guard = Callable[[], None]
 
@@ -253,7 +254,7 @@ class Connection:
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         try:
             if self._max_reply_bytes is None:
-                return await response.read()
+                return within_depth(await response.read())
             return await self._bounded_body(response, self._max_reply_bytes)
         except _TRANSPORT_ERRORS as error:
             raise self._broken(error) from None
@@ -268,7 +269,7 @@ class Connection:
                         f"a reply was larger than {limit} bytes",
                         way_out="Ask for less, or raise max_reply_bytes.",
                     )
-        return bytes(body)
+        return within_depth(bytes(body))
 
     def _too_slow(self, seconds: float) -> Unreachable:
         return self._unreachable(f"no answer within {seconds:g} s")

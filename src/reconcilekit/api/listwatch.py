@@ -12,6 +12,7 @@ from reconcilekit.api.errors import ApiError, Gone, Unreachable
 from reconcilekit.api.lines import LineSplitter, LineTooLong
 from reconcilekit.api.refusals import refusal
 from reconcilekit.api.replies import decode_reply
+from reconcilekit.model.nesting import within_depth
 from reconcilekit.model.selector import Selector
 
 _METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
@@ -142,7 +143,7 @@ async def _batches(
         failure: ApiError | None = None
         try:
             for line in splitter.feed(chunk):
-                event = decode_reply(line, WatchEvent, server)
+                event = decode_reply(within_depth(line), WatchEvent, server)
                 if event.type == "ERROR":
                     raise refusal(bytes(event.object), method="WATCH", path=path)
                 events.append(event)

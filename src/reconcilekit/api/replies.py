@@ -13,11 +13,6 @@ def decode_reply(body: bytes, cls: type[T], server: str) -> T:
     """Raises Unreachable when something else answered, such as a gateway's login page."""
     try:
         return msgspec.json.decode(body, type=cls)
-    except RecursionError:
-        raise Unreachable(
-            f"The reply from {server} holds an object that is nested too deeply for Python. "
-            "Flatten or delete that object."
-        ) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Unreachable(
             f"The reply from {server} is not that of a Kubernetes API server. "

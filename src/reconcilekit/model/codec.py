@@ -12,6 +12,7 @@ from reconcilekit.model.decoding import Misfit, Reader, Readers
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.metadata import ObjectMeta
+from reconcilekit.model.nesting import CUT_MARK, SURE_DEPTH
 from reconcilekit.model.resource import Resource, definition_of
 from reconcilekit.model.untyped import Untyped
 
@@ -44,6 +45,8 @@ class Codec(Generic[T]):
 
     def decode(self, body: bytes) -> T:
         """A new object. Raises `DecodeError` if `body` does not fit the class."""
+        if CUT_MARK in body:
+            raise DecodeError(f"The object is nested over {SURE_DEPTH} levels deep. Flatten it.")
         data = _parse(_OBJECT, body)
         # The items in a list of a built-in kind lack these.
         data["apiVersion"], data["kind"] = self.api_version, self.kind

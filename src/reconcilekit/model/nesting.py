@@ -1,0 +1,39 @@
+"""Keeps one object that is nested too deeply for Python from making a whole list unreadable.
+
+The API server accepts 10,000 levels. What is cut off leaves a mark, and decoding refuses that.
+"""
+
+import re
+
+import msgspec
+
+SURE_DEPTH = 400
+CUT_MARK = b'"\\u0000nested too deeply"'
+
+# Room for the stack frames of whoever parses the text later.
+_SPARE_LEVELS = 300
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])')
+
+
+def within_depth(text: bytes) -> bytes:
+    """The same JSON, unless it is too deep to parse safely."""
+    if text.count(b"{") + text.count(b"[") <= SURE_DEPTH:
+        return text
+    try:
+        msgspec.json.decode(b"[" * _SPARE_LEVELS + text + b"]" * _SPARE_LEVELS, type=msgspec.Raw)
+    except RecursionError:
+        return _cut(text)
+    except msgspec.DecodeError:
+        pass  # Its reader will say so.
+    return text
+
+
+def _cut(text: bytes) -> bytes:
+    parts, depth, kept_from = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[1] and (depth := depth + 1) == SURE_DEPTH + 1:
+            parts += [text[kept_from : token.start()], CUT_MARK]
+            kept_from = len(text)
+        elif token[2] and (depth := depth - 1) == SURE_DEPTH:
+            kept_from = token.end()
+    return b"".join([*parts, text[kept_from:]])
