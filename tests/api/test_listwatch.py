@@ -1,7 +1,9 @@
+import asyncio
 import json
 
 import pytest
 
+import reconcilekit as rk
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Forbidden, Gone, Unreachable
 from reconcilekit.api.listwatch import list_pages, watch
@@ -186,3 +188,19 @@ async def test_a_refused_watch_is_never_entered_or_retried(watching, proxy, stat
             pytest.fail("entered")
     assert (raised.value.status, raised.value.retry_after) == (status, 2)
     assert len(proxy.requests) == 1
+
+
+async def test_a_watch_that_is_left_has_closed_its_socket_before_the_loop_ends(
+    control_plane, namespace
+):
+    async def watch_briefly():
+        async with (
+            rk.Client.connect(kubeconfig=control_plane.kubeconfig) as client,
+            rk.Informer(client, rk.Untyped.of("v1", "ConfigMap"), namespaces=[namespace]),
+        ):
+            transports = list(asyncio.get_running_loop()._transports.values())
+        return [transport.get_extra_info("socket") for transport in transports]
+
+    for _ in range(10):
+        sockets = await asyncio.to_thread(asyncio.run, watch_briefly())
+        assert {one.fileno() for one in sockets} == {-1}

@@ -176,6 +176,9 @@ class Connection:
         try:
             yield read
         finally:
+            # A TLS goodbye waits for the server, which may be gone, and would outlive the loop.
+            if response.connection and (transport := response.connection.transport):
+                transport.abort()
             response.release()
 
     async def _start(self, call: _Call) -> aiohttp.ClientResponse:
