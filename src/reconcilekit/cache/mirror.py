@@ -130,6 +130,10 @@ class Mirror:
         entry = self.parse(body)
         return entry if self.selects(entry) else None
 
+    def may_have_left_scope(self, key: Key) -> bool:
+        """Whether an object that has gone from the store may still be in the cluster."""
+        return bool(self.selector) or not self.follows(key.namespace)
+
     def is_in_scope(self, metadata: ObjectMeta) -> bool:
         return self.follows(metadata.namespace) and self.selector.matches(metadata.labels)
 

@@ -57,14 +57,14 @@ class Mirrors:
         # A list, so that a refusal is raised even while another mirror is still filling.
         await self.progress.until(lambda: all([mirror.has_started() for mirror in self]))  # noqa: C419
 
-    async def relist(self, chosen: Iterable[Mirror] | None = None) -> None:
+    async def relist(self) -> None:
         """Returns once the mirrors hold everything that was written before the call.
 
         It does not wait for a namespace that may not be listed.
         """
         asked = [
             (reflector, reflector.relist())
-            for mirror in (self if chosen is None else chosen)
+            for mirror in self
             for reflector in mirror.reflectors.values()
         ]
         await self.progress.until(

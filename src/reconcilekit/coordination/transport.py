@@ -1,6 +1,5 @@
 """Carries a protocol's requests to the API server."""
 
-import datetime
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from reconcilekit.api.replies import decode_reply
 from reconcilekit.api.write import MERGE_PATCH
 from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
 from reconcilekit.coordination.view import View
+from reconcilekit.model.metadata import micro_time_now
 from reconcilekit.model.selector import Selector
 
 LEASES = ApiResource("coordination.k8s.io/v1", "Lease", "leases", True, False)
@@ -158,8 +158,7 @@ class Transport:
 
 
 def _body(edit: Edit, **metadata: Any) -> dict[str, Any]:
-    # The server insists on six decimals, which isoformat() leaves out when they are zero.
-    now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    now = micro_time_now()
     spec = {
         "holderIdentity": edit.holder,
         "leaseDurationSeconds": edit.duration,

@@ -1,6 +1,6 @@
 """The metadata that every object has."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import attrs
 
@@ -33,3 +33,8 @@ class ObjectMeta:
     owner_references: list[OwnerReference] = attrs.Factory(list)
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+
+
+def micro_time_now() -> str:
+    """The server insists on six decimals, which isoformat() leaves out when they are zero."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -160,7 +160,7 @@ class BatchCall:
     async def _release(self, record: Record, entry: Entry) -> None:
         key, primary = entry.key, self._primary
         if primary.store.get(key) is None:
-            if not primary.selector and primary.follows(key.namespace):
+            if not primary.may_have_left_scope(key):
                 return
             try:
                 # It may only have left the scope, and then nobody else would release it.

@@ -143,7 +143,7 @@ class Controller:
                 self._wake_batch(key, cause, lane, origin=_origin_job(delta))
             elif not is_initial:
                 self._wake(key, cause, _origin_job(delta))
-            elif self.is_open(key.namespace):
+            else:
                 # From a namespace that opened late, about an object elsewhere.
                 self._request(key, Cause.INITIAL, Lane.BACKGROUND)
 

@@ -1,7 +1,6 @@
 """Posts Kubernetes Events, off the reconcile path and never at a pass's expense."""
 
 import collections
-import datetime
 import time
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.connection import Guard
 from reconcilekit.api.errors import ApiError, NotFound
 from reconcilekit.model.key import Key
+from reconcilekit.model.metadata import micro_time_now
 from reconcilekit.scheduling.quotas import Gate, Quota
 from reconcilekit.scheduling.signal import Signal
 from reconcilekit.telemetry.logs import get_logger
@@ -105,7 +105,7 @@ class Recorder:
 
     async def _post(self, event: Event, series: _Series, guard: Guard | None) -> None:
         path = f"/apis/events.k8s.io/v1/namespaces/{event.key.namespace or 'default'}/events"
-        now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = micro_time_now()
         repeats = {"series": {"count": series.count, "lastObservedTime": now}}
         if series.posted:
             try:

@@ -35,8 +35,7 @@ class Partings:
 
     def note(self, last: Entry, *, has_moved: bool, was_finalized: bool) -> bool:
         """Says whether it needs a turn."""
-        primary = self._workplace.primary
-        may_live = bool(primary.selector) or not primary.follows(last.key.namespace)
+        may_live = self._workplace.primary.may_have_left_scope(last.key)
         may_be_stranded = may_live and not (has_moved or was_finalized) and self.is_held(last)
         if may_be_stranded or (self._hears_of_releases if has_moved else self._hears_of_deletions):
             self.pending[last.key] = Parting(last, has_moved, may_be_stranded)
