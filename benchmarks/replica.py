@@ -19,8 +19,8 @@ import reconcilekit as rk
 from benchmarks.scenario import Setup
 from benchmarks.tether import exit_with_driver, report
 from benchmarks.widget import widget_class
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.objects import ObjectWork
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.controllers.objects import ObjectWork
 
 MEASURE, HURRY = b"m", b"h"
 _SHARD_KEYS = {"object": rk.by_object, "namespace": rk.by_namespace}

@@ -32,13 +32,13 @@ from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
 from reconcilekit.model.resource import Column, Resource, resource
 from reconcilekit.model.untyped import Untyped
-from reconcilekit.runtime.batch import Batch, BatchReconciler
-from reconcilekit.runtime.context import Context
+from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
+from reconcilekit.runtime.authoring.permissions import Permission
+from reconcilekit.runtime.authoring.predicates import generation_changed, labels_changed
+from reconcilekit.runtime.authoring.reconciler import Reconciler
+from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.permissions import Permission
-from reconcilekit.runtime.predicates import generation_changed, labels_changed
-from reconcilekit.runtime.reconciler import Reconciler
-from reconcilekit.runtime.watch import Watch
+from reconcilekit.runtime.passes.context import Context
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.delays import Backoff, Debounce
 from reconcilekit.scheduling.fairness import Fairness

@@ -482,7 +482,7 @@ async def test_after_an_outage_the_suspects_share_one_call(create, operate):
 async def test_a_call_that_always_conflicts_ends_up_failing(
     client, create, monkeypatch, operate, stored
 ):
-    monkeypatch.setattr("reconcilekit.runtime.passes.CONFLICTS_THAT_FAIL", 3)
+    monkeypatch.setattr("reconcilekit.runtime.passes.attempts.CONFLICTS_THAT_FAIL", 3)
     await create("x", "a")
     stale = await stored("a")
     await client.patch(stale, {"spec": {"size": 2}})

@@ -8,7 +8,7 @@ from kubernetes_asyncio.client import V1Lease
 
 import reconcilekit as rk
 from reconcilekit.cache import reflector
-from reconcilekit.runtime.inspection import explain
+from reconcilekit.runtime.observing.inspection import explain
 from tests.support.gadgets import Gadget, Noting, gadget
 from tests.support.replicas import has_passed, replicas_of
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ import time
 import anyio
 import pytest
 
-from reconcilekit.runtime import freshness
+from reconcilekit.runtime.operating import freshness
 from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import Noting, gadget
 from tests.support.replicas import has_passed

@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.record import Record
+from reconcilekit.runtime.controllers.record import Record
 
 NAME = "example.com/cleanup"
 FORMAT_1 = '{"v":1,"uid":"u-1","scope":"at=x","batches":["old","new"]}'

@@ -1,7 +1,7 @@
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.settings import Settings, address_of, from_environment
+from reconcilekit.runtime.operating.settings import Settings, address_of, from_environment
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.explanation import describe
-from reconcilekit.runtime.inspection import explain
-from reconcilekit.runtime.reports import Explanation
+from reconcilekit.runtime.observing.explanation import describe
+from reconcilekit.runtime.observing.inspection import explain
+from reconcilekit.runtime.observing.reports import Explanation
 from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import NO_RETRIES, Gadget, Noting, gadget, running
 from tests.support.looking import Port, cli

@@ -9,7 +9,7 @@ import click
 
 from reconcilekit.cli.looking import shards, top, why
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.settings import DEBUG_ACCESS, MODES, Settings
+from reconcilekit.runtime.operating.settings import DEBUG_ACCESS, MODES, Settings
 from reconcilekit.telemetry.logs import LEVELS, printable
 
 F = TypeVar("F", bound=Callable[..., Any])

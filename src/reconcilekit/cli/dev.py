@@ -17,8 +17,8 @@ from reconcilekit.cli.staging import apply_samples, describe
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.operating.settings import Settings, from_environment
 from reconcilekit.runtime.process import run_process
-from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
 from reconcilekit.testing.control_plane import CONTEXT

@@ -8,8 +8,8 @@ import click
 import msgspec
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.explanation import describe
-from reconcilekit.runtime.reports import Explanation
+from reconcilekit.runtime.observing.explanation import describe
+from reconcilekit.runtime.observing.reports import Explanation
 
 _http = click.option(
     "--http",

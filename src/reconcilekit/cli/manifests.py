@@ -14,10 +14,10 @@ from reconcilekit.cli.rbac import rbac_for
 from reconcilekit.cli.release import Manifest, Release
 from reconcilekit.cli.workload import workload_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.permissions import target_of
-from reconcilekit.runtime.scope import choose_by_mode
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.authoring.permissions import target_of
+from reconcilekit.runtime.operating.scope import choose_by_mode
+from reconcilekit.runtime.operating.settings import Settings
 
 _HTTP = ":8080"
 

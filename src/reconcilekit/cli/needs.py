@@ -7,9 +7,9 @@ from reconcilekit.model.builtin import is_model
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.crd import crd_for
 from reconcilekit.model.resource import definition_of
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.permissions import Permission, Target, target_of
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.authoring.permissions import Permission, Target, target_of
+from reconcilekit.runtime.operating.settings import Settings
 
 EVERYWHERE = ""
 

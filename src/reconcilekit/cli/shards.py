@@ -14,7 +14,7 @@ from reconcilekit.coordination.sharding import check_lease_name
 from reconcilekit.coordination.transport import GROUP_LABEL, LEASES, NOTE
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.untyped import Untyped
-from reconcilekit.runtime.explanation import duration
+from reconcilekit.runtime.observing.explanation import duration
 
 
 class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):

@@ -14,15 +14,15 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.assembly import Registration
-from reconcilekit.runtime.declaration import declaration_of
-from reconcilekit.runtime.gauges import Gauges
-from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.options import Options
+from reconcilekit.runtime.authoring.declaration import declaration_of
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler
+from reconcilekit.runtime.controllers.options import Options
+from reconcilekit.runtime.observing.gauges import Gauges
+from reconcilekit.runtime.observing.routes import serving_http
+from reconcilekit.runtime.operating.assembly import Registration
+from reconcilekit.runtime.operating.operation import Operation
+from reconcilekit.runtime.operating.settings import DebugAccess, Mode, Settings
 from reconcilekit.runtime.process import run_process
-from reconcilekit.runtime.reconciler import BaseReconciler
-from reconcilekit.runtime.routes import serving_http
-from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
 from reconcilekit.scheduling.checks import instance_of, not_negative, optional
 from reconcilekit.scheduling.delays import Backoff, Debounce
 from reconcilekit.scheduling.fairness import Fairness

@@ -10,7 +10,7 @@ import anyio
 
 from reconcilekit.api.errors import ApiError
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.settings import Settings, from_environment
+from reconcilekit.runtime.operating.settings import Settings, from_environment
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import configure_process, get_logger, printable
 

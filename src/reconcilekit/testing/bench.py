@@ -11,9 +11,9 @@ from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.resource import definition_of
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler
 from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.reconciler import BaseReconciler
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.operating.settings import Settings
 from reconcilekit.scheduling.results import Result
 from reconcilekit.testing.control_plane import ControlPlane
 from reconcilekit.testing.evidence import object_report

@@ -8,9 +8,9 @@ import yaml
 from reconcilekit.api.client import Client
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.explanation import describe
-from reconcilekit.runtime.inspection import explain
 from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.observing.explanation import describe
+from reconcilekit.runtime.observing.inspection import explain
 from reconcilekit.telemetry.logs import printable
 
 _MOST_OBJECTS = 3

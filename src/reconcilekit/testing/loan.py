@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.operating.settings import Settings
 from reconcilekit.scheduling.tasks import background_tasks
 
 # A pass that never ends must not hold up each test for the production grace.

@@ -6,9 +6,9 @@ from typing import Any
 import anyio
 
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.batches import BatchWork
+from reconcilekit.runtime.controllers.batches import BatchWork
+from reconcilekit.runtime.controllers.objects import ObjectWork
 from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.objects import ObjectWork
 from reconcilekit.scheduling.results import Outcome
 from reconcilekit.scheduling.tasks import background_tasks
 

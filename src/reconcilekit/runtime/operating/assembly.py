@@ -10,21 +10,21 @@ from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.batch import BatchReconciler
-from reconcilekit.runtime.batches import BatchWork
-from reconcilekit.runtime.context import Workplace
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.events import Recorder
-from reconcilekit.runtime.objects import ObjectWork
-from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.partition import Partition
-from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
-from reconcilekit.runtime.scope import describe_scope
-from reconcilekit.runtime.settings import Settings
-from reconcilekit.runtime.territory import Territory
-from reconcilekit.runtime.watch import Watch
-from reconcilekit.runtime.work import Work
+from reconcilekit.runtime.authoring.batch import BatchReconciler
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler, Reconciler
+from reconcilekit.runtime.authoring.watch import Watch
+from reconcilekit.runtime.controllers.batches import BatchWork
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.controllers.objects import ObjectWork
+from reconcilekit.runtime.controllers.options import Options
+from reconcilekit.runtime.controllers.work import Work
+from reconcilekit.runtime.operating.scope import describe_scope
+from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.passes.context import Workplace
+from reconcilekit.runtime.passes.events import Recorder
+from reconcilekit.runtime.passes.partition import Partition
+from reconcilekit.runtime.passes.territory import Territory
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.telemetry.metrics import Metrics
 

@@ -11,12 +11,11 @@ from anyio.abc import TaskGroup
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.context import Context, Workplace
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.journal import Journal
-from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.partings import Partings
-from reconcilekit.runtime.passes import (
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.authoring.reconciler import Reconciler
+from reconcilekit.runtime.controllers.options import Options
+from reconcilekit.runtime.controllers.partings import Partings
+from reconcilekit.runtime.passes.attempts import (
     Conflicts,
     attempt,
     check_out,
@@ -26,7 +25,8 @@ from reconcilekit.runtime.passes import (
     newest_entry,
     save_status,
 )
-from reconcilekit.runtime.reconciler import Reconciler
+from reconcilekit.runtime.passes.context import Context, Workplace
+from reconcilekit.runtime.passes.journal import Journal
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane

@@ -11,11 +11,11 @@ import attrs
 from reconcilekit.cache.index import Index
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.batch import BatchReconciler
-from reconcilekit.runtime.permissions import Permission
-from reconcilekit.runtime.predicates import Predicate, check_function, checked_predicates
-from reconcilekit.runtime.reconciler import BaseReconciler, Reconciler
-from reconcilekit.runtime.watch import Watch
+from reconcilekit.runtime.authoring.batch import BatchReconciler
+from reconcilekit.runtime.authoring.permissions import Permission
+from reconcilekit.runtime.authoring.predicates import Predicate, check_function, checked_predicates
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler, Reconciler
+from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.scheduling.checks import not_negative, optional, whole
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")

@@ -10,8 +10,8 @@ from types import FrameType
 
 import anyio
 
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.passes import attempt
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.passes.attempts import attempt
 from reconcilekit.telemetry.logs import get_logger
 
 BLOCKED_SECONDS = 1.0

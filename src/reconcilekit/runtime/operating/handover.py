@@ -14,9 +14,9 @@ import anyio
 from reconcilekit.coordination.coordinator import Coordinator, Membership
 from reconcilekit.coordination.meter import Meter
 from reconcilekit.coordination.standing import Standing
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.freshness import Freshness
-from reconcilekit.runtime.territory import Territory
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.operating.freshness import Freshness
+from reconcilekit.runtime.passes.territory import Territory
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
 

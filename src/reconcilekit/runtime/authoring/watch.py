@@ -7,7 +7,7 @@ from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.predicates import When, check_function, checked_predicates
+from reconcilekit.runtime.authoring.predicates import When, check_function, checked_predicates
 
 T = TypeVar("T")
 

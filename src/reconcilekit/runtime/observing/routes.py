@@ -10,10 +10,10 @@ from prometheus_client.exposition import choose_encoder
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.inspection import explain
-from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.settings import Settings, address_of
-from reconcilekit.runtime.snapshot import snapshot
+from reconcilekit.runtime.observing.inspection import explain
+from reconcilekit.runtime.observing.snapshot import snapshot
+from reconcilekit.runtime.operating.operation import Operation
+from reconcilekit.runtime.operating.settings import Settings, address_of
 from reconcilekit.telemetry.logs import get_logger
 
 # Not all of 127.0.0.0/8: a service mesh's sidecar hands on outside callers from 127.0.0.6.

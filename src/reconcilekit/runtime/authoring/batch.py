@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.context import Context
-from reconcilekit.runtime.reconciler import BaseReconciler
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler
+from reconcilekit.runtime.passes.context import Context
 from reconcilekit.scheduling.checks import instance_of
 from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.results import Outcome

@@ -18,8 +18,8 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import definition_of
 from reconcilekit.model.selector import Selector
 from reconcilekit.model.untyped import Untyped
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.operating.settings import Settings
 
 
 async def chosen_by_mode(

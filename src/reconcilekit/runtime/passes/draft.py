@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import merge_patch
-from reconcilekit.runtime.writer import Document, Writer
+from reconcilekit.runtime.passes.writer import Document, Writer
 
 T = TypeVar("T")
 Part = Callable[[Document], Document]

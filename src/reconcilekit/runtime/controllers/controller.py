@@ -15,14 +15,14 @@ from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import ALL_NAMESPACES, Mirror
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.batches import BatchWork
-from reconcilekit.runtime.context import Workplace
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.reconciler import BaseReconciler
-from reconcilekit.runtime.triggers import Triggers
-from reconcilekit.runtime.watch import Watch
-from reconcilekit.runtime.work import Work
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler
+from reconcilekit.runtime.authoring.watch import Watch
+from reconcilekit.runtime.controllers.batches import BatchWork
+from reconcilekit.runtime.controllers.options import Options
+from reconcilekit.runtime.controllers.triggers import Triggers
+from reconcilekit.runtime.controllers.work import Work
+from reconcilekit.runtime.passes.context import Workplace
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.tasks import background_tasks

@@ -15,17 +15,17 @@ from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.coordination.coordinator import Membership
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.coordination.standing import Timings
-from reconcilekit.runtime.assembly import Registration, build_controller
-from reconcilekit.runtime.batches import BatchWork
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.events import Recorder
-from reconcilekit.runtime.freshness import Freshness
-from reconcilekit.runtime.handover import Handover
-from reconcilekit.runtime.partition import Partition
-from reconcilekit.runtime.scope import chosen_by_mode, follow_namespaces
-from reconcilekit.runtime.settings import Settings
-from reconcilekit.runtime.territory import Territory
-from reconcilekit.runtime.watchdog import Watchdog
+from reconcilekit.runtime.controllers.batches import BatchWork
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.operating.assembly import Registration, build_controller
+from reconcilekit.runtime.operating.freshness import Freshness
+from reconcilekit.runtime.operating.handover import Handover
+from reconcilekit.runtime.operating.scope import chosen_by_mode, follow_namespaces
+from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.operating.watchdog import Watchdog
+from reconcilekit.runtime.passes.events import Recorder
+from reconcilekit.runtime.passes.partition import Partition
+from reconcilekit.runtime.passes.territory import Territory
 from reconcilekit.scheduling.signal import Signal
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger

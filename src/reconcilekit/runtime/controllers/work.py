@@ -7,7 +7,7 @@ from anyio.abc import TaskGroup
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.journal import Journal
+from reconcilekit.runtime.passes.journal import Journal
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.survey import Place, Survey

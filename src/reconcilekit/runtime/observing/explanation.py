@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reconcilekit.runtime.reports import Explanation
+from reconcilekit.runtime.observing.reports import Explanation
 from reconcilekit.telemetry.logs import one_line
 
 _HEADLINES = {

@@ -7,7 +7,7 @@ from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import Codec, decode_metadata
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.record import Record
+from reconcilekit.runtime.controllers.record import Record
 
 # Where an object goes that has our finalizer, and no batch to be taken out of.
 NO_BATCH = ""

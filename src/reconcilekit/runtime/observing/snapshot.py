@@ -5,10 +5,8 @@ import heapq
 import itertools
 import time
 
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.handover import Handover
-from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.reports import (
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.observing.reports import (
     ControllerReport,
     FailureReport,
     GroupReport,
@@ -16,6 +14,8 @@ from reconcilekit.runtime.reports import (
     RunReport,
     Snapshot,
 )
+from reconcilekit.runtime.operating.handover import Handover
+from reconcilekit.runtime.operating.operation import Operation
 from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.survey import Backlog
 

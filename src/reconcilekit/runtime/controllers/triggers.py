@@ -13,8 +13,8 @@ from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.predicates import MetadataChanged, Predicate
-from reconcilekit.runtime.watch import Watch
+from reconcilekit.runtime.authoring.predicates import MetadataChanged, Predicate
+from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.telemetry.logs import Logger
 
 

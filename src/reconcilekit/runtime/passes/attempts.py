@@ -10,8 +10,8 @@ from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.context import Context
-from reconcilekit.runtime.draft import Draft
+from reconcilekit.runtime.passes.context import Context
+from reconcilekit.runtime.passes.draft import Draft
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError, TransientError
 from reconcilekit.telemetry.logs import Logger
 

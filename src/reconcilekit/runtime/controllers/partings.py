@@ -7,10 +7,10 @@ from reconcilekit.api.errors import ApiError, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.context import Context, Workplace
-from reconcilekit.runtime.declaration import overrides
-from reconcilekit.runtime.passes import call_hook, describe
-from reconcilekit.runtime.reconciler import Reconciler
+from reconcilekit.runtime.authoring.declaration import overrides
+from reconcilekit.runtime.authoring.reconciler import Reconciler
+from reconcilekit.runtime.passes.attempts import call_hook, describe
+from reconcilekit.runtime.passes.context import Context, Workplace
 
 
 class Parting(NamedTuple):

@@ -9,7 +9,7 @@ import anyio
 
 from reconcilekit.api.errors import LeaseLost
 from reconcilekit.cache.entry import Entry
-from reconcilekit.runtime.partition import Partition
+from reconcilekit.runtime.passes.partition import Partition
 from reconcilekit.scheduling.signal import Signal
 
 

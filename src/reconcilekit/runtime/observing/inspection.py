@@ -9,9 +9,9 @@ from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.resource import definition_of
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.reports import Explanation, PassReport
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.observing.reports import Explanation, PassReport
+from reconcilekit.runtime.operating.operation import Operation
 from reconcilekit.scheduling.survey import Place
 
 Facts = dict[str, Any]

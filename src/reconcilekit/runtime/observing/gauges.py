@@ -10,11 +10,11 @@ from prometheus_client.registry import Collector
 
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.reflector import Reflector
-from reconcilekit.runtime.controller import Controller
-from reconcilekit.runtime.handover import Handover
-from reconcilekit.runtime.operation import Operation
-from reconcilekit.runtime.reports import GroupReport
-from reconcilekit.runtime.snapshot import MOST_ROWS, groups_of, lease_of, summary_of
+from reconcilekit.runtime.controllers.controller import Controller
+from reconcilekit.runtime.observing.reports import GroupReport
+from reconcilekit.runtime.observing.snapshot import MOST_ROWS, groups_of, lease_of, summary_of
+from reconcilekit.runtime.operating.handover import Handover
+from reconcilekit.runtime.operating.operation import Operation
 
 _HELP = {
     "controller_runtime_max_concurrent_reconciles": "Workers.",

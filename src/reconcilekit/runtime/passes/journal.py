@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.passes import PassTimeout, describe
+from reconcilekit.runtime.passes.attempts import PassTimeout, describe
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError

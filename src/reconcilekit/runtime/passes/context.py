@@ -20,11 +20,11 @@ from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec, codec_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.draft import Draft
-from reconcilekit.runtime.events import Event, Recorder
-from reconcilekit.runtime.ownership import adopt
-from reconcilekit.runtime.territory import Territory
-from reconcilekit.runtime.writer import Writer
+from reconcilekit.runtime.passes.draft import Draft
+from reconcilekit.runtime.passes.events import Event, Recorder
+from reconcilekit.runtime.passes.ownership import adopt
+from reconcilekit.runtime.passes.territory import Territory
+from reconcilekit.runtime.passes.writer import Writer
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.telemetry.logs import Logger

@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeVar
 
 from reconcilekit.cache.index import Index
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.context import Context
-from reconcilekit.runtime.permissions import Permission
-from reconcilekit.runtime.predicates import When
-from reconcilekit.runtime.watch import Watch
+from reconcilekit.runtime.authoring.permissions import Permission
+from reconcilekit.runtime.authoring.predicates import When
+from reconcilekit.runtime.authoring.watch import Watch
+from reconcilekit.runtime.passes.context import Context
 from reconcilekit.scheduling.checks import instance_of, not_negative
 from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.results import Result

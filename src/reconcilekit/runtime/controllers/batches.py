@@ -10,16 +10,16 @@ from anyio.abc import TaskGroup
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.batch import BatchReconciler
-from reconcilekit.runtime.calls import WHOLE_BATCH, BatchCall
-from reconcilekit.runtime.context import Context, Workplace
-from reconcilekit.runtime.declaration import Declaration
-from reconcilekit.runtime.journal import Journal
-from reconcilekit.runtime.options import Options
-from reconcilekit.runtime.passes import Conflicts, call_hook, describe, log_failure
-from reconcilekit.runtime.record import Record
-from reconcilekit.runtime.roster import NO_BATCH, Roster
-from reconcilekit.runtime.territory import Hold
+from reconcilekit.runtime.authoring.batch import BatchReconciler
+from reconcilekit.runtime.authoring.declaration import Declaration
+from reconcilekit.runtime.controllers.calls import WHOLE_BATCH, BatchCall
+from reconcilekit.runtime.controllers.options import Options
+from reconcilekit.runtime.controllers.record import Record
+from reconcilekit.runtime.controllers.roster import NO_BATCH, Roster
+from reconcilekit.runtime.passes.attempts import Conflicts, call_hook, describe, log_failure
+from reconcilekit.runtime.passes.context import Context, Workplace
+from reconcilekit.runtime.passes.journal import Journal
+from reconcilekit.runtime.passes.territory import Hold
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.batching import Batcher, Call
 from reconcilekit.scheduling.delays import Backoff

@@ -10,18 +10,18 @@ from reconcilekit.api.errors import NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.batch import Batch, BatchReconciler
-from reconcilekit.runtime.context import Context
-from reconcilekit.runtime.draft import Draft
-from reconcilekit.runtime.passes import (
+from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
+from reconcilekit.runtime.controllers.record import Record
+from reconcilekit.runtime.controllers.roster import NO_BATCH, Roster
+from reconcilekit.runtime.passes.attempts import (
     UnattributedError,
     attempt,
     checked_outcome,
     newest_entry,
     save_status,
 )
-from reconcilekit.runtime.record import Record
-from reconcilekit.runtime.roster import NO_BATCH, Roster
+from reconcilekit.runtime.passes.context import Context
+from reconcilekit.runtime.passes.draft import Draft
 from reconcilekit.scheduling.batching import Call
 from reconcilekit.scheduling.results import Outcome, TerminalError
 

@@ -1,0 +1,1 @@
+"""From a watched change to the pass or call that it asks for."""

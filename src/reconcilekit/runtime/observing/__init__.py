@@ -1,0 +1,1 @@
+"""What a running Manager shows of itself: probes, metrics and the debug routes."""

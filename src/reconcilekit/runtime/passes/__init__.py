@@ -1,0 +1,1 @@
+"""One pass: its context, its copy of the object, its slot and its outcome."""
