@@ -5,7 +5,8 @@ import prometheus_client
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime import journal, watchdog
+from reconcilekit.runtime.operating import watchdog
+from reconcilekit.runtime.passes import journal
 from tests.support.gadgets import NO_RETRIES, Noting, gadget, running
 from tests.support.looking import Port
 from tests.support.waiting import eventually
