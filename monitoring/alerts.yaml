@@ -8,7 +8,7 @@ groups:
         expr: |
           max without (group, lane) (
             reconcilekit_group_wait_seconds{lane="change"} > 60
-            unless ignoring (lane) reconcilekit_group_throttled_keys > 0
+            unless ignoring (lane) reconcilekit_group_throttled_objects > 0
           )
         for: 5m
         labels:

@@ -12,11 +12,11 @@ tests:
         values: 2+0x40
       - series: reconcilekit_group_wait_seconds{job="healthy", instance="a", controller="web", group="acme", lane="background"}
         values: 900+0x40
-      - series: reconcilekit_group_throttled_keys{job="healthy", instance="a", controller="web", group="acme"}
+      - series: reconcilekit_group_throttled_objects{job="healthy", instance="a", controller="web", group="acme"}
         values: 0+0x40
       - series: reconcilekit_group_wait_seconds{job="healthy", instance="a", controller="web", group="trial", lane="change"}
         values: 900+0x40
-      - series: reconcilekit_group_throttled_keys{job="healthy", instance="a", controller="web", group="trial"}
+      - series: reconcilekit_group_throttled_objects{job="healthy", instance="a", controller="web", group="trial"}
         values: 50+0x40
       - series: reconcilekit_failing_objects{job="healthy", instance="a", controller="web"}
         values: 3+0x20 0+0x19
@@ -71,7 +71,7 @@ tests:
     input_series:
       - series: reconcilekit_group_wait_seconds{job="waits", instance="a", controller="web", group="acme", lane="change"}
         values: 90+60x10
-      - series: reconcilekit_group_throttled_keys{job="waits", instance="a", controller="web", group="acme"}
+      - series: reconcilekit_group_throttled_objects{job="waits", instance="a", controller="web", group="acme"}
         values: 0+0x10
     promql_expr_test:
       - expr: *firing

@@ -1,4 +1,10 @@
-"""Kubernetes operators in async Python that serve changes ahead of backlog."""
+"""Kubernetes operators in async Python that serve changes ahead of backlog.
+
+Only the names in the `__all__` of `reconcilekit` and `reconcilekit.testing` are public, with those
+of their members that have no leading underscore. Every other module may change in any release.
+So may the constructors of the classes that only the library makes: `Batch`, `Cache`, `Change`,
+`Client`, `Context`, `Job` and `testing.Operator`.
+"""
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import (
@@ -6,7 +12,6 @@ from reconcilekit.api.errors import (
     ApiError,
     Conflict,
     Forbidden,
-    Gone,
     Invalid,
     KindNotServed,
     NotFound,
@@ -76,7 +81,6 @@ __all__ = [
     "DecodeError",
     "Fairness",
     "Forbidden",
-    "Gone",
     "Index",
     "Informer",
     "Invalid",

@@ -23,10 +23,8 @@ from reconcilekit.api.errors import (
     KindNotServed,
     NotFound,
 )
-from reconcilekit.api.write import Write
 from reconcilekit.model.codec import metadata_of
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.resource import Resource, resource
 from reconcilekit.model.untyped import Untyped
@@ -141,13 +139,6 @@ async def test_delete_spares_a_successor_of_the_same_name(client, namespace, cls
     with pytest.raises(Conflict):
         await client.delete(first)
     assert await client.get(cls, "a", namespace=namespace) == second
-
-
-async def test_an_update_replaces_the_object(client, namespace):
-    stored = await client.create(config_map("a", namespace, size="1"))
-    kind = await client._discovery.resolve("v1", "ConfigMap")
-    await client._write(Write(kind, Key(namespace, "a"), "update", stored | {"data": {"b": "2"}}))
-    assert (await client.get(V1ConfigMap, "a", namespace=namespace)).data == {"b": "2"}
 
 
 async def test_a_strategic_patch_merges_lists_of_built_in_kinds_only(client, namespace, crds):

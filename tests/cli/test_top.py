@@ -21,7 +21,7 @@ def snapshot(uptime, passes):
                 objects=9,
                 workers=16,
                 running=16,
-                waiting=LANES,
+                depth=LANES,
                 passes=passes,
                 failing=1,
             )
@@ -29,7 +29,7 @@ def snapshot(uptime, passes):
         ],
         groups=[
             reports.GroupReport(
-                **common, name=LONG, running=1, waiting=LANES, longest_wait=LANES, held_by="rate"
+                **common, name=LONG, running=1, depth=LANES, longest_wait=LANES, held_by="rate"
             )
         ]
         * 20,

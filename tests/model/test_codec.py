@@ -14,8 +14,9 @@ from kubernetes_asyncio import client as k8s
 from reconcilekit.model.codec import codec_for, codec_of, decode_metadata, metadata_of
 from reconcilekit.model.conditions import Condition
 from reconcilekit.model.errors import DecodeError, SetupError
+from reconcilekit.model.fields import field
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
-from reconcilekit.model.resource import Resource, field, resource
+from reconcilekit.model.resource import Resource, resource
 from reconcilekit.model.untyped import Untyped
 
 

@@ -12,9 +12,10 @@ from reconcilekit.model.codec import codec_for
 from reconcilekit.model.conditions import Condition, set_condition
 from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.fields import Rule, field
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import merge_patch
-from reconcilekit.model.resource import Column, Resource, Rule, field, resource
+from reconcilekit.model.resource import Column, Resource, resource
 
 
 class Tier(enum.StrEnum):

@@ -9,14 +9,16 @@ import pytest
 
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.resource import Resource, field, resource
+from reconcilekit.model.fields import field
+from reconcilekit.model.resource import Resource, resource
 
 OPERATOR = """
 from __future__ import annotations
 import attrs
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.metadata import ObjectMeta
-from reconcilekit.model.resource import Resource, field, resource
+from reconcilekit.model.fields import field
+from reconcilekit.model.resource import Resource, resource
 
 @resource(group="example.com", version="v1")
 class Widget(Resource):

@@ -103,7 +103,7 @@ async def test_series_and_bookkeeping_stay_bounded_as_tenants_come_and_go(
     assert len({one.labels["group"] for one in busy if "group" in one.labels}) == 21
     for name in (
         "reconcilekit_group_depth",
-        "reconcilekit_group_throttled_keys",
+        "reconcilekit_group_throttled_objects",
         "workqueue_depth",
     ):
         assert busy(name) == 59

@@ -227,7 +227,7 @@ async def test_the_commands_print_text_that_cannot_drive_a_terminal(
     rows = [line.split() for line in screen.splitlines()]
     assert ["gadget", "3", "1/1", "1", "0", "0"] in [row[:6] for row in rows]
     assert [f"{namespace}/stuck", "change", "create"] in [row[:3] for row in rows]
-    assert json.loads(snapshot)["groups"][0]["waiting"] == {
+    assert json.loads(snapshot)["groups"][0]["depth"] == {
         "change": 1,
         "catch_up": 0,
         "background": 0,

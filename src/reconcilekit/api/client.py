@@ -131,7 +131,7 @@ class Client:
         /,
         *,
         namespace: str | None = None,
-        selector: str | Mapping[str, str] | Selector | None = None,
+        selector: str | Mapping[str, str] | None = None,
         live: bool = False,
     ) -> builtins.list[T]:
         """The objects whose labels match `selector`, in one namespace or else in all."""

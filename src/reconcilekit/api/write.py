@@ -13,13 +13,7 @@ JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
-_METHODS = {
-    "create": "POST",
-    "apply": "PATCH",
-    "patch": "PATCH",
-    "update": "PUT",
-    "delete": "DELETE",
-}
+_METHODS = {"create": "POST", "apply": "PATCH", "patch": "PATCH", "delete": "DELETE"}
 
 
 @attrs.frozen
@@ -28,7 +22,7 @@ class Write:
 
     resource: ApiResource
     key: Key
-    verb: Literal["create", "apply", "patch", "update", "delete"]
+    verb: Literal["create", "apply", "patch", "delete"]
     body: dict[str, Any] | list[Any] = attrs.field(repr=False)
     content_type: str = "application/json"
     subresource: str = ""
@@ -40,6 +34,6 @@ class Write:
 
     @property
     def path(self) -> str:
-        if self.verb == "create" and not self.subresource:
+        if self.verb == "create":
             return self.resource.path(self.key.namespace)
         return self.resource.path(self.key.namespace, self.key.name, self.subresource)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Index(Generic[T]):
     """Files each object of a type under the value, or values, that `by` gives for it."""
 
-    def __init__(self, cls: type[T], *, by: Callable[[T], str | Iterable[str] | None]) -> None:
+    def __init__(self, cls: type[T], /, *, by: Callable[[T], str | Iterable[str] | None]) -> None:
         if not callable(by):
             raise SetupError(f"Index(by=) must be a function of the object, not {by!r}.")
         self._codec = codec_for(cls)

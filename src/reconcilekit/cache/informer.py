@@ -58,6 +58,7 @@ class Informer(Generic[T]):
         self,
         client: Client,
         cls: type[T],
+        /,
         *,
         namespaces: Iterable[str] | None = None,
         selector: str | Mapping[str, str] | None = None,
@@ -88,7 +89,7 @@ class Informer(Generic[T]):
             raise SetupError("This Informer is not running. Read it inside `async with informer:`.")
         return Cache([self._mirror])
 
-    def subscribe(self, handler: Callable[[Change[T]], object]) -> None:
+    def subscribe(self, handler: Callable[[Change[T]], object], /) -> None:
         """Calls `handler` for each object that is there as `INITIAL`, and then for each change.
 
         It runs on the event loop, so it should only note the key, as in a `Workqueue`.

@@ -23,22 +23,22 @@ class Cache:
         # Whole objects are preferred to their metadata.
         self._mirrors = sorted(mirrors, key=lambda mirror: mirror.metadata_only)
 
-    def get(self, cls: type[T], name: str, *, namespace: str = "") -> T | None:
+    def get(self, cls: type[T], name: str, /, *, namespace: str | None = None) -> T | None:
         codec = codec_for(cls)
         for mirror in self._mirrors_of(codec):
             if entry := mirror.store.get(Key(_scope(mirror, namespace), name)):
                 return decode(codec, entry, mirror.metadata_only)
         return None
 
-    def keys(self, index: Index[Any], value: str, *, namespace: str | None = None) -> list[Key]:
+    def keys(self, index: Index[Any], value: str, /, *, namespace: str | None = None) -> list[Key]:
         """The keys of the objects that an index files under `value`. Nothing is decoded."""
         return sorted(self._found(index, value, namespace))
 
-    def find(self, index: Index[T], value: str, *, namespace: str | None = None) -> list[T]:
+    def find(self, index: Index[T], value: str, /, *, namespace: str | None = None) -> list[T]:
         """The objects that an index files under `value`."""
         return _decoded(index._codec, self._found(index, value, namespace))
 
-    def list(self, cls: type[T], *, namespace: str | None = None) -> list[T]:
+    def list(self, cls: type[T], /, *, namespace: str | None = None) -> list[T]:
         codec = codec_for(cls)
         found = {
             entry.key: (entry, mirror)

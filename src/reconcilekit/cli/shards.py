@@ -30,7 +30,7 @@ class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):
 
 class GroupReport(msgspec.Struct, kw_only=True, rename="camel"):
     name: str
-    key: str
+    by: str
     slots: int
     unowned: int
     members: list[MemberReport]
@@ -65,7 +65,7 @@ def read_groups(
 
 def print_groups(groups: list[GroupReport]) -> None:
     for position, group in enumerate(groups):
-        title = f"{group.name}: {group.slots} slots by {group.key}, {group.unowned} unowned"
+        title = f"{group.name}: {group.slots} slots by {group.by}, {group.unowned} unowned"
         rows = [
             (
                 m.identity,
@@ -93,7 +93,7 @@ def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
     served = sum(member.slots for member in members if member.state in ("live", "leaving"))
     return GroupReport(
         name=name,
-        key=plan.key,
+        by=plan.key,
         slots=len(plan.holders),
         unowned=len(plan.holders) - served,
         members=sorted(members, key=lambda member: member.identity),

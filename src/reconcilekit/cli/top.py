@@ -55,7 +55,7 @@ def draw(
                 one.name or '""',
                 one.controller,
                 one.running,
-                *one.waiting.values(),
+                *one.depth.values(),
                 duration(max(one.longest_wait.values())),
                 "quota" if one.held_by else "",
             )
@@ -89,7 +89,7 @@ def _controllers(now: Snapshot, before: Snapshot | None) -> Table:
                 one.name,
                 one.objects,
                 f"{one.running}/{one.workers}",
-                *one.waiting.values(),
+                *one.depth.values(),
                 f"{max(0, one.passes - done.get(one.name, 0)) / seconds:.1f}",
                 one.failing,
             )

@@ -12,8 +12,6 @@ from reconcilekit.model.fields import Rule, field, wire_name
 from reconcilekit.model.hints import Scope
 from reconcilekit.model.metadata import ObjectMeta
 
-__all__ = ["Column", "Definition", "Resource", "Rule", "definition_of", "field", "resource"]
-
 T = TypeVar("T")
 R = TypeVar("R", bound="Resource")
 

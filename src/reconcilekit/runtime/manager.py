@@ -85,6 +85,7 @@ class Manager:
     def add(
         self,
         reconciler: BaseReconciler[Any],
+        /,
         *,
         workers: int = 16,
         timeout: float | None = 300.0,

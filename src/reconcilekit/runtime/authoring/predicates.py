@@ -9,6 +9,7 @@ import attrs
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata, metadata_of
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.metadata import ObjectMeta
 
 Predicate: TypeAlias = Callable[[Any, Any], bool]
 When: TypeAlias = Predicate | Sequence[Predicate]
@@ -18,20 +19,22 @@ When: TypeAlias = Predicate | Sequence[Predicate]
 class MetadataChanged:
     """A predicate that can judge cached entries without decoding the objects."""
 
-    field: str
+    _field: str
 
     def __call__(self, old: Any, new: Any) -> bool:
-        return bool(getattr(metadata_of(old), self.field) != getattr(metadata_of(new), self.field))
+        return self._differs(metadata_of(old), metadata_of(new))
 
-    def between(self, old: Entry, new: Entry) -> bool:
-        if self.field == "generation":
+    def _between(self, old: Entry, new: Entry) -> bool:
+        if self._field == "generation":
             # Some kinds have no generation. Dropping all their updates would make us deaf.
             return old.generation != new.generation or not new.generation
-        before, after = decode_metadata(old.body), decode_metadata(new.body)
-        return bool(getattr(before, self.field) != getattr(after, self.field))
+        return self._differs(decode_metadata(old.body), decode_metadata(new.body))
+
+    def _differs(self, old: ObjectMeta, new: ObjectMeta) -> bool:
+        return bool(getattr(old, self._field) != getattr(new, self._field))
 
     def __repr__(self) -> str:
-        return f"{self.field}_changed"
+        return f"{self._field}_changed"
 
 
 # Not `Predicate`: in a class body, a type checker would take that for a method.

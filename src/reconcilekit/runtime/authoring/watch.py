@@ -23,6 +23,7 @@ class Watch(Generic[T]):
     def __init__(
         self,
         cls: type[T],
+        /,
         *,
         to: Callable[[T, Cache], Iterable[Key | str] | None] | None = None,
         selector: str | Mapping[str, str] | None = None,

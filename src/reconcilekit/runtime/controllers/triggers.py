@@ -35,7 +35,7 @@ class Triggers:
             return True  # etcd was restored, which may have undone what a pass wrote.
         try:
             return any(
-                predicate.between(old, new)
+                predicate._between(old, new)
                 if isinstance(predicate, MetadataChanged)
                 else predicate(decode(codec, old, metadata_only), decode(codec, new, metadata_only))
                 for predicate in when

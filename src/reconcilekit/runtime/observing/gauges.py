@@ -29,13 +29,13 @@ _HELP = {
     "reconcilekit_group_depth": "Keys that are due and waiting, in the busiest groups.",
     "reconcilekit_group_wait_seconds": "How long the first key in line has waited.",
     "reconcilekit_group_active_workers": "Passes running, in the busiest groups.",
-    "reconcilekit_group_throttled_keys": "Keys that wait in a group that is at a quota.",
+    "reconcilekit_group_throttled_objects": "Objects that wait in a group that is at a quota.",
     "reconcilekit_cache_objects": "Objects stored.",
     "reconcilekit_watches": "Watches, by whether their last attempt worked.",
     "reconcilekit_watch_errors_total": "Lists and watches that failed.",
     "reconcilekit_lists_total": "Full lists.",
     "reconcilekit_lease_fresh": "1 while this replica is in touch with its Lease.",
-    "reconcilekit_slots_held": "Slots that this replica serves.",
+    "reconcilekit_slots_held": "Slots that this replica holds.",
     "reconcilekit_slots_idle": "Slots that this replica holds and does not serve.",
     "reconcilekit_slots_unowned": "Slots that no replica holds.",
     "reconcilekit_slots_moved_total": "Slots that this replica began or ceased to serve.",
@@ -91,7 +91,7 @@ def _of_controller(controller: Controller) -> Iterator[Sample]:
     yield "workqueue_adds_total", own | queue, controller.work.survey.agenda.readied
     yield "workqueue_unfinished_work_seconds", own | queue, sum(ages)
     yield "workqueue_longest_running_processor_seconds", own | queue, max(ages, default=0)
-    for lane, depth in summary.waiting.items():
+    for lane, depth in summary.depth.items():
         yield "workqueue_depth", own | queue | {"priority": _PRIORITIES[lane]}, depth
     for rank, group in enumerate(groups):
         name = group.name[:_LABEL_CHARACTERS] if rank < MOST_ROWS else _OTHER_GROUPS
@@ -99,10 +99,10 @@ def _of_controller(controller: Controller) -> Iterator[Sample]:
 
 
 def _of_group(group: GroupReport, labels: dict[str, str]) -> Iterator[Sample]:
-    held = sum(group.waiting.values()) if group.held_by else 0
+    held = sum(group.depth.values()) if group.held_by else 0
     yield "reconcilekit_group_active_workers", labels, group.running
-    yield "reconcilekit_group_throttled_keys", labels, held
-    for lane, depth in group.waiting.items():
+    yield "reconcilekit_group_throttled_objects", labels, held
+    for lane, depth in group.depth.items():
         if depth:
             yield "reconcilekit_group_depth", labels | {"lane": lane}, depth
             wait = group.longest_wait[lane]
@@ -134,7 +134,7 @@ def _of_lease(handover: Handover) -> Iterator[Sample]:
     if lease.is_election:
         yield "leader_election_master_status", name, lease.served
         return
-    yield "reconcilekit_slots_held", name, lease.served
+    yield "reconcilekit_slots_held", name, lease.held
     yield "reconcilekit_slots_unowned", name, lease.unowned
     yield "reconcilekit_slots_moved_total", name | {"direction": "in"}, handover.slots_opened
     moved_out = handover.slots_opened - lease.served

@@ -45,7 +45,7 @@ class ControllerReport(_Report):
     objects: int
     workers: int
     running: int
-    waiting: dict[str, int]
+    depth: dict[str, int]
     passes: int
     failing: int
 
@@ -54,7 +54,7 @@ class GroupReport(_Report):
     controller: str
     name: str
     running: int
-    waiting: dict[str, int]
+    depth: dict[str, int]
     longest_wait: dict[str, float]
     held_by: str | None
 

@@ -62,7 +62,7 @@ def groups_of(controller: Controller) -> list[GroupReport]:
             controller=controller.name,
             name=name,
             running=running[name],
-            waiting=dict(zip(_LANES, backlog.waiting, strict=True)),
+            depth=dict(zip(_LANES, backlog.waiting, strict=True)),
             longest_wait=dict(zip(_LANES, backlog.longest_wait, strict=True)),
             held_by=backlog.limit,
         )
@@ -78,7 +78,7 @@ def summary_of(controller: Controller, groups: list[GroupReport]) -> ControllerR
         objects=len(controller.workplace.primary.store),
         workers=controller.options.workers,
         running=len(controller.work.journal.running),
-        waiting={lane: sum(group.waiting[lane] for group in groups) for lane in _LANES},
+        depth={lane: sum(group.depth[lane] for group in groups) for lane in _LANES},
         passes=controller.work.journal.passes,
         failing=len(controller.work.failures()),
     )
@@ -101,4 +101,4 @@ def lease_of(handover: Handover) -> LeaseReport:
 
 
 def _busyness(group: GroupReport) -> int:
-    return group.running + sum(group.waiting.values())
+    return group.running + sum(group.depth.values())
