@@ -1,7 +1,10 @@
-"""Runs the code of every page. As a script, this file runs one page in a process of its own."""
+"""Runs the code of every page, and follows its links. As a script, this file runs one page."""
 
 import ast
 import asyncio
+import collections
+import functools
+import itertools
 import json
 import os
 import re
@@ -9,9 +12,11 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import anyio
 import pytest
+from markdown_it import MarkdownIt
 
 import reconcilekit as rk
 from reconcilekit.cli.crds import crds_of
@@ -20,7 +25,8 @@ from reconcilekit.testing import ControlPlane
 from reconcilekit.testing.crds import install_crds
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+LINKING_PAGES = [*PAGES, *sorted(ROOT.glob("examples/**/*.md"))]
 
 
 def blocks(page, language):
@@ -61,6 +67,60 @@ def test_the_code_on_a_page_runs(page, plane, tmp_path):
         timeout=120,
     )
     assert done.returncode == 0
+
+
+def tokens_of(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def links_on(page):
+    spans = (span for token in tokens_of(page) for span in token.children or ())
+    return [link for span in spans if (link := span.attrGet("href") or span.attrGet("src"))]
+
+
+@functools.cache
+def anchors_on(page):
+    """As GitHub makes them from the headings. It numbers a repeated one."""
+    anchors, seen = set(), collections.Counter()
+    for opening, heading in itertools.pairwise(tokens_of(page)):
+        if opening.type == "heading_open":
+            text = "".join(span.content for span in heading.children)
+            anchor = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+            anchors.add(f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor)
+            seen[anchor] += 1
+    return anchors
+
+
+def target_of(link, page):
+    path = unquote(urlsplit(link).path)
+    return (page.parent / path).resolve() if path else page
+
+
+def broken_links_on(page):
+    def resolves(link):
+        target, anchor = target_of(link, page), urlsplit(link).fragment
+        return target.exists() and (not anchor or anchor in anchors_on(target))
+
+    return [link for link in links_on(page) if not urlsplit(link).scheme and not resolves(link)]
+
+
+@pytest.mark.parametrize("page", LINKING_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_links_on_a_page_resolve(page):
+    assert broken_links_on(page) == []
+
+
+def test_a_missing_file_image_or_anchor_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# Why `top`?\n\n# Why top\n\n[a](#why-top) [b](page.md#why-top-1) `[c](code.md)`\n\n"
+        "| [d](gone.md) | ![e](gone.svg) | [f](page.md#why) |\n|---|---|---|\n"
+    )
+    assert broken_links_on(page) == ["gone.md", "gone.svg", "page.md#why"]
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert set(PAGES) - {target_of(link, readme) for link in links_on(readme)} == {readme}
 
 
 def import_page(page):
