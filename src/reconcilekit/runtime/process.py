@@ -1,4 +1,4 @@
-"""Runs a Manager as the whole process: variables, logs, signals and the exit code."""
+"""Runs a Manager as the whole process: variables, logs, collector, signals and the exit code."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ import anyio
 
 from reconcilekit.api.errors import ApiError
 from reconcilekit.model.errors import SetupError
+from reconcilekit.runtime.operating.collector import shorten_collections
 from reconcilekit.runtime.operating.settings import Settings, from_environment
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import configure_process, get_logger, printable
@@ -30,6 +31,7 @@ def run_process(
     try:
         settings = flags.over(from_environment(os.environ)).over(manager._settings)
         configure_process(settings.log_level or "info")
+        shorten_collections()
         anyio.run(_run, manager, settings, alongside)
     except (SetupError, ApiError) as error:
         sys.exit(f"Error: {printable(str(error))}")
