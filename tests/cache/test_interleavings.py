@@ -1,7 +1,9 @@
 """Drives a mirror by hand through any order of writes, responses, events and lists."""
 
+import itertools
 import json
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,7 +18,7 @@ from hypothesis.stateful import (
 import reconcilekit as rk
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.write import Write
-from reconcilekit.cache import responses
+from reconcilekit.cache import pacing, responses
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.selector import Selector
@@ -50,11 +52,11 @@ class Interleavings(RuleBasedStateMachine):
         # A version is a place in this list of (key, state).
         self.history = [(None, None), (None, None)]
         self.foreign, self.reentered = set(), set()
-        self.replies, self.listing = [], None
+        self.replies, self.listing, self.commit = [], None, None
         self.floor = dict.fromkeys(KEYS, 0)
         self.heard = {}
         self.begin_list()
-        self.commit_list()
+        self.finish_list()
 
     @property
     def now(self):
@@ -146,17 +148,25 @@ class Interleavings(RuleBasedStateMachine):
     @precondition(lambda self: self.listing is None)
     @rule()
     def begin_list(self):
-        self.listing = self.mirror.begin_list(), self.now
+        self.listing = self.mirror.begin_list()
+        self.listing.version = str(self.now)
+
+    @precondition(lambda self: self.listing)
+    @rule(turns=st.integers(1, 4))
+    def commit_part_of_list(self, turns):
+        if self.commit is None:
+            for key in KEYS:
+                if doc := self.visible(key, int(self.listing.version)):
+                    self.mirror.read_listed(self.listing, encoded(doc))
+            self.commit = self.mirror.commit_list(self.reflector, self.listing).__await__()
+        if len(list(itertools.islice(self.commit, turns))) < turns:
+            self.listing = self.commit = None
 
     @precondition(lambda self: self.listing)
     @rule()
-    def commit_list(self):
-        (began, version), self.listing = self.listing, None
-        docs = {key: doc for key in KEYS if (doc := self.visible(key, version))}
-        listed = {key: self.mirror.read_listed(encoded(doc)) for key, doc in docs.items()}
-        # So short a list is committed without a pause.
-        commit = self.mirror.commit_list(self.reflector, listed, str(version), began)
-        assert list(commit.__await__()) == []
+    def finish_list(self):
+        while self.listing:
+            self.commit_part_of_list(1)
 
     @rule(key=keys)
     def live_read(self, key):
@@ -164,7 +174,7 @@ class Interleavings(RuleBasedStateMachine):
             responses.found(self.mirror, encoded(doc), self.store.moment())
         elif key in self.store.doubts:
             responses.absent(self.mirror, key, str(self.now), self.store.moment())
-        assert key not in self.store.doubts
+        assert key not in self.store.doubts or self.reflector.arriving
 
     @invariant()
     def no_read_is_older_than_our_last_write(self):
@@ -185,8 +195,7 @@ class Interleavings(RuleBasedStateMachine):
             return
         while self.replies:
             self.answer(0, lost=False)
-        if self.listing:
-            self.commit_list()
+        self.finish_list()
         while int(self.reflector.position) < self.now:
             self.event(bookmark=False)
         self.mirror.catch_up(self.reflector)
@@ -199,6 +208,38 @@ class Interleavings(RuleBasedStateMachine):
             self.live_read(key)
 
 
+@pytest.fixture(autouse=True)
+def pause_after_every_object(monkeypatch):
+    monkeypatch.setattr(pacing, "ITEMS_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
+
+
+# These are async only because a Reflector's cancel scopes need a running loop.
+
+
 async def test_any_order_ends_at_the_truth():
-    # Async only because a Reflector's cancel scopes need a running loop.
     run_state_machine_as_test(Interleavings, settings=settings(stateful_step_count=30))
+
+
+@pytest.mark.parametrize("what", ["spec", "delete"])
+@pytest.mark.parametrize("turns", range(9))
+@pytest.mark.parametrize("key", KEYS)
+async def test_a_late_response_at_any_point_of_storing_a_list(key, turns, what):
+    world = Interleavings()
+    world.start(selector=None)
+    for one in KEYS:
+        world.foreign_write(one, "spec")
+        world.event(bookmark=False)
+    world.own_write(key, "spec", locked=False, at_once=False)
+    for one in KEYS:
+        world.foreign_write(one, what)
+    world.begin_list()
+    world.commit_part_of_list(turns)
+    before = world.store.get(key)
+    is_stored = (before and json.loads(before.body)) == world.state(key, world.now)
+
+    world.answer(0, lost=False)
+
+    world.no_read_is_older_than_our_last_write()
+    assert world.store.get(key) is before or not is_stored
+    world.teardown()

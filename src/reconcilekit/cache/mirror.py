@@ -1,10 +1,8 @@
 """A live copy of one kind, in some namespaces and under one selector."""
 
-import itertools
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-import anyio.lowlevel
 import msgspec
 from anyio.abc import TaskGroup
 
@@ -14,7 +12,8 @@ from reconcilekit.api.errors import Forbidden
 from reconcilekit.cache.echoes import Delta, Echoes
 from reconcilekit.cache.entry import Entry, is_newer, parse
 from reconcilekit.cache.index import Index, values_of
-from reconcilekit.cache.reflector import NO_VERSION, Reflector
+from reconcilekit.cache.pacing import paced
+from reconcilekit.cache.reflector import NO_VERSION, Listing, Reflector
 from reconcilekit.cache.store import Store
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import DecodeError
@@ -26,7 +25,6 @@ from reconcilekit.scheduling.signal import Signal
 from reconcilekit.telemetry.logs import get_logger
 
 ALL_NAMESPACES = ""
-_DELTAS_BETWEEN_YIELDS = 1000
 
 
 class Portion(Protocol):
@@ -65,7 +63,6 @@ class Mirror:
         self.last_change = "0"
         """A version by which a watch has told all the changes that this mirror has seen."""
         self.lists = self.errors = 0
-        self._listed_elsewhere: set[Key] = set()
         self._following: tuple[Collection[str], TaskGroup] | None = None
         self._progress = progress
         self._log = get_logger(kind=resource.kind)
@@ -77,7 +74,8 @@ class Mirror:
         for namespace in self.reflectors.keys() - wanted:
             self.reflectors.pop(namespace).scope.cancel()
             self.echoes.forget(lambda key, _: not self.follows(key.namespace))
-            for key in self.store.known_keys(namespace):
+            stored = {entry.key for entry in self.store.entries(namespace)}
+            for key in stored | self.store.unsettled_keys(namespace):
                 last = self.store.watched(key)
                 self.store.drop(key)
                 self._report(key, last, None, listed=True)
@@ -101,11 +99,9 @@ class Mirror:
 
     async def prune(self) -> None:
         """Drops, in silence, what is no longer in its portion."""
-        for count, entry in enumerate(self.store.entries() if self.portion else (), 1):
+        async for entry in paced(self.store.entries() if self.portion else ()):
             if self.store.get(entry.key) is entry and not self._is_here(entry):
                 self.store.drop(entry.key)
-            if count % _DELTAS_BETWEEN_YIELDS == 0:
-                await anyio.lowlevel.checkpoint()
 
     def has_started(self) -> bool:
         """Whether all that may be listed has been. Raises what waiting would not mend.
@@ -162,54 +158,64 @@ class Mirror:
     def stores_nothing(self) -> bool:
         return self.portion is not None and self.portion.is_empty()
 
-    def begin_list(self) -> int:
-        return self.store.moment()
+    def begin_list(self) -> Listing:
+        return Listing(began=self.store.moment())
 
-    def read_listed(self, data: msgspec.Raw) -> Entry | None:
+    def read_listed(self, listing: Listing, data: msgspec.Raw) -> None:
         entry = self.parse(data)
         known = self.store.watched(entry.key)
         if not self._is_here(entry):
             if known and known.uid == entry.uid:
-                self._listed_elsewhere.add(entry.key)
-            return None
-        # Sharing unchanged entries keeps a relist from doubling the memory.
-        if known and known.version == entry.version and _same_content(known, entry):
-            return known
-        return self.indexed(entry)
+                listing.elsewhere.add(entry.key)
+        elif known and known.version == entry.version and _same_content(known, entry):
+            # Sharing unchanged entries keeps a relist from doubling the memory.
+            listing.entries[known.key] = known
+        else:
+            listing.entries[entry.key] = self.indexed(entry)
 
-    async def commit_list(
-        self, reflector: Reflector, listed: dict[Key, Entry], version: str, began: int
-    ) -> None:
-        if reflector.position:
-            self.last_change = version
-        self.lists += version != NO_VERSION
-        reflector.position = version
-        namespace = reflector.namespace
+    async def commit_list(self, reflector: Reflector, listing: Listing) -> None:
+        """Stores all that a whole list says, and only then reports it."""
+        differing = await self._differing_keys(reflector.namespace, listing)
+        replaced = await self._store_list(reflector, listing, differing)
+        async for key, old in paced(replaced.items()):
+            new = listing.entries.get(key)
+            if new and not (old or reflector.filled):
+                self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
+            elif key in listing.elsewhere:
+                self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
+            else:
+                self._report(key, old, new, listed=True)
+
+    async def _differing_keys(self, namespace: str, listing: Listing) -> list[Key]:
+        """Those that vanished come first."""
+        store, listed = self.store, listing.entries
+        keys = [old.key async for old in paced(store.entries(namespace)) if old.key not in listed]
+        keys += [new.key async for new in paced(listed.values()) if store.get(new.key) is not new]
+        return keys
+
+    async def _store_list(
+        self, reflector: Reflector, listing: Listing, differing: list[Key]
+    ) -> dict[Key, Entry | None]:
+        """Gives what the watch had last said of each key that changes."""
+        namespace, version, began = reflector.namespace, listing.version, listing.began
         self.echoes.forget(
             lambda key, flight: (
                 namespace in (ALL_NAMESPACES, key.namespace)
                 and not (flight.answered > began and is_newer(flight.version or version, version))
             )
         )
-        vanished = self.store.known_keys(namespace) - listed.keys()
-        elsewhere = self._listed_elsewhere & vanished
-        self._listed_elsewhere -= elsewhere | listed.keys()
-        # No await until the store has all that `position` promises: responses are judged by it.
-        changed: list[tuple[Key, Entry | None, Entry | None]] = []
-        for key in itertools.chain(sorted(vanished), listed):
-            new = listed.get(key)
+        reflector.arriving = version
+        replaced: dict[Key, Entry | None] = {}
+        async for key in paced([*differing, *self.store.unsettled_keys(namespace)]):
+            new = listing.entries.get(key)
             old = self.store.apply_listed(key, new, version, began)
             if old is not new:
-                changed.append((key, old, new))
-        for count, (key, old, new) in enumerate(changed, 1):
-            if new and not (old or reflector.filled):
-                self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
-            elif key in elsewhere:
-                self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
-            else:
-                self._report(key, old, new, listed=True)
-            if count % _DELTAS_BETWEEN_YIELDS == 0:
-                await anyio.lowlevel.checkpoint()
+                replaced[key] = old
+        if reflector.position:
+            self.last_change = version
+        self.lists += version != NO_VERSION
+        reflector.position, reflector.arriving = version, ""
+        return replaced
 
     def apply_event(self, data: msgspec.Raw, kind: str) -> str:
         entry = self.parse(data)

@@ -1,6 +1,6 @@
 """The mirrors of one program: one for each kind and scope, however many use it."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from anyio.abc import TaskGroup
@@ -62,14 +62,7 @@ class Mirrors:
 
         It does not wait for a namespace that may not be listed.
         """
-        asked = [
-            (reflector, reflector.relist())
-            for mirror in self
-            for reflector in mirror.reflectors.values()
-        ]
-        await self.progress.until(
-            lambda: all(one.has_listed(wanted) or one.is_refused for one, wanted in asked)
-        )
+        await self._list_anew(self, may_skip=lambda _: True)
 
     async def refresh(self, chosen: Iterable[Mirror], *, needs_all: bool) -> None:
         """As `relist`, for one who is about to act on the result, so a refusal is not enough.
@@ -77,25 +70,28 @@ class Mirrors:
         Unless it `needs_all`, a refused namespace beside others counts as unfilled until its list
         is in.
         """
+
+        def may_skip(mirror: Mirror) -> bool:
+            return not (needs_all or all(one.is_refused for one in mirror.reflectors.values()))
+
+        for reflector in await self._list_anew(chosen, may_skip=may_skip):
+            reflector.filled = False
+        self.progress.fire()
+
+    async def _list_anew(
+        self, chosen: Iterable[Mirror], *, may_skip: Callable[[Mirror], bool]
+    ) -> list[Reflector]:
+        """Gives those that were refused, and not waited for."""
         asked = [
-            (mirror, reflector, reflector.relist())
-            for mirror in chosen
-            for reflector in mirror.reflectors.values()
+            (mirror, one, one.relist()) for mirror in chosen for one in mirror.reflectors.values()
         ]
-
-        def may_skip(mirror: Mirror, reflector: Reflector) -> bool:
-            others = mirror.reflectors.values()
-            return reflector.is_refused and not all(one.is_refused for one in others)
-
         await self.progress.until(
             lambda: all(
-                reflector.has_listed(wanted) or (not needs_all and may_skip(mirror, reflector))
-                for mirror, reflector, wanted in asked
+                one.has_listed(wanted) or (one.is_refused and may_skip(mirror))
+                for mirror, one, wanted in asked
             )
         )
-        for _, reflector, wanted in asked:
-            reflector.filled &= reflector.has_listed(wanted)
-        self.progress.fire()
+        return [one for _, one, wanted in asked if not one.has_listed(wanted)]
 
     async def wait_filled(self) -> None:
         await self.progress.until(

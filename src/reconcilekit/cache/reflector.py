@@ -7,6 +7,7 @@ from typing import Protocol
 
 import anyio
 import anyio.lowlevel
+import attrs
 import msgspec
 
 from reconcilekit.api.client import Client
@@ -14,6 +15,7 @@ from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound
 from reconcilekit.api.listwatch import list_pages, watch
 from reconcilekit.cache.entry import Entry, version_of
+from reconcilekit.cache.pacing import paced
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.delays import Backoff, backoff_delay
@@ -36,6 +38,18 @@ STUCK_SECONDS = 600.0
 NO_VERSION = "0"
 
 
+@attrs.define(kw_only=True)
+class Listing:
+    """One list, from its first request until it is stored."""
+
+    began: int
+    """The store's moment before the first request."""
+    version: str = NO_VERSION
+    entries: dict[Key, Entry] = attrs.Factory(dict)
+    elsewhere: set[Key] = attrs.Factory(set)
+    """Stored objects that are now in another replica's portion."""
+
+
 class Sink(Protocol):
     client: Client
     resource: ApiResource
@@ -48,11 +62,9 @@ class Sink(Protocol):
 
     def served_as(self, resource: ApiResource) -> None: ...
     def stores_nothing(self) -> bool: ...
-    def begin_list(self) -> int: ...
-    def read_listed(self, data: msgspec.Raw) -> Entry | None: ...
-    async def commit_list(
-        self, reflector: "Reflector", listed: dict[Key, Entry], version: str, began: int
-    ) -> None: ...
+    def begin_list(self) -> Listing: ...
+    def read_listed(self, listing: Listing, data: msgspec.Raw) -> None: ...
+    async def commit_list(self, reflector: "Reflector", listing: Listing) -> None: ...
     def apply_event(self, data: msgspec.Raw, kind: str) -> str: ...
     def catch_up(self, reflector: "Reflector") -> None: ...
     def progressed(self) -> None: ...
@@ -63,6 +75,8 @@ class Reflector:
         self.namespace = namespace
         # The store has every change up to this version. Empty until the first list is in.
         self.position = ""
+        # The version of a list of which only a part has been stored so far.
+        self.arriving = ""
         # Listed once, and allowed to watch.
         self.filled = False
         # The kind is optional, and the cluster did not serve it when last listed.
@@ -153,13 +167,13 @@ class Reflector:
 
     async def _list_and_watch(self, rng: random.Random) -> None:
         sink = self._sink
-        wanted, began = self._lists_wanted, sink.begin_list()
+        wanted, nothing = self._lists_wanted, sink.begin_list()
         try:
             resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
         except KindNotServed:
             if not sink.is_optional:
                 raise
-            await self._list_nothing(wanted, began)
+            await self._list_nothing(wanted, nothing)
             return
         sink.served_as(resource)
         if self.is_absent or anyio.current_time() >= self._relist_at:
@@ -171,12 +185,12 @@ class Reflector:
         with anyio.CancelScope() as self._watching:
             await self._watch(resource, rng.randint(*WATCH_SECONDS))
 
-    async def _list_nothing(self, wanted: int, began: int) -> None:
+    async def _list_nothing(self, wanted: int, nothing: Listing) -> None:
         if not self.is_absent:
             self._log.info("the cluster does not serve this optional kind; waiting for its CRD")
         await anyio.lowlevel.checkpoint_if_cancelled()
         self.is_absent = True
-        await self._sink.commit_list(self, {}, NO_VERSION, began)
+        await self._sink.commit_list(self, nothing)
         self.error, self.filled, self.lists_done = None, True, wanted
         # A list that was asked for meanwhile does not wait for a pause.
         self._failures = self._failures + 1 if self.is_listed else 0
@@ -184,9 +198,7 @@ class Reflector:
 
     async def _list(self, resource: ApiResource) -> None:
         sink = self._sink
-        wanted, began = self._lists_wanted, sink.begin_list()
-        listed: dict[Key, Entry] = {}
-        version = ""
+        wanted, listing = self._lists_wanted, sink.begin_list()
         pages = list_pages(
             sink.client._connection,
             resource,
@@ -197,18 +209,14 @@ class Reflector:
         async with contextlib.aclosing(pages):
             async for page in pages:
                 if page.first:
-                    listed.clear()
-                version = page.resource_version
+                    listing = Listing(began=listing.began, version=page.resource_version)
                 self._show_life()
                 if sink.stores_nothing():
                     break
-                for count, item in enumerate(page.items, 1):
-                    if entry := sink.read_listed(item):
-                        listed[entry.key] = entry
-                    if count % 500 == 0:
-                        await anyio.lowlevel.checkpoint()
+                async for item in paced(page.items):
+                    sink.read_listed(listing, item)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        await sink.commit_list(self, listed, version, began)
+        await sink.commit_list(self, listing)
         if self.is_absent:
             self._log.info("the cluster now serves this optional kind")
             self._failures = 0
@@ -233,14 +241,12 @@ class Reflector:
                 async for events in chunks:
                     # Bytes that were already read must not refill a namespace that was just left.
                     await anyio.lowlevel.checkpoint_if_cancelled()
-                    for event in events:
+                    async for event in paced(events):
                         if event.type == "BOOKMARK":
                             self.position = version_of(event.object)
                             sink.catch_up(self)
                         else:
                             self.position = sink.apply_event(event.object, event.type)
-                    if len(events) > 16:
-                        await anyio.lowlevel.checkpoint()
             finally:
                 sink.catch_up(self)
                 healthy = self.position != start or anyio.current_time() > healthy_at

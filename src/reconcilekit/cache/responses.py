@@ -104,8 +104,9 @@ def _learn(mirror: Mirror, key: Key, entry: Entry | None, version: str) -> bool:
     reflector = mirror.reflector(key.namespace)
     if reflector is None:
         return False
-    ahead = is_newer(version, reflector.position or "0")
-    if ahead is None or reflector.is_rewound:
+    ahead = is_newer(version, reflector.arriving or reflector.position or "0")
+    # A list that is partly stored knows better than a late response, but may not have said so yet.
+    if ahead is None or reflector.is_rewound or (reflector.arriving and not ahead):
         mirror.store.doubt(key)
         return False
     if not ahead:

@@ -1,5 +1,7 @@
 """The objects of one kind: as the watch told them, and as our own writes have left them since."""
 
+import itertools
+
 import attrs
 
 from reconcilekit.cache.entry import Entry, is_newer
@@ -56,12 +58,11 @@ class Store:
         """Those in one namespace, or all."""
         if namespace:
             return list(self._newest.get(namespace, {}).values())
-        return [entry for names in self._newest.values() for entry in names.values()]
+        return list(itertools.chain.from_iterable(map(dict.values, self._newest.values())))
 
-    def known_keys(self, namespace: str) -> set[Key]:
-        """Every key of which anything is kept, in one namespace or in all."""
-        noted = {key for key in (*self.doubts, *self._leads) if namespace in ("", key.namespace)}
-        return noted | {entry.key for entry in self.entries(namespace)}
+    def unsettled_keys(self, namespace: str) -> set[Key]:
+        """Those in doubt or ahead of the watch, in one namespace or in all."""
+        return {key for key in (*self.doubts, *self._leads) if namespace in ("", key.namespace)}
 
     def versions_ahead(self) -> list[str]:
         """Those that responses have told of, and the watch has yet to reach."""

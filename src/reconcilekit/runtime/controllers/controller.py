@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 
 from reconcilekit.cache.echoes import Delta
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import ALL_NAMESPACES, Mirror
+from reconcilekit.cache.pacing import paced
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.declaration import Declaration
@@ -26,8 +26,6 @@ from reconcilekit.runtime.passes.context import Workplace
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.tasks import background_tasks
-
-_KEYS_BETWEEN_YIELDS = 1000
 
 
 class Controller:
@@ -96,7 +94,7 @@ class Controller:
             for batch, (lane, after) in self._early_requests.items():
                 if isinstance(batch, str) and self._partition.slot_of_batch(batch) in slots:
                     self._wake_batch(batch, Cause.EXTERNAL, lane, after=after)
-            async for key in _paced([entry.key for entry in self._primary.store.entries()]):
+            async for key in self._stored_keys(ALL_NAMESPACES):
                 if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
                     self.work.gain(entry, self._initial_lane(entry), slots)
 
@@ -228,7 +226,7 @@ class Controller:
         is_first, self._open = bool(filled) and not self._open, filled
         store = self._primary.store
         with self.work.gathering():
-            async for key in _paced([one.key for name in opening for one in store.entries(name)]):
+            async for key in self._stored_keys(*opening):
                 if cause := self._early.pop(key, None):
                     self._request(key, cause, Lane.CHANGE)
                 elif entry := store.get(key):
@@ -251,21 +249,17 @@ class Controller:
         salt = random.random()
         while True:
             keys_by_slice: list[list[Key]] = [[] for _ in range(slices)]
-            for count, entry in enumerate(self._primary.store.entries(), 1):
-                keys_by_slice[hash((salt, entry.key)) % slices].append(entry.key)
-                if count % (10 * _KEYS_BETWEEN_YIELDS) == 0:
-                    await anyio.lowlevel.checkpoint()
+            async for key in self._stored_keys(ALL_NAMESPACES):
+                keys_by_slice[hash((salt, key)) % slices].append(key)
             for keys in keys_by_slice:
                 await anyio.sleep(period / slices)
-                async for key in _paced(keys):
+                async for key in paced(keys):
                     self._request(key, Cause.RESYNC, Lane.BACKGROUND)
 
-
-async def _paced(keys: list[Key]) -> AsyncIterator[Key]:
-    for count, key in enumerate(keys, 1):
-        yield key
-        if count % _KEYS_BETWEEN_YIELDS == 0:
-            await anyio.lowlevel.checkpoint()
+    def _stored_keys(self, *namespaces: str) -> AsyncIterator[Key]:
+        """As they are now. By the time that one's turn comes, its object may have gone."""
+        stored = [self._primary.store.entries(namespace) for namespace in namespaces]
+        return paced(entry.key for entries in stored for entry in entries)
 
 
 def _is_bystander(key: Key | str, delta: Delta) -> bool:
