@@ -143,7 +143,7 @@ class Client:
         return [codec.decode(item) for item in items]
 
     async def create(self, obj: T, /) -> T:
-        """Raises AlreadyExists if the name is taken."""
+        """Creates an object, or raises AlreadyExists if the name is taken."""
         codec = codec_of(obj)
         resource = await self._discovery.resolve(codec.api_version, codec.kind)
         key, body = self._intent(resource, codec.encode(obj))

@@ -36,11 +36,13 @@ class Change(Generic[T]):
 
     @property
     def old(self) -> T | None:
+        """The object before the change, or `None` if it is new here."""
         entry = self._delta.old
         return decode(self._codec, entry, self._metadata_only) if entry else None
 
     @property
     def new(self) -> T | None:
+        """The object after the change, or `None` if it is gone."""
         entry = self._delta.new
         return decode(self._codec, entry, self._metadata_only) if entry else None
 
@@ -85,6 +87,7 @@ class Informer(Generic[T]):
 
     @property
     def cache(self) -> Cache:
+        """The objects, while the informer runs."""
         if self._mirror is None:
             raise SetupError("This Informer is not running. Read it inside `async with informer:`.")
         return Cache([self._mirror])

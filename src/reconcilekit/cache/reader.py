@@ -24,6 +24,7 @@ class Cache:
         self._mirrors = sorted(mirrors, key=lambda mirror: mirror.metadata_only)
 
     def get(self, cls: type[T], name: str, /, *, namespace: str | None = None) -> T | None:
+        """One object, or `None`. A namespaced kind needs `namespace`."""
         codec = codec_for(cls)
         for mirror in self._mirrors_of(codec):
             if entry := mirror.store.get(Key(_scope(mirror, namespace), name)):
@@ -39,6 +40,7 @@ class Cache:
         return _decoded(index._codec, self._found(index, value, namespace))
 
     def list(self, cls: type[T], /, *, namespace: str | None = None) -> list[T]:
+        """The objects of a type, in one namespace or else in all, in order of key."""
         codec = codec_for(cls)
         found = {
             entry.key: (entry, mirror)

@@ -31,6 +31,8 @@ class Layout:
 
 
 class Assigner(Protocol):
+    """Decides which replica holds each slot. Any object with this method is one."""
+
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
         """Names a member for every slot.
 
@@ -44,6 +46,7 @@ class Balanced:
     """Even shares, with the fewest moves."""
 
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        """Keeps each slot where it is, unless its member has more than an even share."""
         held = _slots_by_member(layout, layout.current)
         share, spare = divmod(len(layout.slots), len(held))
         # The odd slots stay with those that have the most.
@@ -70,6 +73,7 @@ class LoadAware:
     tolerance: float = checked(positive, 0.1)
 
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        """Moves slots from the busiest members to the idlest, if they are out of balance."""
         plan = {slot: layout.current[slot] for slot in layout.slots if slot in layout.current}
         holders = set(layout.current.values())
         has_newcomer = len(holders) < min(len(layout.members), len(layout.slots))
@@ -122,6 +126,7 @@ class Ordinal:
     """
 
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        """Gives each slot to the member with its number, or else shares it among the rest."""
         numbered = {
             int(match[1]): member
             for member in reversed(layout.members)
@@ -155,6 +160,7 @@ class Pinned:
         check_assigner("Pinned(base=)", self._base)
 
     def assign(self, layout: Layout, /) -> Mapping[int, str]:
+        """Places the pinned slots, and leaves the rest to `base`."""
         pinned = {
             layout.slot_of(key): member
             for key, member in self._pins.items()

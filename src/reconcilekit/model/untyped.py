@@ -12,7 +12,7 @@ from reconcilekit.model.errors import SetupError
 class Untyped(dict[str, Any]):
     """An object as plain JSON. A subclass names a kind:
 
-    class Thing(Untyped, api_version="example.com/v1", kind="Thing"): ...
+    `class Thing(Untyped, api_version="example.com/v1", kind="Thing"): ...`
     """
 
     api_version: ClassVar[str]

@@ -30,4 +30,6 @@ class TransientError(Exception):
 
 
 Result: TypeAlias = Requeue | Poll
+"""What a pass may return, besides `None` for settled."""
 Outcome: TypeAlias = Result | Exception | None
+"""How one object's pass ended: what it returned, or the exception that it raised."""

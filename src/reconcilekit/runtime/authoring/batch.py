@@ -26,6 +26,7 @@ class Batch(Generic[T]):
         unreadable: Sequence[Key] = (),
     ) -> None:
         self.key = key
+        """The batch key."""
         self.due = due
         """The members that asked for this call, the most urgent first."""
         self.removed = removed

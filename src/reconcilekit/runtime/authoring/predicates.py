@@ -39,7 +39,9 @@ class MetadataChanged:
 
 # Not `Predicate`: in a class body, a type checker would take that for a method.
 generation_changed: MetadataChanged = MetadataChanged("generation")
+"""For `when`: the spec changed. For a kind that has no generation, every update gets through."""
 labels_changed: MetadataChanged = MetadataChanged("labels")
+"""For `when`: the labels changed."""
 
 
 def checked_predicates(name: str, when: When) -> tuple[Predicate, ...]:

@@ -26,7 +26,9 @@ class BaseReconciler(Generic[T]):
     owns: Sequence[type[Any] | Watch[Any]] = ()
     """Types of children. A change to a child wakes its owner."""
     watches: Sequence[Watch[Any]] = ()
+    """Other types whose changes wake its objects."""
     indexes: Sequence[Index[Any]] = ()
+    """Indexes on its cached types, for `cache.find` and `cache.keys`."""
     when: When = ()
     """If given, an update of the object itself wakes it only when one of these is true."""
     finalizer: str | None = None

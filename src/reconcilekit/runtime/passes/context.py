@@ -78,11 +78,12 @@ class Context:
 
     @property
     def lane(self) -> Lane:
+        """How urgent this pass is."""
         return self._job.lane
 
     @property
     def client(self) -> Client:
-        """Reads from the cache where that has the answer. Defaults to the object's namespace."""
+        """Reads from the cache where it can. All but `list` default to the object's namespace."""
         return self._client
 
     @property
