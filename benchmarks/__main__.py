@@ -3,51 +3,69 @@
 import asyncio
 import datetime
 import random
+import time
 from pathlib import Path
 
 import attrs
 import click
 
 from benchmarks.output import describe_machine, output_option, save
-from benchmarks.runner import run_trials
+from benchmarks.result import Result
+from benchmarks.runner import Runner
 from benchmarks.scenario import SIZES
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.table import render
-from benchmarks.verdicts import judge
+from benchmarks.verdicts import judge_all
 from reconcilekit import SetupError
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
-@click.option("--size", type=click.Choice(SIZES), default="quick", help="Targets are for full.")
-@click.option("--jobs", type=click.IntRange(min=1), default=1, help="Trials to run side by side.")
+@click.option("--full", is_flag=True, help="The sizes that the targets are set for.")
+@click.option("--size", type=click.Choice(SIZES), default="quick", help="Unless --full is given.")
+@click.option(
+    "--jobs", type=click.IntRange(min=1), default=1, help="More is faster, and bends the figures."
+)
 @click.option("--seed", type=int, help="Repeats the probe moments of an earlier run.")
 @output_option
-def main(names: tuple[str, ...], size: str, jobs: int, seed: int | None, output: Path) -> None:
-    """Runs scenarios (by default all) for reconcilekit and for FIFO order.
+def main(
+    names: tuple[str, ...], full: bool, size: str, jobs: int, seed: int | None, output: Path
+) -> None:
+    """Runs scenarios (by default all) for reconcilekit, FIFO order and kopf.
 
     Exits with 1 if a trial fails or times out. A missed target is only reported.
     """
     scenarios = [each for name in dict.fromkeys(names or SCENARIOS) for each in SCENARIOS[name]]
+    size = "full" if full else size
     seed = random.randrange(2**32) if seed is None else seed
-    began, machine = datetime.datetime.now(datetime.UTC), describe_machine()
-    click.echo(f"Size {size}, seed {seed}. Starting the control plane.", err=True)
+    began, since = datetime.datetime.now(datetime.UTC), time.monotonic()
+    heading = {"size": size, "jobs": jobs, "seed": seed, "machine": describe_machine()}
+    order = [(each.name, contender) for each in scenarios for contender in each.contenders]
+    results: list[Result] = []
+
+    def save_so_far() -> Path:
+        record = heading | {
+            "seconds": round(time.monotonic() - since),
+            "trials": [attrs.asdict(result) for result in results],
+            "targets": [attrs.asdict(verdict) for verdict in judge_all(scenarios, results)],
+        }
+        return save(record, output, began=began, name=size)
+
+    def keep(result: Result) -> None:
+        results.append(result)
+        results.sort(key=lambda each: order.index((each.scenario, each.contender)))
+        save_so_far()
+
+    path = save_so_far()
+    click.echo(f"Size {size}, seed {seed}. Each trial is saved to {path} as it ends.", err=True)
     try:
-        results = asyncio.run(run_trials(scenarios, size, jobs=jobs, seed=seed))
+        asyncio.run(Runner(size=size, jobs=jobs, seed=seed, on_result=keep).run(scenarios))
     except* SetupError as errors:
         raise click.ClickException(str(errors.exceptions[0])) from None
-    verdicts = [judge(each, target, results) for each in scenarios for target in each.targets]
-    click.echo(render(results, verdicts))
-
-    record = {
-        "size": size,
-        "jobs": jobs,
-        "seed": seed,
-        "machine": machine,
-        "trials": [attrs.asdict(result) for result in results],
-        "targets": [attrs.asdict(verdict) for verdict in verdicts],
-    }
-    save(record, output, began=began, name=size)
+    finally:
+        if results:
+            click.echo(render(results, judge_all(scenarios, results)))
+            click.echo(f"Saved {path}")
     if any(result.outcome != "ok" for result in results):
         raise SystemExit(1)
 

@@ -5,7 +5,7 @@ import contextlib
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 import aiohttp
@@ -27,6 +27,7 @@ class Cluster:
         """When each create request was sent."""
         self.done_at: dict[Key, float] = {}
         """When the watch first saw each status say done."""
+        self.on_seen: Callable[[dict[str, Any]], None] = lambda _: None
         self._session = session
 
     async def create_namespace(self, suffix: str) -> str:
@@ -82,6 +83,7 @@ class Cluster:
             await asyncio.sleep(0.1)
 
     def _observe(self, obj: dict[str, Any]) -> None:
+        self.on_seen(obj)
         if self.kind.is_done(obj):
             meta = obj["metadata"]
             self.done_at.setdefault(Key(meta["namespace"], meta["name"]), time.monotonic())

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -21,14 +20,12 @@ from reconcilekit import Key, Sharding
 from reconcilekit.scheduling.tasks import background_tasks
 
 SLOTS = Sharding(group="default").slots
-_EDITS_AT_ONCE = 16
 
 
 @attrs.define
 class FleetTrial(WidgetTrial):
     members: list[Member] = attrs.Factory(list)
     """All that were ever started, oldest first."""
-    edited: list[Key] = attrs.Factory(list)
     _tasks: TaskGroup = attrs.field(init=False)
 
     @property
@@ -90,23 +87,6 @@ class FleetTrial(WidgetTrial):
         self.say(f"waiting for {passes} passes")
         while sum(usage.passes for usage in await self.usages(members)) < passes:
             await asyncio.sleep(0.2)
-
-    async def edit(self, keys: Sequence[Key], *, count: int | None = None) -> None:
-        """Edits them in turn at the set rate, `count` times in all or until it is cancelled."""
-        began = time.monotonic()
-        edits = itertools.islice(enumerate(itertools.cycle(keys), 1), count)
-
-        async def edit_when_due() -> None:
-            for number, key in edits:
-                await asyncio.sleep(began + number / self.setup.edits_a_second - time.monotonic())
-                # An edit that is cut off could land after the last check.
-                with anyio.CancelScope(shield=True):
-                    await self.cluster.patch(key, {"spec": {"edit": number}})
-                    self.edited.append(key)
-
-        async with background_tasks(wait=True) as tasks:
-            for _ in range(_EDITS_AT_ONCE):
-                tasks.start_soon(edit_when_due)
 
     @contextlib.asynccontextmanager
     async def kept_edited(self, keys: Sequence[Key]) -> AsyncIterator[None]:

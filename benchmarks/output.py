@@ -14,7 +14,7 @@ output_option = click.option(
     type=click.Path(file_okay=False, writable=True, path_type=Path),
     default=Path(__file__).parent / "results",
     show_default="benchmarks/results",
-    help="The folder for the JSON.",
+    help="The folder for the results.",
 )
 
 
@@ -29,9 +29,11 @@ def describe_machine() -> dict[str, object]:
 
 def save(
     record: Mapping[str, object], folder: Path, *, began: datetime.datetime, name: str
-) -> None:
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{began:%Y%m%dT%H%M%SZ}-{name}.json"
     dated = {"began": began.isoformat(timespec="seconds"), **record}
-    path.write_text(json.dumps(dated, indent=2) + "\n")
-    click.echo(f"Saved {path}")
+    # A run that is cut off here keeps what it saved before.
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(dated, indent=2) + "\n")
+    return draft.replace(path)

@@ -34,6 +34,10 @@ class Process:
         done = await anyio.run_process(["ps", "-o", "rss=", "-p", str(self._process.pid)])
         return int(done.stdout) * 1024 / 1e6
 
+    def cpu_seconds(self) -> float:
+        """Linux only. The clock is that of clock_getcpuclockid(3); /proc counts in 10 ms."""
+        return time.clock_gettime(~self._process.pid << 3 | 2)
+
     def peak_megabytes(self) -> float:
         """Linux only. What getrusage gives would include the driver's size before the exec."""
         status = Path(f"/proc/{self._process.pid}/status").read_text()
@@ -69,7 +73,7 @@ async def operator_process(
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", module, *arguments),
             cwd=Path(__file__).parent.parent,
-            env=env | {"RECONCILEKIT_KUBECONFIG": str(kubeconfig)},
+            env=env | {"RECONCILEKIT_KUBECONFIG": str(kubeconfig), "KUBECONFIG": str(kubeconfig)},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=log,

@@ -4,89 +4,101 @@ import asyncio
 import random
 import sys
 import time
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
 
 import aiohttp
 import attrs
 
 from benchmarks.cluster import watched_cluster
 from benchmarks.kind import Kind
-from benchmarks.scenario import Figures, Scenario, Setup, TrialFailed
+from benchmarks.machine import turn_on
+from benchmarks.result import Result
+from benchmarks.scenario import Scenario, Setup, TrialFailed
 from benchmarks.trial import probing_seconds
 from reconcilekit.testing import ControlPlane
 
-
-@attrs.define
-class Result:
-    scenario: str
-    contender: str
-    setup: Setup
-    outcome: Literal["ok", "failed", "timed out"] = "ok"
-    reason: str = ""
-    figures: Figures = attrs.Factory(dict)
-    backlog_at_probes: list[int] = attrs.Factory(list)
-    most_passes_at_once: int = 0
+_LEAST_OBJECTS_A_SECOND = 50
 
 
-async def run_trials(
-    scenarios: Sequence[Scenario], size: str, *, jobs: int, seed: int, timeout: float | None = None
-) -> list[Result]:
-    trials = [(each, name, each.sizes[size]) for each in scenarios for name in each.contenders]
-    room = asyncio.Semaphore(jobs)
-
-    async def run_in_turn(scenario: Scenario, contender: str, setup: Setup) -> Result:
-        async with room:
-            return await _run_trial(plane, scenario, contender, setup, seed, timeout)
-
-    async with ControlPlane() as plane:
-        if classes := [cls for trial in trials for cls in _kind(*trial).classes_to_install()]:
-            await plane.install(*classes)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(run_in_turn(*trial)) for trial in trials]
-    return [task.result() for task in tasks]
+def stages(scenarios: Sequence[Scenario], *, jobs: int) -> list[list[Scenario]]:
+    """Stages run one after another, each on a new control plane."""
+    together = [each for each in scenarios if each.overlaps or jobs > 1]
+    apart = [[each] for each in scenarios if each not in together]
+    return [*apart, together] if together else apart
 
 
-def _kind(scenario: Scenario, contender: str, setup: Setup) -> Kind:
-    return scenario.trial_class.kind_class(f"{contender}-{scenario.name}", setup)
+@attrs.define(kw_only=True)
+class Runner:
+    size: str
+    jobs: int
+    seed: int
+    on_result: Callable[[Result], None]
+    timeout: float | None = None
+    _began: float = attrs.field(factory=time.monotonic, init=False)
+    _ended: int = attrs.field(default=0, init=False)
+    _trials: int = attrs.field(default=0, init=False)
+
+    async def run(self, scenarios: Sequence[Scenario]) -> None:
+        self._trials = sum(len(each.contenders) for each in scenarios)
+        for stage in stages(scenarios, jobs=self.jobs):
+            await self._run_stage(stage)
+
+    async def _run_stage(self, scenarios: Sequence[Scenario]) -> None:
+        trials = [(each, name) for each in scenarios for name in each.contenders]
+        machine = asyncio.Semaphore(self.jobs)
+        self._say(", ".join(each.name for each in scenarios), "starting a control plane")
+        async with ControlPlane() as plane:
+            if classes := [cls for one in trials for cls in self._kind(*one).classes_to_install()]:
+                await plane.install(*classes)
+            async with asyncio.TaskGroup() as group:
+                for trial in trials:
+                    group.create_task(self._run_trial(plane, machine, *trial))
+
+    def _kind(self, scenario: Scenario, contender: str) -> Kind:
+        name = f"{contender}-{scenario.name}"
+        return scenario.trial_class.kind_class(name, scenario.sizes[self.size])
+
+    def _say(self, who: str, text: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+        progress = f"{minutes:2}:{seconds:02} [{self._ended}/{self._trials}]"
+        print(f"{progress} {who}: {text}", file=sys.stderr)
+
+    async def _run_trial(
+        self, plane: ControlPlane, machine: asyncio.Semaphore, scenario: Scenario, contender: str
+    ) -> None:
+        setup = scenario.sizes[self.size]
+        timeout = self.timeout or _ample_seconds(setup)
+        result, phase = Result(scenario.name, contender, setup), "starting"
+
+        def say(text: str) -> None:
+            nonlocal phase
+            phase = text
+            self._say(f"{scenario.name}/{contender}", text)
+
+        try:
+            async with (
+                turn_on(machine, timeout=timeout) as turn,
+                watched_cluster(plane, self._kind(scenario, contender)) as cluster,
+            ):
+                # One seed gives every contender its probes at the same moments.
+                rng = random.Random(self.seed)
+                trial = scenario.trial_class(
+                    contender, setup, cluster, plane.kubeconfig, rng, say, turn=turn
+                )
+                figures = await scenario.script(trial)
+                trial.check_work()
+                result.figures = figures
+                result.backlog_at_probes = trial.backlog_at_probes
+                result.most_passes_at_once = trial.most_at_once
+        except* TimeoutError:
+            result.outcome, result.reason = "timed out", f"after {timeout:.0f} s, at '{phase}'"
+        except* (TrialFailed, aiohttp.ClientError) as errors:
+            result.outcome, result.reason = "failed", str(errors.exceptions[0])
+        self._ended += 1
+        say(f"{result.outcome} {result.reason}".strip())
+        self.on_result(result)
 
 
-async def _run_trial(
-    plane: ControlPlane,
-    scenario: Scenario,
-    contender: str,
-    setup: Setup,
-    seed: int,
-    timeout: float | None,
-) -> Result:
-    timeout = timeout or 120 + 3 * (
-        setup.ideal_drain + probing_seconds(setup) + setup.window_seconds + setup.lease_duration
-    )
-    result = Result(scenario.name, contender, setup)
-    began, phase = time.monotonic(), "starting"
-
-    def say(text: str) -> None:
-        nonlocal phase
-        phase = text
-        seconds = time.monotonic() - began
-        print(f"{scenario.name}/{contender} {seconds:4.0f} s  {text}", file=sys.stderr)
-
-    try:
-        async with (
-            asyncio.timeout(timeout),
-            watched_cluster(plane, _kind(scenario, contender, setup)) as cluster,
-        ):
-            # One seed gives every contender its probes at the same moments.
-            rng = random.Random(seed)
-            trial = scenario.trial_class(contender, setup, cluster, plane.kubeconfig, rng, say)
-            figures = await scenario.script(trial)
-            trial.check_work()
-            result.figures = figures
-            result.backlog_at_probes = trial.backlog_at_probes
-            result.most_passes_at_once = trial.most_at_once
-    except* TimeoutError:
-        result.outcome, result.reason = "timed out", f"after {timeout:.0f} s, at '{phase}'"
-    except* (TrialFailed, aiohttp.ClientError) as errors:
-        result.outcome, result.reason = "failed", str(errors.exceptions[0])
-    say(result.outcome)
-    return result
+def _ample_seconds(setup: Setup) -> float:
+    waits = setup.ideal_drain + probing_seconds(setup) + setup.window_seconds + setup.lease_duration
+    return 120 + setup.rounds * (3 * waits + setup.objects / _LEAST_OBJECTS_A_SECOND)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from benchmarks.trial import Trial
 
 SIZES = ("tiny", "quick", "full")
-RECONCILEKIT, FIFO = CONTENDERS = ("reconcilekit", "fifo")
+RECONCILEKIT, FIFO, KOPF = CONTENDERS = ("reconcilekit", "fifo", "kopf")
 
 # The samples of each figure, by its name.
 Figures = dict[str, list[float]]
@@ -45,6 +45,8 @@ class Setup:
     lease_duration: int = 0
     namespaces: int = 1
     edits_a_second: float = 0.0
+    stamped: int = 0
+    rounds: int = 1
 
     def to_json(self) -> str:
         return json.dumps(attrs.asdict(self))
@@ -65,11 +67,12 @@ class Setup:
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """Bounds reconcilekit's median, as a multiple of `ideal` or else of FIFO's median."""
+    """Bounds reconcilekit's median, as a multiple of `ideal` or else of another's median."""
 
     figure: str
     factor: float
     at_least: bool = False
+    against: str = FIFO
     ideal: Callable[[Setup], float] | None = None
 
 
@@ -89,7 +92,9 @@ class Scenario:
     script: Callable[[Any], Awaitable[Figures]]
     """Is given an instance of `trial_class`."""
     targets: Sequence[Target | Ceiling]
-    contenders: Sequence[str] = CONTENDERS
+    contenders: Sequence[str] = (RECONCILEKIT, FIFO)
+    overlaps: bool = False
+    """Whether other scenarios' passes may sleep beside it, on one control plane."""
 
 
 PROMPT_LATENCY = Target(figure=LATENCY, factor=1.15, ideal=lambda setup: setup.ideal_latency)

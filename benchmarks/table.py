@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from benchmarks.runner import Result
-from benchmarks.scenario import CONTENDERS, FIFO, RECONCILEKIT
+from benchmarks.result import Result
+from benchmarks.scenario import CONTENDERS, FIFO, KOPF, RECONCILEKIT
 from benchmarks.verdicts import Verdict, median, results_by_contender
 
-_HEADINGS = ("scenario", "figure", *CONTENDERS, "ratio to fifo", "target", "ratio", "verdict")
+_HEADINGS = ("scenario", "figure", *CONTENDERS, "/ fifo", "/ kopf", "target", "ratio", "verdict")
 
 
 def lay_out(rows: Sequence[tuple[str, ...]]) -> str:
@@ -34,12 +34,12 @@ def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
 
 def _figure_cells(scenario: str, figure: str, results: Sequence[Result]) -> tuple[str, ...]:
     contenders = results_by_contender(results, scenario)
-    ours, fifo = (median(contenders.get(name), figure) for name in (RECONCILEKIT, FIFO))
+    ours, *others = (median(contenders.get(name), figure) for name in (RECONCILEKIT, FIFO, KOPF))
     return (
         scenario,
         figure,
         *(_summary(contenders.get(name), figure) for name in CONTENDERS),
-        f"{ours / fifo:.3f}" if ours and fifo else "-",
+        *(f"{ours / other:.3f}" if ours and other else "-" for other in others),
     )
 
 

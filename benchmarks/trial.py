@@ -12,6 +12,7 @@ import attrs
 
 from benchmarks.cluster import Cluster
 from benchmarks.kind import Kind
+from benchmarks.machine import Turn
 from benchmarks.scenario import Setup, TrialFailed
 from reconcilekit import Key
 
@@ -49,6 +50,7 @@ class Trial(abc.ABC):
     kubeconfig: Path
     rng: random.Random
     say: Callable[[str], None]
+    turn: Turn = attrs.field(kw_only=True)
     backlog_at_probes: list[int] = attrs.Factory(list)
 
     @property

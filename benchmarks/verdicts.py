@@ -6,8 +6,8 @@ from typing import Literal
 
 import attrs
 
-from benchmarks.runner import Result
-from benchmarks.scenario import FIFO, RECONCILEKIT, Ceiling, Scenario, Target
+from benchmarks.result import Result
+from benchmarks.scenario import RECONCILEKIT, Ceiling, Scenario, Target
 
 
 @attrs.frozen
@@ -46,10 +46,18 @@ def judge(scenario: Scenario, target: Target | Ceiling, results: Sequence[Result
         baseline: float | None = target.ideal(contenders[RECONCILEKIT].setup)
         baseline_name = f"{baseline:g} (ideal)"
     else:
-        baseline, baseline_name = median(contenders.get(FIFO), target.figure), FIFO
-    wording = f"{'>=' if target.at_least else '<='} {target.factor} x {baseline_name}"
+        baseline = median(contenders.get(target.against), target.figure)
+        baseline_name = target.against
+    wording = f"{'>=' if target.at_least else '<='} {target.factor:.3g} x {baseline_name}"
     if ours is None or not baseline:
         return Verdict(scenario.name, target.figure, wording, None, "not measured")
     ratio = ours / baseline
     is_met = ratio >= target.factor if target.at_least else ratio <= target.factor
     return Verdict(scenario.name, target.figure, wording, ratio, "met" if is_met else "missed")
+
+
+def judge_all(scenarios: Sequence[Scenario], results: Sequence[Result]) -> list[Verdict]:
+    """Leaves out the scenarios in which reconcilekit's trial has not ended."""
+    ended = {result.scenario for result in results if result.contender == RECONCILEKIT}
+    judged = [each for each in scenarios if each.name in ended]
+    return [judge(each, target, results) for each in judged for target in each.targets]

@@ -1,8 +1,12 @@
 """The steps of a trial in which each Widget has passes of its own."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import itertools
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
 
+import anyio
 import attrs
 
 from benchmarks.ledger import Ledger
@@ -11,6 +15,9 @@ from benchmarks.scenario import Setup, TrialFailed
 from benchmarks.trial import Trial
 from benchmarks.widget import Widgets
 from reconcilekit import Key
+from reconcilekit.scheduling.tasks import background_tasks
+
+_EDITS_AT_ONCE = 16
 
 
 @attrs.define
@@ -19,6 +26,8 @@ class WidgetTrial(Trial):
 
     ledger: Ledger = attrs.Factory(Ledger)
     """Of the operator that started last."""
+    edited: list[Key] = attrs.Factory(list)
+    _edit_values: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), init=False)
 
     @property
     def most_at_once(self) -> int:
@@ -46,6 +55,23 @@ class WidgetTrial(Trial):
         instant = attrs.evolve(self.setup, pass_seconds=0, poll_seconds=None, tenants=())
         async with self.operator(instant):
             await self.wait_done("the earlier run", keys)
+
+    async def edit(self, keys: Sequence[Key], *, count: int | None = None) -> None:
+        """Edits them in turn at the set rate, `count` times in all or until it is cancelled."""
+        began = time.monotonic()
+        edits = itertools.islice(enumerate(itertools.cycle(keys), 1), count)
+
+        async def edit_when_due() -> None:
+            for number, key in edits:
+                await asyncio.sleep(began + number / self.setup.edits_a_second - time.monotonic())
+                # An edit that is cut off could land after the last check.
+                with anyio.CancelScope(shield=True):
+                    await self.cluster.patch(key, {"spec": {"edit": next(self._edit_values)}})
+                    self.edited.append(key)
+
+        async with background_tasks(wait=True) as tasks:
+            for _ in range(_EDITS_AT_ONCE):
+                tasks.start_soon(edit_when_due)
 
     async def wait_passes(self, phase: str, passes: int, keys: list[Key]) -> None:
         await self.wait(phase, lambda: len(self.ledger.short_of(passes, keys)))

@@ -16,9 +16,9 @@ from benchmarks.cluster import Cluster
 from benchmarks.fifo import FifoQueue
 from benchmarks.fleet import Member, count_moves, count_overlaps, served_again_at
 from benchmarks.ledger import Ledger
-from benchmarks.runner import Result, run_trials
+from benchmarks.result import Result
+from benchmarks.runner import Runner
 from benchmarks.scenario import (
-    CONTENDERS,
     FIFO,
     LATENCY,
     RECONCILEKIT,
@@ -46,7 +46,7 @@ KEY = Key("default", "neglected")
 @pytest.fixture
 def trial() -> WidgetTrial:
     cluster = Cluster(None, Widgets("unused", SETUP))
-    return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print)
+    return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print, turn=None)
 
 
 def note_pass(ledger: Ledger, key: Key, start: float, end: float | None = None) -> None:
@@ -135,7 +135,8 @@ async def test_undone_work_and_a_time_out_give_no_figures() -> None:
         script=without_an_operator,
         targets=[target],
     )
-    results = await run_trials([scenario], "tiny", jobs=2, seed=0, timeout=6)
+    results = []
+    await Runner(size="tiny", jobs=2, seed=0, timeout=6, on_result=results.append).run([scenario])
 
     verdict = judge(scenario, target, results)
     assert verdict.outcome == "not measured"
@@ -198,7 +199,7 @@ def test_a_wait_counts_the_call_under_way_and_all_until_done(done_at: float, cal
 def test_the_work_check_wants_the_last_edit_in_the_cloud() -> None:
     setup, key = attrs.evolve(SETUP, balancers=1), Key("default", "old-0")
     cluster = Cluster(None, Services("unused", setup))
-    trial = ServiceTrial(RECONCILEKIT, setup, cluster, Path(), random.Random(0), print)
+    trial = ServiceTrial(RECONCILEKIT, setup, cluster, Path(), random.Random(0), print, turn=None)
     cluster.created_at[key], cluster.done_at[key], trial.edited_ports[key] = 0, 1, 81
     note_call(trial.calls, "balancer-0", 0, [key.name], port=80)
     with pytest.raises(TrialFailed, match="lack their rule"):
@@ -241,9 +242,7 @@ def test_fifo_has_one_line_and_requeues_to_the_back() -> None:
 )
 def test_targets_compare_medians(change: dict[str, object], outcome: str) -> None:
     samples = {RECONCILEKIT: [1.0, 2.0, 90.0], FIFO: [4.0]}
-    results = [
-        Result("noisy", name, SETUP, figures={LATENCY: samples[name]}) for name in CONTENDERS
-    ]
+    results = [Result("noisy", name, SETUP, figures={LATENCY: samples[name]}) for name in samples]
     target = attrs.evolve(Target(figure=LATENCY, factor=0.6), **change)
     assert judge(SCENARIOS["noisy"][0], target, results).outcome == outcome
 

@@ -77,7 +77,8 @@ def main(contenders: tuple[str, ...], size: str, seed: int | None, output: Path)
         click.echo(lay_out(list(rows)) + "\n")
     turns = {name: attrs.asdict(record) for name, record in records.items()}
     record = {"size": size, "seed": seed, "machine": machine, "turns": turns}
-    save(record, output, began=began, name=f"apps-{size}")
+    path = save(record, output, began=began, name=f"apps-{size}")
+    click.echo(f"Saved {path}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,100 @@
+"""The steps of a trial in which passes do nothing, so that the operator's own cost shows."""
+
+import asyncio
+import contextlib
+import itertools
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from benchmarks.process import Process, operator_process
+from benchmarks.scenario import KOPF, RECONCILEKIT
+from benchmarks.tally import Tally, number_of
+from benchmarks.widget import Widgets
+from benchmarks.widget_trial import WidgetTrial
+from reconcilekit import Key
+
+_MODULES = {RECONCILEKIT: "benchmarks.idler", KOPF: "benchmarks.with_kopf.idler"}
+_LOOK_SECONDS = 0.01
+_QUIET_SECONDS = 0.25
+_MOST_QUIET_LOAD = 0.05
+
+
+@attrs.frozen
+class Idler:
+    process: Process
+    tally: Tally
+    start_seconds: float
+    """From before the process began until each object had had a pass."""
+
+    async def cpu_seconds_when_quiet(self) -> float:
+        """Work that the operator has put off belongs to what caused it."""
+        while True:
+            before = self.process.cpu_seconds()
+            await asyncio.sleep(_QUIET_SECONDS)
+            if self.process.cpu_seconds() - before < _MOST_QUIET_LOAD * _QUIET_SECONDS:
+                return before
+
+
+@attrs.define
+class CostTrial(WidgetTrial):
+    _stamps: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), init=False)
+
+    @contextlib.asynccontextmanager
+    async def idler(self, *, stamp: int = 0, contender: str = "") -> AsyncIterator[Idler]:
+        """Starts the operator, and waits for its initial passes."""
+        assert isinstance(self.cluster.kind, Widgets)
+        with tempfile.NamedTemporaryFile() as file:
+            file.truncate(len(self.cluster.created_at))
+            tally = Tally(Path(file.name))
+            arguments = [self.cluster.kind.group, str(self.setup.workers), file.name, str(stamp)]
+            module, began = _MODULES[contender or self.contender], time.monotonic()
+            async with operator_process(module, arguments, self.kubeconfig, print) as process:
+                while 0 in tally.read():
+                    await asyncio.sleep(_LOOK_SECONDS)
+                yield Idler(process, tally, time.monotonic() - began)
+
+    @contextlib.asynccontextmanager
+    async def stamper(self, *, contender: str = "") -> AsyncIterator[Idler]:
+        """Starts the operator with a new stamp, and waits until every status has it."""
+        stamp, unstamped = next(self._stamps), {key.name for key in self.cluster.created_at}
+
+        def note(obj: dict[str, Any]) -> None:
+            if obj.get("status", {}).get("stamp") == stamp:
+                unstamped.discard(obj["metadata"]["name"])
+
+        self.cluster.on_seen = note
+        async with self.idler(stamp=stamp, contender=contender) as idler:
+            await self.wait("stamping", lambda: len(unstamped))
+            yield idler
+
+    async def create_stamped(self, keys: list[Key]) -> None:
+        """Leaves the objects as an earlier run would, and the same for every contender."""
+        await self.create(keys)
+        async with self.stamper(contender=RECONCILEKIT):
+            pass
+
+    async def rounds(self, phase: str) -> AsyncIterator[None]:
+        """The contenders alternate, so that a slow spell of the machine meets both."""
+        for number in range(1, self.setup.rounds + 1):
+            await self.turn.let_others_go()
+            self.say(f"round {number} of {self.setup.rounds}: {phase}")
+            yield
+
+    async def update(self, idler: Idler, keys: Sequence[Key]) -> None:
+        """Edits each once, and waits for its pass."""
+        before = idler.tally.read()
+
+        def count_unserved() -> int:
+            now = idler.tally.read()
+            return sum(now[number_of(key.name)] == before[number_of(key.name)] for key in keys)
+
+        await self.edit(keys, count=len(keys))
+        await self.wait("the updates", count_unserved)
+
+    def check_work(self) -> None:
+        """The steps wait for every pass and stamp, so nothing is left to check."""

@@ -1,0 +1,71 @@
+"""What the operator itself costs in time, memory and CPU, when its passes do nothing."""
+
+import collections
+import functools
+import statistics
+
+from benchmarks.cost_trial import CostTrial
+from benchmarks.scenario import KOPF, RECONCILEKIT, Ceiling, Figures, Scenario, Setup, Target
+from reconcilekit import Key
+
+START = "start to the last initial pass (s)"
+MEMORY = "resident memory (MB)"
+FURTHER_MEMORY = "memory for a further object (KB)"
+UPDATE_CPU = "CPU an update (ms)"
+STAMP_CPU = "stamping restart: CPU an object (ms)"
+STAMP_PASSES = "stamping restart: passes an object"
+
+
+async def script(trial: CostTrial) -> Figures:
+    setup = trial.setup
+    namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
+    keys = [Key(namespaces[n % len(namespaces)], f"old-{n}") for n in range(setup.objects)]
+    few, rest = keys[: setup.stamped], keys[setup.stamped :]
+    figures: Figures = collections.defaultdict(list)
+
+    await trial.create_stamped(few)
+    async with trial.idler() as idler:
+        await idler.cpu_seconds_when_quiet()
+        memory_of_few = await idler.process.resident_megabytes()
+    async for _ in trial.rounds(f"stamping {len(few)} objects"):
+        async with trial.stamper() as idler:
+            figures[STAMP_CPU].append(1000 * await idler.cpu_seconds_when_quiet() / len(few))
+            figures[STAMP_PASSES].append(statistics.fmean(idler.tally.read()))
+
+    await trial.create_stamped(rest)
+    async for _ in trial.rounds(f"starting over {len(keys)} objects, and updating"):
+        async with trial.idler() as idler:
+            before = await idler.cpu_seconds_when_quiet()
+            memory = await idler.process.resident_megabytes()
+            edited = trial.rng.sample(keys, round(setup.window_seconds * setup.edits_a_second))
+            await trial.update(idler, edited)
+            used = await idler.cpu_seconds_when_quiet() - before
+        figures[START].append(idler.start_seconds)
+        figures[MEMORY].append(memory)
+        figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
+        figures[UPDATE_CPU].append(1000 * used / len(edited))
+    return dict(figures)
+
+
+# Updates come 10 ms apart, so each wakes the operator by itself. A flood costs less an event.
+_setup = functools.partial(Setup, workers=16, pass_seconds=0, probes=0, edits_a_second=100)
+
+SCENARIO = Scenario(
+    name="cost",
+    sizes={
+        "tiny": _setup(objects=20, stamped=10, namespaces=2, rounds=1, window_seconds=0.1),
+        "quick": _setup(objects=1500, stamped=300, namespaces=30, rounds=3, window_seconds=1.5),
+        "full": _setup(objects=10_000, stamped=1500, namespaces=200, rounds=5, window_seconds=10),
+    },
+    trial_class=CostTrial,
+    script=script,
+    targets=(
+        Target(figure=START, factor=1 / 3, against=KOPF),
+        Target(figure=MEMORY, factor=0.55, against=KOPF),
+        Ceiling(figure=FURTHER_MEMORY, most=3),
+        Target(figure=UPDATE_CPU, factor=1 / 3, against=KOPF),
+        Target(figure=STAMP_CPU, factor=0.4, against=KOPF),
+        Ceiling(figure=STAMP_PASSES, most=1),
+    ),
+    contenders=(RECONCILEKIT, KOPF),
+)

@@ -1,0 +1,1 @@
+"""The operators under test, written with kopf. Nothing here imports reconcilekit."""
