@@ -3,10 +3,12 @@ import os
 
 import pytest
 
+import reconcilekit as rk
 from reconcilekit.api.client import Client
 from reconcilekit.api.kubeconfig import load_settings
 from reconcilekit.model.errors import SetupError
 from tests.api.helpers import kubeconfig, write_json
+from tests.support.gadgets import Noting
 
 pytestmark = pytest.mark.usefixtures("no_defaults")
 
@@ -86,6 +88,8 @@ def test_a_mistyped_variable_does_not_fall_through_to_the_pods_cluster(tmp_path,
         ('users:\n- user:\n    token: "hunter2\n', r"line \d: broken YAML"),
         pytest.param("[" * 900 + "]" * 900, "nested too deeply", id="deep"),
         ("hunter2\0", "not YAML text at byte 7"),
+        ("token: !!int hunter2", "does not fit its YAML type"),
+        ("users: &loop [*loop]", "not a valid kubeconfig"),
         ("hunter2", "not a valid kubeconfig"),
         ("", "no context is selected"),
         ("users: [{name: u}, {name: u}]", "used twice"),
@@ -133,6 +137,13 @@ async def test_what_cannot_work_is_refused_by_name_when_connecting(cluster, user
         async with Client.connect(kubeconfig=kubeconfig(CLUSTER | cluster, user)):
             pass
     assert "hunter2" not in str(raised.value)
+
+
+async def test_a_manager_does_not_take_an_empty_kubeconfig_for_the_default_one():
+    manager = rk.Manager(kubeconfig={})
+    manager.add(Noting())
+    with pytest.raises(SetupError, match="no context is selected"):
+        await manager.serve()
 
 
 def test_settings_do_not_show_their_secrets():

@@ -16,6 +16,7 @@ from yarl import URL
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Unreachable
 from reconcilekit.api.kubeconfig import load_settings
+from reconcilekit.model.errors import SetupError
 from reconcilekit.testing.certificates import Authority
 from tests.api.helpers import cluster_of, encoded, kubeconfig, user_info, username, write_json
 from tests.api.relays import front, tunnel
@@ -160,6 +161,19 @@ async def test_a_file_is_read_however_it_was_saved(agreed_user, control_plane, t
     path = tmp_path / "config"
     path.write_bytes(save(json.loads(control_plane.kubeconfig.read_text())))
     assert await agreed_user(path) == "admin"
+
+
+@pytest.mark.parametrize("header", [{"kind": "Confg"}, {"kind": "Secret"}, {"apiVersion": "v2"}])
+async def test_another_kind_of_file_is_refused_alike(agreed_user, control_plane, tmp_path, header):
+    config = json.loads(control_plane.kubeconfig.read_text())
+    path = write_json(tmp_path / "config", config | header)
+    with pytest.raises(AssertionError, match="error loading config file"):
+        await agreed_user(path)
+    with pytest.raises(SetupError, match=f"not a valid kubeconfig.*{next(iter(header))}"):
+        load_settings(path)
+
+    del config["kind"], config["apiVersion"]
+    assert await agreed_user(write_json(path, config)) == "admin"
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,15 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
     assert [sample.name for sample in read_samples([tmp_path / "sample.yaml"])] == ["a", "b"]
 
 
+def test_bare_values_mean_what_they_do_to_kubectl(control_plane, tmp_path):
+    path = tmp_path / "sample.yaml"
+    values = "12:30 8080:22 -1:30.5 2030-01-02 = 0x1f 017 1_000 1.5 yes off ~"
+    path.write_text(config_map("a") + "values:\n" + "".join(f"- {one}\n" for one in values.split()))
+    theirs = control_plane.kubectl("label", "--local", "-f", path, "a=b", "--output=json")
+    [sample] = read_samples([path])
+    assert sample.manifest["values"] == json.loads(theirs)["values"]
+
+
 def test_a_folder_gives_its_yaml_and_json_files_in_order(tmp_path):
     (tmp_path / "2.yml").write_text(config_map("b"))
     (tmp_path / "1.yaml").write_text(config_map("a"))
@@ -51,6 +60,7 @@ def test_a_folder_gives_its_yaml_and_json_files_in_order(tmp_path):
         ("apiVersion: v1\nkind: Secret\nmetadata:\nname: a\n", "has no metadata.name"),
         (config_map("123"), "metadata.name must be text"),
         (config_map("a") + " data: [\n", "line 5: broken YAML"),
+        (config_map("a") + "immutable: !!bool maybe\n", "does not fit its YAML type"),
     ],
 )
 def test_a_file_that_cannot_be_applied_is_refused_with_the_place(tmp_path, text, message):

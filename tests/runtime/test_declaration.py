@@ -24,6 +24,7 @@ async def bare_lifespan(self):
         ({"finalizer": "example.com/cleanup"}, "both or neither"),
         ({"finalize": finalize}, "both or neither"),
         ({"finalize": finalize, "finalizer": "cleanup"}, "a domain and a name"),
+        ({"finalize": finalize, "finalizer": "example..com/a"}, "a domain and a name"),
         ({"lifespan": bare_lifespan}, "asynccontextmanager"),
         ({"owns": V1ConfigMap}, "needs its comma"),
         ({"owns": (str,)}, "not a kind of Kubernetes object"),

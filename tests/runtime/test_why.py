@@ -216,6 +216,7 @@ async def test_the_commands_print_text_that_cannot_drive_a_terminal(
             await port.cli(*args)
             for args in (asked, (*asked, "--json"), ["top"], ["top", "--json"])
         ]
+        assert await port.get("/debug/why?kind=gadget") == (400, "Give kind= and name=.")
         assert "Ask about Gadget" in (await port.cli("why", "pod/x"))[1]
     for code, text in outputs:
         assert code == 0

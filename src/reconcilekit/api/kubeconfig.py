@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import attrs
@@ -32,6 +32,8 @@ class _Context(Section, frozen=True):
 
 
 class _File(Section, frozen=True):
+    api_version: Literal["v1", ""] = msgspec.field(default="", name="apiVersion")
+    kind: Literal["Config", ""] = ""
     current_context: str = ""
     clusters: tuple[dict[str, Any], ...] = ()
     users: tuple[dict[str, Any], ...] = ()
@@ -86,7 +88,10 @@ class _Merged:
         self.add(documents[0] if documents else {}, str(path), path.absolute().parent)
 
     def add(self, document: object, source: str, folder: Path) -> None:
-        file = _convert(_without_nulls(document), _File, source)
+        try:
+            file = _convert(_without_nulls(document), _File, source)
+        except RecursionError:
+            raise SetupError(f"{source}: not a valid kubeconfig: it contains itself.") from None
         self.sources.append(source)
         self.current_context = self.current_context or file.current_context
         found: dict[tuple[str, str], _Entry] = {}

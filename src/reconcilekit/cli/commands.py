@@ -1,18 +1,17 @@
-"""The commands and their flags. Each imports what it needs only when it runs."""
+"""The commands. Each imports what it needs only when it runs."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from reconcilekit.cli.flags import coordination_flags, manager_flags
 from reconcilekit.cli.looking import shards, top, why
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.operating.settings import DEBUG_ACCESS, MODES, Settings
-from reconcilekit.telemetry.logs import LEVELS, printable
-
-F = TypeVar("F", bound=Callable[..., Any])
+from reconcilekit.model.yamltext import dump_documents
+from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.telemetry.logs import printable
 
 
 class _Commands(click.Group):
@@ -35,84 +34,10 @@ for _command in (why, top, shards):
 _target = click.argument("target", metavar="FILE_OR_MODULE")
 
 
-def _manager_flags(command: F) -> F:
-    """The flags that `run`, `dev` and `manifests` share."""
-    flags = (
-        click.option(
-            "--mode",
-            type=click.Choice(MODES, case_sensitive=False),
-            help="Run every controller (default), or only those of cluster-scoped or of "
-            "namespaced kinds.",
-        ),
-        click.option(
-            "--namespace",
-            "-n",
-            "namespaces",
-            multiple=True,
-            metavar="NAME",
-            callback=lambda _ctx, _param, names: names or None,
-            help="Watch only this namespace. Repeatable. Default: all.",
-        ),
-        click.option(
-            "--namespace-selector",
-            metavar="SELECTOR",
-            help="Watch only the namespaces with these labels, as they come and go.",
-        ),
-        click.option(
-            "--selector",
-            "-l",
-            metavar="SELECTOR",
-            help="Reconcile only objects with these labels, such as 'tier=web,env!=test'.",
-        ),
-        click.option(
-            "--http", metavar="HOST:PORT", help="Serve probes, metrics, `why` and `top` there."
-        ),
-        click.option(
-            "--debug-access",
-            type=click.Choice(DEBUG_ACCESS, case_sensitive=False),
-            help="Who may ask `why` and `top`, which show tenants' names. Default: loopback.",
-        ),
-        click.option(
-            "--log-level",
-            type=click.Choice(LEVELS, case_sensitive=False),
-            help="Default: info.",
-        ),
-    )
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
-
-
-def _coordination_flags(command: F) -> F:
-    """The flags that `run` and `manifests` share."""
-    flags = (
-        click.option(
-            "--leader-election", metavar="NAME", help="Work only while holding this Lease."
-        ),
-        click.option(
-            "--shard-group", metavar="NAME", help="Share the work with this group's replicas."
-        ),
-        click.option(
-            "--lease-namespace",
-            metavar="NAME",
-            help="Where the Leases are kept. Default: the pod's namespace, or the context's.",
-        ),
-        click.option(
-            "--lease-duration",
-            type=int,
-            metavar="SECONDS",
-            help="How long a silent replica keeps its work. Default: 15.",
-        ),
-    )
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
-
-
 @main.command()
 @_target
-@_manager_flags
-@_coordination_flags
+@manager_flags
+@coordination_flags
 @click.option("--identity", metavar="NAME", help="This replica's name. Default: the hostname.")
 @click.option(
     "--kubeconfig",
@@ -136,13 +61,13 @@ def run(target: str, **flags: Any) -> None:
 @_target
 def crds(target: str) -> None:
     """Print the CRDs of the operator's resource classes as YAML."""
-    from reconcilekit.cli.crds import as_yaml, crds_of
+    from reconcilekit.cli.crds import crds_of
     from reconcilekit.cli.loading import load_for_printing
 
     found = crds_of(load_for_printing(target))
     if not found:
         raise SetupError(f"{target} has no resource class. Declare one with @rk.resource(...).")
-    sys.stdout.buffer.write(as_yaml(found))
+    sys.stdout.buffer.write(dump_documents(found))
 
 
 @main.command()
@@ -160,7 +85,7 @@ def crds(target: str) -> None:
     is_flag=True,
     help="Once all work is done, show the objects and exit: with 1 if any is failing.",
 )
-@_manager_flags
+@manager_flags
 def dev(target: str, sample_paths: tuple[Path, ...], exit_when_settled: bool, **flags: Any) -> None:
     """Run the operator on a throwaway local control plane.
 
@@ -184,8 +109,8 @@ def dev(target: str, sample_paths: tuple[Path, ...], exit_when_settled: bool, **
     "--replicas", type=click.IntRange(min=1), help="Default: 2 with election or sharding, else 1."
 )
 @click.option("--no-crds", is_flag=True, help="Leave the CRDs out.")
-@_manager_flags
-@_coordination_flags
+@manager_flags
+@coordination_flags
 def manifests(
     target: str,
     image: str,
@@ -199,7 +124,6 @@ def manifests(
 
     The flags that `run` has too decide the RBAC, and are passed on to the pods.
     """
-    from reconcilekit.cli.crds import as_yaml
     from reconcilekit.cli.manifests import manifests_of
 
     found = manifests_of(
@@ -211,7 +135,7 @@ def manifests(
         replicas=replicas,
         crds=not no_crds,
     )
-    sys.stdout.buffer.write(as_yaml(found))
+    sys.stdout.buffer.write(dump_documents(found))
 
 
 @main.command()

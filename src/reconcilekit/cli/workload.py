@@ -11,7 +11,7 @@ from reconcilekit.coordination.assigners import Ordinal, Pinned
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.operating.settings import Settings, address_of
+from reconcilekit.runtime.operating.settings import Settings, address_of, variable_of
 
 # After the grace: saving the cancelled passes' statuses, posting Events and giving up the Lease.
 _SECONDS_TO_WIND_UP = 15
@@ -92,14 +92,14 @@ def _container(release: Release, settings: Settings) -> dict[str, Any]:
 def _variables(settings: Settings) -> Iterator[dict[str, Any]]:
     """Variables, not flags: they reach `reconcilekit run` and `manager.run()` alike."""
     values = attrs.asdict(settings, recurse=False)
-    values["namespace"] = ",".join(filter(None, values.pop("namespaces") or ()))
+    values["namespaces"] = ",".join(settings.named_namespaces)
     for name in ("selector", "namespace_selector"):
         values[name] = str(Selector.parse(values[name]))
-    for name, value in sorted(values.items()):
-        if value and name not in _NOT_FOR_PODS:
-            yield {"name": f"RECONCILEKIT_{name.upper()}", "value": str(value)}
+    for name in sorted(values, key=variable_of):
+        if values[name] and name not in _NOT_FOR_PODS:
+            yield {"name": variable_of(name), "value": str(values[name])}
     pod_name = {"fieldRef": {"fieldPath": "metadata.name"}}
-    yield {"name": "RECONCILEKIT_IDENTITY", "valueFrom": pod_name}
+    yield {"name": variable_of("identity"), "valueFrom": pod_name}
 
 
 def _probe(path: str, *, period: int, failures: int) -> dict[str, Any]:

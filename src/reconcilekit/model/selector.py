@@ -10,7 +10,7 @@ from reconcilekit.model.errors import SetupError
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
+LABEL_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
 _VALUE = re.compile(f"({_NAME})?")
 _NAME_ADVICE = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 _TOKEN = re.compile(r"==|!=|[=!(),<>]|[^=!(),<> \t\r\n]+")
@@ -109,7 +109,7 @@ def _integer(text: str | None) -> int | None:
 
 
 def _equality(key: object, value: object) -> _Term:
-    if not isinstance(key, str) or not _KEY.fullmatch(key):
+    if not isinstance(key, str) or not LABEL_KEY.fullmatch(key):
         raise SetupError(
             f"Bad selector: {key!r} is not a label key. "
             f"Use {_NAME_ADVICE}, after an optional prefix such as 'example.com/'."
@@ -155,7 +155,7 @@ class _Parser:
 
     def _key(self) -> str:
         key = self._token
-        if not _KEY.fullmatch(key):
+        if not LABEL_KEY.fullmatch(key):
             raise self._fault(f"a label key (an optional 'example.com/', then {_NAME_ADVICE})")
         self._advance()
         return key

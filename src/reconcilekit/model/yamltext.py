@@ -1,4 +1,4 @@
-"""Reads YAML, and says where it is broken."""
+"""Reads and writes the YAML that kubectl reads."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from reconcilekit.model.errors import SetupError
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """Leaves dates and a bare `=` as the text that they are to Kubernetes.
+    """Leaves dates, a bare `=` and the likes of `12:30` as the text that they are to Kubernetes.
 
     libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting.
     """
@@ -17,9 +17,16 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
         yaml.CSafeLoader.__init__(self, data)
         yaml.composer.Composer.__init__(self)
 
+    def construct_number(self, node: yaml.ScalarNode) -> object:
+        if ":" in node.value:  # PyYAML would read it in base 60.
+            return node.value
+        return yaml.CSafeLoader.yaml_constructors[node.tag](self, node)
+
 
 for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
 def load_documents(data: bytes | str, *, source: str) -> list[Any]:
@@ -32,9 +39,33 @@ def load_documents(data: bytes | str, *, source: str) -> list[Any]:
         raise SetupError(
             f"{source}{line}: broken YAML: {error.problem}. Check the indentation and quotes there."
         ) from None
+    except (ValueError, LookupError):
+        raise SetupError(
+            f"{source}: a value does not fit its YAML type. Remove its !!tag, or put it in quotes."
+        ) from None
     except RecursionError:
         raise SetupError(f"{source}: the YAML is nested too deeply. Flatten it.") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(
             f"{source}: not YAML text at byte {error.position}: {error.reason}. Save it as UTF-8."
         ) from None
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # kubectl reads more bare words as booleans or numbers than PyYAML does: y, n, 1e3, 0o7.
+        is_ambiguous = data.lower() in ("y", "n") or data.startswith(tuple("+-.0123456789"))
+        style = '"' if is_ambiguous else "|" if "\n" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump_documents(documents: list[Any]) -> bytes:
+    return yaml.dump_all(
+        documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, encoding="utf-8"
+    )

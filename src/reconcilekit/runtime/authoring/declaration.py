@@ -1,7 +1,6 @@
 """Reads and checks what a reconciler declares, before anything is started."""
 
 import inspect
-import re
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -11,15 +10,13 @@ import attrs
 from reconcilekit.cache.index import Index
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.selector import LABEL_KEY
 from reconcilekit.runtime.authoring.batch import BatchReconciler
 from reconcilekit.runtime.authoring.permissions import Permission
 from reconcilekit.runtime.authoring.predicates import Predicate, check_function, checked_predicates
 from reconcilekit.runtime.authoring.reconciler import BaseReconciler, Reconciler
 from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.scheduling.checks import not_negative, optional, whole
-
-_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-_FINALIZER = re.compile(rf"[a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/{_NAME.pattern}")
 
 
 @attrs.frozen(kw_only=True)
@@ -188,15 +185,21 @@ def _watches(reconciler: BaseReconciler[Any], title: str) -> Iterator[Watch[Any]
 
 
 def _check_names(declaration: Declaration, title: str) -> None:
-    if not isinstance(declaration.name, str) or not _NAME.fullmatch(declaration.name):
+    if not _is_name(declaration.name, with_domain=False):
         raise SetupError(
             f"{title}.name is {declaration.name!r}. Use up to 63 letters, digits, '-', '_' and '.'."
         )
     finalizer = declaration.finalizer
-    if finalizer is not None and not _FINALIZER.fullmatch(str(finalizer)):
+    if finalizer is not None and not _is_name(finalizer, with_domain=True):
         raise SetupError(
             f"{title}.finalizer is {finalizer!r}. Use a domain and a name: 'example.com/cleanup'."
         )
+
+
+def _is_name(text: object, *, with_domain: bool) -> bool:
+    return (
+        isinstance(text, str) and bool(LABEL_KEY.fullmatch(text)) and ("/" in text) == with_domain
+    )
 
 
 def _check_indexes(declaration: Declaration, title: str) -> None:

@@ -64,6 +64,8 @@ def _application(operation: Operation, open_debug: bool) -> web.Application:
         kind, namespace, name = (
             request.query.get(one, "") for one in ("kind", "namespace", "name")
         )
+        if not (kind and name):
+            raise web.HTTPBadRequest(text="Give kind= and name=.")
         try:
             return _json(await explain(operation, kind, Key(namespace or "default", name)))
         except SetupError as error:

@@ -109,9 +109,7 @@ class Operation:
         self, added: Sequence[Registration], settings: Settings, sharding: Sharding | None
     ) -> None:
         async with (
-            Client.connect(
-                kubeconfig=settings.kubeconfig or None, context=settings.context or None
-            ) as client,
+            Client.connect(kubeconfig=settings.kubeconfig, context=settings.context) as client,
             background_tasks() as tasks,
         ):
             tasks.start_soon(self._abort_start_on_stop, tasks.cancel_scope)
@@ -164,8 +162,8 @@ class Operation:
             scope=hashlib.blake2b(repr(scopes).encode(), digest_size=6).hexdigest(),
             namespace=settings.lease_namespace or client._namespace,
             timings=Timings(settings.lease_duration),
-            kubeconfig=settings.kubeconfig or None,
-            context=settings.context or None,
+            kubeconfig=settings.kubeconfig,
+            context=settings.context,
         )
         has_batches = any(isinstance(one.work, BatchWork) for one in self.controllers)
         freshness = Freshness(mirrors, self._namespace_watch, needs_all_namespaces=has_batches)

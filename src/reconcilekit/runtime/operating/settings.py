@@ -97,11 +97,16 @@ def address_of(text: str) -> tuple[str | None, int]:
     raise SetupError(f"{text!r} is no HOST:PORT. Use, for example, :8080 or 127.0.0.1:8080.")
 
 
+def variable_of(setting: str) -> str:
+    """Named after the flag, which for `namespaces` is singular."""
+    return f"RECONCILEKIT_{'namespace' if setting == 'namespaces' else setting}".upper()
+
+
 def from_environment(environ: Mapping[str, str]) -> Settings:
     """An empty variable counts as not set, as a template leaves it."""
     settings = Settings()
     for field in attrs.fields(Settings):
-        variable = f"RECONCILEKIT_{field.name.upper().replace('NAMESPACES', 'NAMESPACE')}"
+        variable = variable_of(field.name)
         if text := environ.get(variable, "").strip():
             try:
                 settings = attrs.evolve(settings, **{field.name: _parse(field.name, text)})

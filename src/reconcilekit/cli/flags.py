@@ -1,0 +1,84 @@
+"""The flags that several commands share. Each sets the field of `Settings` of its name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from reconcilekit.runtime.operating.settings import DEBUG_ACCESS, MODES
+from reconcilekit.telemetry.logs import LEVELS
+
+Command = Callable[..., Any]
+
+
+def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
+
+
+# For `run`, `dev` and `manifests`.
+manager_flags = _together(
+    click.option(
+        "--mode",
+        type=click.Choice(MODES, case_sensitive=False),
+        help="Run every controller (default), or only those of cluster-scoped or of "
+        "namespaced kinds.",
+    ),
+    click.option(
+        "--namespace",
+        "-n",
+        "namespaces",
+        multiple=True,
+        metavar="NAME",
+        callback=lambda _ctx, _param, names: names or None,
+        help="Watch only this namespace. Repeatable. Default: all.",
+    ),
+    click.option(
+        "--namespace-selector",
+        metavar="SELECTOR",
+        help="Watch only the namespaces with these labels, as they come and go.",
+    ),
+    click.option(
+        "--selector",
+        "-l",
+        metavar="SELECTOR",
+        help="Reconcile only objects with these labels, such as 'tier=web,env!=test'.",
+    ),
+    click.option(
+        "--http", metavar="HOST:PORT", help="Serve probes, metrics, `why` and `top` there."
+    ),
+    click.option(
+        "--debug-access",
+        type=click.Choice(DEBUG_ACCESS, case_sensitive=False),
+        help="Who may ask `why` and `top`, which show tenants' names. Default: loopback.",
+    ),
+    click.option(
+        "--log-level",
+        type=click.Choice(LEVELS, case_sensitive=False),
+        help="Default: info.",
+    ),
+)
+
+
+# For `run` and `manifests`.
+coordination_flags = _together(
+    click.option("--leader-election", metavar="NAME", help="Work only while holding this Lease."),
+    click.option(
+        "--shard-group", metavar="NAME", help="Share the work with this group's replicas."
+    ),
+    click.option(
+        "--lease-namespace",
+        metavar="NAME",
+        help="Where the Leases are kept. Default: the pod's namespace, or the context's.",
+    ),
+    click.option(
+        "--lease-duration",
+        type=int,
+        metavar="SECONDS",
+        help="How long a silent replica keeps its work. Default: 15.",
+    ),
+)
