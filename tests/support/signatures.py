@@ -70,8 +70,10 @@ def member_lines(title, cls, name):
     elif isinstance(member, classmethod | staticmethod):
         yield from call_lines(f"static {title}", getattr(cls, name))
     elif inspect.isfunction(member):
-        for form in typing.get_overloads(member) or [member]:
-            yield from call_lines(title, types.MethodType(form, cls))
+        forms = typing.get_overloads(member) or [member]
+        for number, form in enumerate(forms, 1):
+            which = f" #{number}" if len(forms) > 1 else ""
+            yield from call_lines(title + which, types.MethodType(form, cls))
     elif isinstance(member, str | int | float | tuple | None):
         yield f"{title} = {member!r}"
     else:
