@@ -16,7 +16,7 @@ class Cycle:
 def collection():
     """Tells a Freezer of a collection that took so long."""
     clock = types.SimpleNamespace(now=0.0)
-    freezer = Freezer(lambda: clock.now)
+    freezer = Freezer(lambda: clock.now, lambda: clock.now)
 
     def collection(seconds, *, after=0, generation=2):
         clock.now += after

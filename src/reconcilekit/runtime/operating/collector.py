@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import attrs
 
-SLOW_SECONDS = 0.01
+SLOW_SECONDS = 0.02
 THAW_SECONDS = 3600.0
 _FULL = 2
 
@@ -20,21 +20,22 @@ class Freezer:
     """
 
     clock: Callable[[], float] = time.monotonic
+    cpu_clock: Callable[[], float] = time.thread_time
     _began: float = attrs.field(default=0.0, init=False)
     _frozen_since: float | None = attrs.field(default=None, init=False)
 
     def __call__(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] != _FULL:
             return
-        now = self.clock()
         if phase == "start":
-            self._began = now
-        elif now - self._began < SLOW_SECONDS:
-            return
-        elif self._frozen_since is None:
-            gc.freeze()
+            self._began = self.cpu_clock()
+        elif self.cpu_clock() - self._began >= SLOW_SECONDS:
+            self._freeze_or_thaw(self.clock())
+
+    def _freeze_or_thaw(self, now: float) -> None:
+        if self._frozen_since is None:
             self._frozen_since = now
-        elif now - self._frozen_since < THAW_SECONDS:
+        if now - self._frozen_since < THAW_SECONDS:
             gc.freeze()
         else:
             gc.unfreeze()
