@@ -68,6 +68,18 @@ async def test_pages_share_one_version_and_items_state_their_kind(client, namesp
     assert (item["apiVersion"], item["kind"]) == ("v1", "ConfigMap")
 
 
+async def test_pages_grow_with_the_list_and_shrink_for_large_objects(
+    client, namespace, pages, monkeypatch
+):
+    for number in range(15):
+        await client.create(config_map(f"n{number:02}", namespace))
+
+    assert [len(page.items) for page in await pages(page_size=1)] == [1] * 8 + [2, 2, 3]
+
+    monkeypatch.setattr("reconcilekit.api.listwatch._PAGE_BYTES", 100)
+    assert [len(page.items) for page in await pages(page_size=12)] == [12, 1, 1, 1]
+
+
 async def test_an_expired_continue_token_starts_over_unpaged(client, namespace, pages, proxy):
     for name in "abc":
         await client.create(config_map(name, namespace))

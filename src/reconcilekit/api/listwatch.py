@@ -17,6 +17,8 @@ from reconcilekit.model.selector import Selector
 
 _METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+# About as much as can be read in one go without holding up the event loop.
+_PAGE_BYTES = 4 * 1024 * 1024
 # A collection that outlasted a continue token is large. The server itself gives up after 60 s.
 _UNPAGED_TIMEOUT = 65.0
 # How long past its own timeout the server gets to end a watch, before we call it dead.
@@ -62,9 +64,12 @@ async def list_pages(
     metadata_only: bool = False,
     page_size: int = 500,
 ) -> AsyncGenerator[Page, None]:
-    """A consistent list, whose items all state their apiVersion and kind."""
+    """A consistent list, whose items all state their apiVersion and kind.
+
+    `page_size` is that of the first pages. See `_next_limit`.
+    """
     scope = {"labelSelector": str(selector)} if selector else {}
-    paging = {"limit": str(page_size)}
+    paging, listed = {"limit": str(page_size)}, 0
     while True:
         try:
             body = await connection.request(
@@ -85,7 +90,17 @@ async def list_pages(
         yield Page(reply.metadata.resource_version, items, first="continue" not in paging)
         if not reply.metadata.next_page:
             return
-        paging = {"limit": str(page_size), "continue": reply.metadata.next_page}
+        listed += len(items)
+        limit = _next_limit(page_size, listed, item_bytes=len(body) // max(1, len(items)))
+        paging = {"limit": str(limit), "continue": reply.metadata.next_page}
+
+
+def _next_limit(page_size: int, listed: int, *, item_bytes: int) -> int:
+    """For each page etcd counts all the keys that remain, so equal pages take quadratic time.
+
+    Pages grow with the list, which keeps each small beside the memory that the list takes anyway.
+    """
+    return max(1, min(max(page_size, listed // 4), _PAGE_BYTES // item_bytes))
 
 
 def _with_type(items: list[msgspec.Raw], resource: ApiResource, server: str) -> list[msgspec.Raw]:

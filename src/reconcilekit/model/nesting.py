@@ -19,8 +19,9 @@ def within_depth(text: bytes) -> bytes:
     """The same JSON, unless it is too deep to parse safely."""
     if text.count(b"{") + text.count(b"[") <= SURE_DEPTH:
         return text
+    deeper = b"".join((b"[" * _SPARE_LEVELS, text, b"]" * _SPARE_LEVELS))
     try:
-        msgspec.json.decode(b"[" * _SPARE_LEVELS + text + b"]" * _SPARE_LEVELS, type=msgspec.Raw)
+        msgspec.json.decode(deeper, type=msgspec.Raw)
     except RecursionError:
         return _cut(text)
     except msgspec.DecodeError:
