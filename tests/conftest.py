@@ -5,7 +5,7 @@ import pytest
 import structlog
 
 from reconcilekit import Client
-from tests.support.proxy import FaultProxy
+from tests.support.proxy import SpyProxy
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("deep", max_examples=2000, deadline=None)
@@ -37,5 +37,5 @@ def namespace(rk_namespace):
 
 @pytest.fixture
 async def proxy(control_plane):
-    async with FaultProxy(control_plane) as proxy:
+    async with SpyProxy(control_plane) as proxy:
         yield proxy

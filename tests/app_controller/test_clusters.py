@@ -16,7 +16,7 @@ from examples.app_controller.resources import App
 from examples.app_controller.settings import Settings
 from reconcilekit.testing import ControlPlane
 from tests.app_controller.tenants import ConfigMap, Secret, config_map, inline, manifest, vanishes
-from tests.support.proxy import FaultProxy
+from tests.support.proxy import SpyProxy
 from tests.support.waiting import eventually
 
 CLUSTER = {"kubeconfigSecretRef": {"name": "remote"}}
@@ -103,7 +103,7 @@ async def test_only_one_pass_at_a_time_tries_a_cluster_that_was_down(proxy):
 async def test_a_cluster_that_hangs_delays_no_other_tenant(
     client, tenant, neighbour, operate, second_plane
 ):
-    async with FaultProxy(second_plane) as gateway:
+    async with SpyProxy(second_plane) as gateway:
         await tenant.put_secret("remote", value=yaml.safe_dump(gateway.config()))
         outage = gateway.stall()
         hosts = Hosts(gateway.url)
@@ -127,7 +127,7 @@ async def test_a_cluster_that_hangs_delays_no_other_tenant(
 async def test_a_cluster_that_is_down_is_reported_not_asked_by_every_app_and_tried_again(
     tenant, operate, second_plane
 ):
-    async with FaultProxy(second_plane) as gateway:
+    async with SpyProxy(second_plane) as gateway:
         await tenant.put_secret("remote", value=yaml.safe_dump(gateway.config()))
         outage = gateway.stall()
         names = [f"{tenant.name}-{number}" for number in range(6)]

@@ -194,7 +194,7 @@ async def test_a_relist_reports_only_the_differences(client, proxy, proxied, nam
         for name in ("reborn", "appeared"):
             await client.create(config_map(name, namespace))
         if how == "410 event":
-            proxy.end_watches(status=410)
+            proxy.expire_watches()
         elif how == "unreadable":
             proxy.end_watches(last_bytes=b'{"type":"ADDED","object":{}}\n')
         else:

@@ -79,7 +79,7 @@ async def test_a_list_that_compaction_overtakes_is_never_published_in_part(
     async with informed(proxied, namespace, cls=V1Secret) as (_, heard):
         heard.clear()
         second_page = proxy.stall(where=lambda request: "continue" in request.query)
-        proxy.end_watches(status=410)
+        proxy.expire_watches()
         await eventually(lambda: second_page.hits)
         await client.delete(secret("a", namespace))
         await wait_compacted(client, namespace)

@@ -197,7 +197,7 @@ async def test_a_new_leaders_batch_has_the_namespaces_that_its_watch_had_missed(
     async with election() as replicas:
         leader = await replicas.start(Members(), **scope)
         standby = await replicas.start(Members(), kubeconfig=proxy.kubeconfig, **scope)
-        proxy.silence_watches(where=lambda request: request.path == "/api/v1/namespaces")
+        proxy.silence_watches_where(lambda request: request.path == "/api/v1/namespaces")
         await add_tenant("b")
         await eventually(lambda: ("all", ["a", "b"]) in leader.reconciler.calls)
         await leader.stop()

@@ -2,5 +2,7 @@
 
 from reconcilekit.testing.control_plane import ControlPlane, KubectlError
 from reconcilekit.testing.operator import Operator
+from reconcilekit.testing.proxy.commands import FaultProxy
+from reconcilekit.testing.proxy.faults import Fault
 
-__all__ = ["ControlPlane", "KubectlError", "Operator"]
+__all__ = ["ControlPlane", "Fault", "FaultProxy", "KubectlError", "Operator"]

@@ -145,8 +145,7 @@ class ControlPlane:
         """A kubeconfig file for a user who has only what RBAC grants."""
         certificate, key = self.client_certificate(user, groups=groups)
         return self._write_kubeconfig(
-            f"kubeconfig-{secrets.token_hex(4)}",
-            {"client-certificate-data": _base64(certificate), "client-key-data": _base64(key)},
+            {"client-certificate-data": _base64(certificate), "client-key-data": _base64(key)}
         )
 
     @property
@@ -183,7 +182,7 @@ class ControlPlane:
             extra_flags=self._api_server_flags,
         )
         self.url = self._api_server.url
-        self.kubeconfig = self._write_kubeconfig("kubeconfig", {"token": self.token})
+        self.kubeconfig = self._write_kubeconfig({"token": self.token})
         self._restart_controller_manager()
         if binaries.controller_manager is None:
             get_logger().warning(
@@ -244,9 +243,14 @@ class ControlPlane:
         if sandbox is not None:
             sandbox.close()
 
-    def _write_kubeconfig(self, name: str, credentials: dict[str, str]) -> Path:
+    def _write_server_certificate(self) -> Path:
+        """With its key, for another server on loopback that this plane's clients are to trust."""
+        name = f"server-{secrets.token_hex(4)}.pem"
+        return self._sandbox.write(name, "".join(self._authority.issue_server()))
+
+    def _write_kubeconfig(self, credentials: dict[str, str], *, server: str | None = None) -> Path:
         cluster = {
-            "server": self.url,
+            "server": server or self.url,
             "certificate-authority-data": _base64(self._authority.certificate),
         }
         config = {
@@ -257,7 +261,9 @@ class ControlPlane:
             "contexts": [{"name": CONTEXT, "context": {"cluster": "local", "user": "local"}}],
             "current-context": CONTEXT,
         }
-        return self._sandbox.write(name, json.dumps(config, indent=2))
+        return self._sandbox.write(
+            f"kubeconfig-{secrets.token_hex(4)}", json.dumps(config, indent=2)
+        )
 
 
 def _base64(text: str) -> str:

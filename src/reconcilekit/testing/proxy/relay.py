@@ -1,0 +1,114 @@
+"""Passes requests to the API server, and applies the faults that catch them on the way."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import aiohttp
+import anyio
+from aiohttp import web
+from yarl import URL
+
+from reconcilekit.testing.proxy.answers import Answer
+from reconcilekit.testing.proxy.faults import Fault, Filter, Request
+from reconcilekit.testing.proxy.watch import Watch
+
+T = TypeVar("T")
+
+_NOT_FORWARDED = ("host", "content-length", "transfer-encoding", "accept-encoding", "connection")
+_PASSED_BACK = ("content-type", "retry-after", "warning")
+
+
+class Stage(dict[Fault, T]):
+    """The faults at one point of a request's way, each with its setting. The oldest wins."""
+
+    def add(self, fault: Fault, setting: T) -> Fault:
+        self[fault] = setting
+        return fault
+
+    def catch(self, request: Request) -> Fault | None:
+        return next((fault for fault in self if fault._catches(request)), None)
+
+
+class Holds(Stage[float]):
+    """Each fault holds what it catches for its seconds, or until it is released."""
+
+    async def wait(self, request: Request) -> None:
+        if fault := self.catch(request):
+            with anyio.move_on_after(self[fault]):
+                await fault._released.wait()
+
+
+class Relay:
+    def __init__(
+        self, session: aiohttp.ClientSession, server: str, note: Callable[[Request], None]
+    ) -> None:
+        self._session = session
+        self._server = URL(server)
+        self._note = note
+        self._watches: set[Watch] = set()
+        self.stalls = Holds()
+        self.delays = Holds()
+        self.answers = Stage[Answer]()
+        self.held_replies = Holds()
+        self.lost_replies = Stage[None]()
+        self.held_watches = Holds()
+
+    def open_watches(self, wanted: Filter) -> list[Watch]:
+        return [watch for watch in self._watches if watch.is_open and wanted(watch.request)]
+
+    def release_all(self) -> None:
+        holds = (self.stalls, self.delays, self.held_replies, self.held_watches)
+        for stage in (*holds, self.answers, self.lost_replies):
+            for fault in stage:
+                fault.release()
+            stage.clear()
+
+    async def handle(self, incoming: web.BaseRequest) -> web.StreamResponse:
+        body = await incoming.content.read()
+        request = Request(incoming.method, incoming.path, dict(incoming.query), body)
+        self._note(request)
+        await self.stalls.wait(request)
+        await self.delays.wait(request)
+        if fault := self.answers.catch(request):
+            return self.answers[fault].as_response()
+        # A failure upstream, like a lost reply, reaches the client as a dropped connection.
+        with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+            if (response := await self._forward(incoming, request)) is not None:
+                return response
+        if incoming.transport:
+            incoming.transport.abort()
+        return web.Response()
+
+    async def _forward(
+        self, incoming: web.BaseRequest, request: Request
+    ) -> web.StreamResponse | None:
+        # Built from parts, so that no request can choose the host.
+        url = URL.build(
+            scheme=self._server.scheme,
+            authority=self._server.raw_authority,
+            path=incoming.rel_url.raw_path,
+            query_string=incoming.rel_url.raw_query_string,
+            encoded=True,
+        )
+        sent = [pair for pair in incoming.headers.items() if pair[0].lower() not in _NOT_FORWARDED]
+        async with self._session.request(
+            request.method, url, headers=sent, data=request.body or None, allow_redirects=False
+        ) as upstream:
+            streaming = request.is_watch and upstream.status == 200
+            body = None if streaming else await upstream.read()
+            await self.held_replies.wait(request)
+            if self.lost_replies.catch(request) or incoming.transport is None:
+                return None
+            kept = [pair for pair in upstream.headers.items() if pair[0].lower() in _PASSED_BACK]
+            if not streaming:
+                return web.Response(status=upstream.status, body=body, headers=kept)
+            response = web.StreamResponse(headers=kept)
+            watch = Watch(request, incoming.transport, upstream)
+            self._watches.add(watch)
+            try:
+                await response.prepare(incoming)
+                await watch.copy_to(response, lambda: self.held_watches.wait(request))
+            finally:
+                self._watches.discard(watch)
+            return response
