@@ -10,7 +10,7 @@ import typing
 import attrs
 
 # Their constructors are not public, as the package's docstring says.
-MADE_BY_THE_LIBRARY = {"Batch", "Cache", "Change", "Client", "Context", "Job", "Operator"}
+MADE_BY_THE_LIBRARY = {"Batch", "Cache", "Change", "Client", "Context", "Fault", "Job", "Operator"}
 PROTOCOLS = {"__aenter__", "__aiter__", "__call__", "__enter__", "__iter__", "__len__"}
 
 
