@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from reconcilekit import Client, Result
-    from reconcilekit.testing import ControlPlane, Operator
+    from reconcilekit.testing import ControlPlane, FaultProxy, Operator
     from reconcilekit.testing.bench import Bench
 
 
@@ -36,15 +36,15 @@ def rk_namespace(rk_control_plane: ControlPlane) -> str:
 @pytest.fixture
 def rk_client(request: pytest.FixtureRequest, _rk_bench: Bench) -> Client:
     """An administrator's client, which defaults to this test's namespace."""
-    # It must be opened on the test's own event loop, so by the plugin that runs the test.
-    if "anyio_backend" in request.fixturenames:
-        runner = "anyio"
-    elif request.config.pluginmanager.has_plugin("asyncio"):
-        runner = "asyncio"
-    else:
-        pytest.fail("rk_client needs pytest-asyncio, or a test marked anyio.", pytrace=False)
-    client: Client = request.getfixturevalue(f"_rk_client_for_{runner}")
+    client: Client = _on_the_tests_loop(request, "rk_client")
     return client
+
+
+@pytest.fixture
+def rk_proxy(request: pytest.FixtureRequest, _rk_bench: Bench) -> FaultProxy:
+    """Misbehaves on command: `rk_run(manager, kubeconfig=rk_proxy.kubeconfig)` goes through it."""
+    proxy: FaultProxy = _on_the_tests_loop(request, "rk_proxy")
+    return proxy
 
 
 @pytest.fixture
@@ -72,21 +72,35 @@ def _rk_bench(
     return Bench(rk_control_plane, rk_namespace)
 
 
-@pytest.fixture
-async def _rk_client_for_anyio(_rk_bench: Bench) -> AsyncIterator[Client]:
-    async with _rk_bench.connect() as client:
-        yield client
+def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
+    """Only the plugin that runs the test can open something on the test's event loop."""
+    if "anyio_backend" in request.fixturenames:
+        return request.getfixturevalue(f"_{name}_for_anyio")
+    if request.config.pluginmanager.has_plugin("asyncio"):
+        return request.getfixturevalue(f"_{name}_for_asyncio")
+    pytest.fail(f"{name} needs pytest-asyncio, or a test marked anyio.", pytrace=False)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    if not config.pluginmanager.has_plugin("asyncio"):
-        return
-    import pytest_asyncio
-
-    class AsyncioFixtures:
-        @pytest_asyncio.fixture
-        async def _rk_client_for_asyncio(self, _rk_bench: Bench) -> AsyncIterator[Client]:
+def _async_fixtures(runner: str, fixture: Callable[..., Any]) -> object:
+    class Fixtures:
+        @fixture(name=f"_rk_client_for_{runner}")  # type: ignore[untyped-decorator]
+        async def client(self, _rk_bench: Bench) -> AsyncIterator[Client]:
             async with _rk_bench.connect() as client:
                 yield client
 
-    config.pluginmanager.register(AsyncioFixtures())
+        @fixture(name=f"_rk_proxy_for_{runner}")  # type: ignore[untyped-decorator]
+        async def proxy(self, rk_control_plane: ControlPlane) -> AsyncIterator[FaultProxy]:
+            from reconcilekit.testing import FaultProxy
+
+            async with FaultProxy(rk_control_plane) as proxy:
+                yield proxy
+
+    return Fixtures()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_async_fixtures("anyio", pytest.fixture))
+    if config.pluginmanager.has_plugin("asyncio"):
+        import pytest_asyncio
+
+        config.pluginmanager.register(_async_fixtures("asyncio", pytest_asyncio.fixture))

@@ -224,7 +224,8 @@ def test_the_docs_tests_pass_and_so_do_those_under_anyio_or_strict_asyncio(tmp_p
     tutorial, testing = ROOT / "docs/tutorial.md", ROOT / "docs/testing.md"
     (tmp_path / "greeting.py").write_text("".join(blocks(tutorial, "python")))
     (tmp_path / "test_greeting.py").write_text(next(blocks(tutorial, "py")))
-    (tmp_path / "test_notes.py").write_text(next(blocks(testing, "python")))
+    tests = [block for block in blocks(testing, "python") if "def test_" in block]
+    (tmp_path / "test_notes.py").write_text("".join(tests))
     test = """
 import pytest
 import reconcilekit as rk
@@ -242,19 +243,21 @@ class Polling(rk.Reconciler[V1ConfigMap]):
     async def reconcile(self, obj, ctx):
         return rk.Poll(after=5)
 
-async def check(rk_client, rk_reconcile):
+async def check(rk_client, rk_reconcile, rk_proxy):
     obj = await rk_client.create(V1ConfigMap(metadata=V1ObjectMeta(name="one")))
     assert await rk_reconcile(Polling(), obj) == rk.Poll(after=5)
+    async with rk.Client.connect(kubeconfig=rk_proxy.kubeconfig) as proxied:
+        assert await proxied.get(V1ConfigMap, "one", namespace=obj.metadata.namespace) == obj
 
 @pytest.mark.anyio
-async def test_anyio(rk_client, rk_reconcile, client):
-    await check(rk_client, rk_reconcile)
+async def test_anyio(rk_client, rk_reconcile, rk_proxy, client):
+    await check(rk_client, rk_reconcile, rk_proxy)
 
 @pytest.mark.asyncio
-async def test_asyncio(rk_client, rk_reconcile, client):
-    await check(rk_client, rk_reconcile)
+async def test_asyncio(rk_client, rk_reconcile, rk_proxy, client):
+    await check(rk_client, rk_reconcile, rk_proxy)
 """
-    assert "5 passed" in run_pytest(tmp_path, test)
+    assert "6 passed" in run_pytest(tmp_path, test)
 
 
 async def test_a_crd_that_a_test_has_deleted_is_installed_again(rk_control_plane, rk_client):
