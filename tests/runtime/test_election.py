@@ -10,6 +10,7 @@ import reconcilekit as rk
 from reconcilekit.cache import reflector
 from reconcilekit.runtime.observing.inspection import explain
 from tests.support.gadgets import Gadget, Noting, gadget
+from tests.support.looking import Port
 from tests.support.replicas import has_passed, replicas_of
 from tests.support.waiting import eventually
 
@@ -60,6 +61,32 @@ async def test_a_standby_is_warm_and_idle_and_takes_over_when_the_leader_stops(
 
 def is_list(request):
     return "runtime.example.com" in request.path
+
+
+async def test_a_standby_shows_no_queue_depth_until_it_leads(
+    client, namespace, election, put_lease
+):
+    async def never_end(obj, ctx):
+        await anyio.sleep_forever()
+
+    async def depth_and_adds():
+        total = await port.scrape()
+        return total("workqueue_depth"), total("workqueue_adds_total")
+
+    port = Port()
+    await put_lease(holderIdentity="another", leaseDurationSeconds=600)
+    for name in ("a", "b"):
+        await client.create(gadget(namespace, name))
+    async with election() as replicas:
+        standby = await replicas.start(Noting(never_end), http=port.address)
+        await client.create(gadget(namespace, "c"))
+        await eventually(lambda: len(standby.stored("Gadget")) == 3)
+        assert await depth_and_adds() == (0, 0)
+
+        await put_lease(holderIdentity="")
+        await eventually(lambda: standby.reconciler.passes)
+        depth, adds = await depth_and_adds()
+        assert (depth + len(standby.reconciler.passes), adds) == (3, 3)
 
 
 async def test_stopping_a_standby_writes_nothing(client, namespace, election, put_lease, proxy):
