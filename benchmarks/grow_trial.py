@@ -1,0 +1,141 @@
+"""The steps of a trial that takes one operator through a start, a relist and a resync."""
+
+import asyncio
+import contextlib
+import itertools
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+import aiohttp
+import attrs
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.grower import END_PHASE, RELIST
+from benchmarks.kind import namespace_of
+from benchmarks.process import Process, operator_process
+from benchmarks.scenario import TrialFailed
+from benchmarks.tally import Tally
+from benchmarks.widget import Widgets
+from benchmarks.widget_trial import WidgetTrial
+from reconcilekit import Key
+from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.testing.servers import free_port
+
+PROBES = "probes"
+_PROBES_IN_A_ROW = 7
+_LOOK_SECONDS = 0.01
+_SCRAPE_SECONDS = 1.0
+_RESET_PEAK = "5"  # See proc_pid_clear_refs(5).
+
+
+class ProbedWidgets(Widgets):
+    """The driver watches only the probes, or it would list as much as the operator."""
+
+    @property
+    def watch_path(self) -> str:
+        return self.path_in(namespace_of(self.trial_name, PROBES))
+
+
+@attrs.frozen
+class Phase:
+    stall_ms: float
+    stall_cpu_ms: float
+    peak_megabytes: float
+
+
+@attrs.frozen
+class Grower:
+    process: Process
+    tally: Tally
+    began: float
+    _address: str
+    _reports: asyncio.Queue[dict[str, float]]
+
+    async def wait_initial_passes(self, *, of_all: bool) -> None:
+        while (0 in self.tally.read()) if of_all else not self.tally.read().strip(b"\0"):
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def end_phase(self) -> Phase:
+        """The extremes since the last call."""
+        self.process.order(END_PHASE)
+        said, peak = await self._reports.get(), self.process.peak_megabytes()
+        self._reset_peak()
+        return Phase(1000 * said["stall"], 1000 * said["stall_cpu"], peak)
+
+    def _reset_peak(self) -> None:
+        Path(f"/proc/{self.process._process.pid}/clear_refs").write_text(_RESET_PEAK)
+
+    async def relist(self) -> float:
+        """Returns how long it took."""
+        lists, passes = await self.metric("reconcilekit_lists_total"), self.tally.read()
+        began = time.monotonic()
+        self.process.order(RELIST)
+        await self._reports.get()
+        seconds = time.monotonic() - began
+        if (made := await self.metric("reconcilekit_lists_total") - lists) != 1:
+            raise TrialFailed(f"the relist took {made:g} lists")
+        if self.tally.read() != passes:
+            raise TrialFailed("the relist gave a pass to an object that had not changed")
+        return seconds
+
+    async def metric(self, name: str) -> float:
+        families = text_string_to_metric_families(await self._scrape())
+        return sum(one.value for family in families for one in family.samples if one.name == name)
+
+    async def scrape_for_ever(self) -> None:
+        while True:
+            await self._scrape()
+            await asyncio.sleep(_SCRAPE_SECONDS)
+
+    async def _scrape(self) -> str:
+        url = f"http://{self._address}/metrics"
+        async with aiohttp.request("GET", url, raise_for_status=True) as response:
+            return await response.text()
+
+
+@attrs.define
+class GrowTrial(WidgetTrial):
+    kind_class = ProbedWidgets
+
+    _probe_numbers: Iterator[int] = attrs.field(factory=itertools.count, init=False)
+
+    @contextlib.asynccontextmanager
+    async def grower(self, objects: int, *, resync: float = 0) -> AsyncIterator[Grower]:
+        """Starts the operator, and waits for its initial passes."""
+        assert isinstance(self.cluster.kind, Widgets)
+        address, reports = f"127.0.0.1:{free_port()}", asyncio.Queue[dict[str, float]]()
+        with tempfile.NamedTemporaryFile() as file:
+            file.truncate(objects)
+            arguments = [self.cluster.kind.group, file.name, address, str(resync)]
+            tally, began = Tally(Path(file.name)), time.monotonic()
+            async with (
+                operator_process(
+                    "benchmarks.grower",
+                    arguments,
+                    self.kubeconfig,
+                    lambda _, **fields: reports.put_nowait(fields),
+                ) as process,
+                background_tasks() as tasks,
+            ):
+                grower = Grower(process, tally, began, address, reports)
+                await grower.wait_initial_passes(of_all=False)
+                tasks.start_soon(grower.scrape_for_ever)
+                await grower.wait_initial_passes(of_all=True)
+                yield grower
+
+    async def probe(self) -> list[float]:
+        """Creates new objects one after another, and gives their latencies."""
+        namespace = namespace_of(self.cluster.kind.trial_name, PROBES)
+        latencies = []
+        for number in itertools.islice(self._probe_numbers, _PROBES_IN_A_ROW):
+            key = Key(namespace, f"probe-{number}")
+            await self.cluster.create(key)
+            while key not in self.cluster.done_at:
+                await asyncio.sleep(_LOOK_SECONDS)
+            latencies.append(self.cluster.done_at[key] - self.cluster.created_at[key])
+        return latencies
+
+    def check_work(self) -> None:
+        """The steps wait for every pass and probe, so nothing is left to check."""

@@ -1,0 +1,114 @@
+"""What ten times the objects do to start-up, memory, a relist, a resync and latency."""
+
+import collections
+import functools
+import operator
+import statistics
+import time
+
+from benchmarks.grow_trial import PROBES, Grower, GrowTrial, Phase
+from benchmarks.scenario import RECONCILEKIT, Ceiling, Figures, Scenario, Setup
+from reconcilekit import Key
+
+GROWTH = 10
+START, RELIST = "start-up (s)", "relist (s)"
+STEADY, START_PEAK = "steady memory (MB)", "peak memory in start-up (MB)"
+RELIST_PEAK = "peak memory in a relist / steady"
+FURTHER_MEMORY = "memory for a further object (KB)"
+MUST_SCALE = (START, RELIST, STEADY, START_PEAK)
+PHASES = ("start-up", "relist", "resync")
+_RESYNCS_A_SECOND = 3000
+_SHORTEST_RESYNC = 0.5
+
+
+def stall(phase: str) -> str:
+    return f"longest stall in {phase} (ms)"
+
+
+def grown(figure: str) -> str:
+    return f"growth of {figure.rpartition(' (')[0]}"
+
+
+def note_stalls(figures: Figures, name: str, phase: Phase) -> None:
+    figures[stall(name)].append(phase.stall_ms)
+    figures[f"longest stall in {name}, in CPU time (ms)"].append(phase.stall_cpu_ms)
+
+
+async def start_and_relist(trial: GrowTrial, grower: Grower, figures: Figures) -> None:
+    figures[START].append(time.monotonic() - grower.began)
+    start = await grower.end_phase()
+    note_stalls(figures, "start-up", start)
+    figures[START_PEAK].append(start.peak_megabytes)
+
+    figures["latency at rest (ms)"] += [1000 * seconds for seconds in await trial.probe()]
+    steady = await grower.process.resident_megabytes()
+    figures[STEADY].append(steady)
+
+    await grower.end_phase()
+    figures[RELIST].append(await grower.relist())
+    relist = await grower.end_phase()
+    note_stalls(figures, "relist", relist)
+    figures[RELIST_PEAK].append(relist.peak_megabytes / steady)
+
+
+async def resync(trial: GrowTrial, grower: Grower, figures: Figures) -> None:
+    await grower.end_phase()
+    passes, cpu = grower.tally.read(), grower.process.cpu_seconds()
+    figures["latency in a resync (ms)"] += [1000 * seconds for seconds in await trial.probe()]
+    await trial.wait("resync", lambda: sum(map(operator.eq, passes, grower.tally.read())))
+    used, made = grower.process.cpu_seconds() - cpu, sum(grower.tally.read()) - sum(passes)
+    figures["CPU for a pass of a resync (ms)"].append(1000 * used / made)
+    note_stalls(figures, "resync", await grower.end_phase())
+
+
+async def measure(trial: GrowTrial, objects: int, rounds: int) -> Figures:
+    figures: Figures = collections.defaultdict(list)
+    for _ in range(rounds):
+        trial.say(f"starting over {objects} objects, and listing them again")
+        async with trial.grower(objects) as grower:
+            await start_and_relist(trial, grower, figures)
+    trial.say(f"starting over {objects} objects, with a short resync period")
+    period = max(_SHORTEST_RESYNC, objects / _RESYNCS_A_SECOND)
+    async with trial.grower(objects, resync=period) as grower:
+        await resync(trial, grower, figures)
+    return figures
+
+
+async def script(trial: GrowTrial) -> Figures:
+    setup, few = trial.setup, trial.setup.objects // GROWTH
+    await trial.cluster.create_namespace(PROBES)
+    namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
+    keys = [Key(namespaces[n % len(namespaces)], f"old-{n}") for n in range(setup.objects)]
+
+    await trial.create(keys[:few])
+    small = await measure(trial, few, setup.rounds)
+    await trial.create(keys[few:])
+    large = await measure(trial, setup.objects, rounds=1)
+
+    figures = {f"small: {name}": samples for name, samples in small.items()}
+    figures |= {f"large: {name}": samples for name, samples in large.items()}
+    for name in MUST_SCALE:
+        figures[grown(name)] = [large[name][0] / statistics.median(small[name])]
+    added = large[STEADY][0] - statistics.median(small[STEADY])
+    return figures | {FURTHER_MEMORY: [1000 * added / (setup.objects - few)]}
+
+
+_setup = functools.partial(Setup, workers=16, pass_seconds=0, probes=0)
+
+SCENARIO = Scenario(
+    name="grow",
+    sizes={
+        "tiny": _setup(objects=20, namespaces=2),
+        "quick": _setup(objects=4000, namespaces=20),
+        "full": _setup(objects=100_000, namespaces=200, rounds=3),
+    },
+    trial_class=GrowTrial,
+    script=script,
+    targets=(
+        *(Ceiling(figure=grown(name), most=GROWTH) for name in MUST_SCALE),
+        Ceiling(figure=FURTHER_MEMORY, most=3),
+        *(Ceiling(figure=f"large: {stall(phase)}", most=100) for phase in PHASES),
+        *(Ceiling(figure=f"{size}: {RELIST_PEAK}", most=1.5) for size in ("small", "large")),
+    ),
+    contenders=(RECONCILEKIT,),
+)
