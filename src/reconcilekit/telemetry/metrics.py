@@ -3,14 +3,9 @@
 import itertools
 import operator
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    GCCollector,
-    Histogram,
-    PlatformCollector,
-    ProcessCollector,
-)
+from prometheus_client import CollectorRegistry, GCCollector, PlatformCollector, ProcessCollector
+
+from reconcilekit.telemetry.tallies import Counter, Histogram
 
 RESULTS = ("success", "error", "requeue", "requeue_after")
 
@@ -36,12 +31,12 @@ class Metrics:
             collector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, ("controller", *labels), registry=registry)
+            registry.register(made := Counter(name, text, ("controller", *labels)))
+            return made
 
         def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(
-                name, text, ("controller", *labels), buckets=buckets, registry=registry
-            )
+            registry.register(made := Histogram(name, text, ("controller", *labels), buckets))
+            return made
 
         self.passes = counter("controller_runtime_reconcile", "Passes, by result.", "result")
         self.errors = counter("controller_runtime_reconcile_errors", "Passes that failed.")
@@ -73,9 +68,11 @@ class Metrics:
         self.batch_size = histogram(
             "reconcilekit_batch_size", "Objects that were due or removed in a call.", _BATCH_BUCKETS
         )
-        self.loop_lag_seconds = Histogram(
+        loop_lag = Histogram(
             "reconcilekit_event_loop_lag_seconds",
             "How late a timer on the event loop fires.",
-            buckets=_LAG_BUCKETS,
-            registry=registry,
+            (),
+            _LAG_BUCKETS,
         )
+        registry.register(loop_lag)
+        self.loop_lag_seconds = loop_lag.labels()

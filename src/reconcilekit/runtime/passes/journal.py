@@ -111,18 +111,18 @@ class Journal:
         self._pass_seconds.observe(seconds)
         self._work_seconds.observe(seconds)
         if outcome is None:
-            self._results["success"].inc()
+            self._results["success"].value += 1
             return
         if not isinstance(outcome, TerminalError):
-            self._retries.inc()
+            self._retries.value += 1
         if not isinstance(outcome, Exception):
-            self._results["requeue_after" if outcome.after else "requeue"].inc()
+            self._results["requeue_after" if outcome.after else "requeue"].value += 1
             return
-        self._results["error"].inc()
-        self._errors.inc()
+        self._results["error"].value += 1
+        self._errors.value += 1
         for kind, counter in self._error_kinds:
             if isinstance(outcome, kind):  # type: ignore[arg-type]
-                counter.inc()
+                counter.value += 1
 
     def _follow_changes(self, run: Run, outcomes: Mapping[Key, Outcome], now: float) -> None:
         for key, changed_at in run.changed_at.items():
