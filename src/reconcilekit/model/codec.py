@@ -28,6 +28,7 @@ class _Envelope(msgspec.Struct):
 _OBJECT = msgspec.json.Decoder(dict)
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _read_metadata = Readers().reader(ObjectMeta, "metadata")
+_fingerprint = msgspec.json.Encoder(enc_hook=to_json).encode
 _codecs: dict[type, "Codec[Any]"] = {}
 
 
@@ -42,6 +43,7 @@ class Codec(Generic[T]):
     namespaced: bool | None = None
     tracks_generation: bool = False
     _read: Reader = attrs.field(repr=False)
+    _is_plain: bool = False
 
     def decode(self, body: bytes) -> T:
         """A new object. Raises `DecodeError` if `body` does not fit the class."""
@@ -60,6 +62,16 @@ class Codec(Generic[T]):
         """JSON data that shares nothing mutable with `obj`."""
         header = {"apiVersion": self.api_version, "kind": self.kind}
         return {**header, **to_json(obj), **header}
+
+    def fingerprint(self, obj: T) -> bytes | None:
+        """Shows whether `obj` has changed, far faster than encoding it.
+
+        `None` unless the type's fields all show in it, and decoding twice gives the same twice.
+        """
+        try:
+            return _fingerprint(obj) if self._is_plain else None
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            return None  # Encoding it will say what is wrong.
 
     def refresh(self, obj: T, body: bytes) -> None:
         """Updates `obj` in place. References to its metadata, spec and status stay good."""
@@ -129,13 +141,15 @@ def _decode_error(class_name: str, misfit: Misfit) -> DecodeError:
 
 def _new_codec(cls: type[T]) -> Codec[T]:
     if definition := definition_of(cls):
+        readers = Readers(definition.scope)
         return Codec(
             cls=cls,
             api_version=f"{definition.group}/{definition.version}",
             kind=definition.kind,
             plural=definition.plural,
             namespaced=definition.namespaced,
-            read=Readers(definition.scope).reader(cls, cls.__name__),
+            read=readers.reader(cls, cls.__name__),
+            is_plain=readers.is_plain,
             tracks_generation=_tracks_generation(cls, definition.scope),
         )
     if builtin := builtin_kind(cls):

@@ -6,8 +6,6 @@ from datetime import datetime
 from typing import Any
 
 import attrs
-import cattrs
-from cattrs.gen import make_dict_structure_fn_from_attrs
 
 from reconcilekit.model import hints
 from reconcilekit.model.builtin import blank_state, is_model, model_fields
@@ -33,7 +31,6 @@ class Misfit(Exception):
         self.path = path
 
     def under(self, step: str) -> "Misfit":
-        # A new one, because cattrs leaves a note on each exception that passes through it.
         return Misfit(self.problem, step + self.path)
 
 
@@ -92,6 +89,8 @@ class Readers:
     def __init__(self, scope: hints.Scope | None = None) -> None:
         self._scope = scope or hints.Scope()
         self._classes: dict[type, Reader] = {}
+        self.is_plain = True
+        """Whether all classes so far have only public fields, and no code that fills them in."""
 
     def reader(self, hint: Any, where: str) -> Reader:
         hint, optional = hints.unwrap(hint)
@@ -119,28 +118,38 @@ class Readers:
         def read(data: Any) -> Any:
             if type(data) is not dict:
                 raise _expected("an object", data)
-            if None in data.values():
-                data = {name: value for name, value in data.items() if value is not None}
+            values: dict[Any, Any] = {}
+            for name, argument, as_it_is, read_field, member in fields:
+                if name in data and (value := data[name]) is not None:
+                    try:
+                        values[argument] = value if type(value) is as_it_is else read_field(value)
+                    except Misfit as misfit:
+                        raise misfit.under(f".{name}") from None
+                elif member:
+                    if member.required:
+                        raise Misfit("is required", f".{name}")
+                    # None is left off the wire, so an optional field may be absent.
+                    values[argument] = None
             try:
-                return structure(implied | data if implied else data, cls)
-            except cattrs.ClassValidationError as errors:
-                raise _first_misfit(errors, members) from None
+                return cls(**values)
+            except Exception as error:
+                # The text of a validator's error usually quotes the value.
+                refuser = f"a validator or converter of {cls.__name__} ({type(error).__name__})"
+                raise Misfit(f"was refused by {refuser}") from None
 
         self._classes[cls] = read  # before its fields, which may refer back to it
         members = hints.members_of(cls, self._scope)
-        # None is left off the wire, so an optional field may be absent even without a default.
-        implied = dict.fromkeys(
-            m.name for m in members if m.attribute.default is attrs.NOTHING and not m.required
-        )
-        overrides: dict[str, Any] = {
-            m.attribute.name: cattrs.override(
-                rename=m.name, struct_hook=_as_hook(self.reader(m.hint, m.where))
+        self.is_plain &= not hasattr(cls, "__attrs_post_init__") and all(map(_is_plain, members))
+        fields = [
+            (
+                member.name,
+                member.attribute.alias,
+                _needing_no_reader(member.hint),
+                self.reader(member.hint, member.where),
+                member if member.attribute.default is attrs.NOTHING else None,
             )
-            for m in members
-        }
-        structure: Callable[[Any, Any], Any] = make_dict_structure_fn_from_attrs(
-            [m.attribute.evolve(type=Any) for m in members], cls, _CONVERTER, **overrides
-        )
+            for member in members
+        ]
         return read
 
     def _model_reader(self, cls: type) -> Reader:
@@ -166,26 +175,17 @@ class Readers:
         return read
 
 
-_CONVERTER = cattrs.Converter(detailed_validation=True)
+def _needing_no_reader(hint: Any) -> type | None:
+    """Most values are of these classes, and a call for each would double the cost of reading."""
+    hint = hints.unwrap(hint)[0]
+    return hint if hint in (str, int, bool, float) else None
 
 
-def _as_hook(read: Reader) -> Callable[[Any, Any], Any]:
-    return lambda value, _: read(value)
-
-
-def _first_misfit(errors: cattrs.ClassValidationError, members: list[hints.Member]) -> Misfit:
-    names = {member.attribute.name: member.name for member in members}
-    in_fields, in_init = errors.group_exceptions()
-    if not in_fields:
-        # The text of a validator's error usually quotes the value.
-        refusal = type(in_init[0]).__name__
-        return Misfit(
-            f"was refused by a validator or converter of {errors.cl.__name__} ({refusal})"
-        )
-    error, note = in_fields[0]
-    if not isinstance(error, Misfit):
-        error = Misfit("is required" if isinstance(error, KeyError) else "cannot be read")
-    return error.under(f".{names[note.name]}")
+def _is_plain(member: hints.Member) -> bool:
+    attribute = member.attribute
+    factory = getattr(attribute.default, "factory", list)
+    is_constant = factory in (list, dict, set, tuple) or factory is hints.unwrap(member.hint)[0]
+    return is_constant and attribute.converter is None and not attribute.name.startswith("_")
 
 
 def _choice_reader(choices: dict[Any, Any]) -> Reader:
