@@ -1,5 +1,6 @@
 """HTTP to one API server: deadlines, credentials, and which requests may be sent again."""
 
+import asyncio
 import collections
 import copy
 import os
@@ -165,17 +166,22 @@ class Connection:
             raise self._too_slow(seconds_to_start)
 
         async def read() -> bytes:
-            # A scope around the whole stream would cancel the consumer's own work too.
-            with anyio.CancelScope(deadline=deadline):
-                try:
-                    return await response.content.readany()
-                except _TRANSPORT_ERRORS as error:
-                    raise self._broken(error) from None
-            raise self._unreachable(f"a watch went silent and did not end within {timeout:g} s")
+            try:
+                return await response.content.readany()
+            except _TRANSPORT_ERRORS as error:
+                raise self._broken(error) from None
 
+        def give_up() -> None:
+            if not response.content.is_eof():
+                silence = f"a watch went silent and did not end within {timeout:g} s"
+                response.content.set_exception(self._unreachable(silence))
+
+        # A scope around the stream would cancel the consumer too, and one for each read is slow.
+        timer = asyncio.get_running_loop().call_at(deadline, give_up)
         try:
             yield read
         finally:
+            timer.cancel()
             # A TLS goodbye waits for the server, which may be gone, and would outlive the loop.
             if response.connection and (transport := response.connection.transport):
                 transport.abort()
