@@ -175,6 +175,7 @@ class Batcher(Generic[K]):
         for cohort in batch.cohorts:
             self._ask_for_call(cohort, now, gather=True)
         self._calls.finish(call.turn)
+        self._calls._pool.wake()  # For the timers that were set.
 
     def next_due(self) -> float | None:
         if self._pauses:

@@ -134,7 +134,8 @@ class Budget:
         if share.owner is not tenant:
             share.owner.pool.agenda.leave(share.owner, now)
         for pool in self.pools:
-            pool.wake()
+            if pool.agenda.items:
+                pool.wake()
 
     def _review(self, account: Account, now: float) -> None:
         if account.slot:

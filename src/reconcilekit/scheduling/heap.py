@@ -68,7 +68,9 @@ class Heap(Generic[M]):
         assert member.slot is not None
         member.slot = None
         self.size -= 1
-        if len(self._slots) > 2 * self.size:
+        if not self.size:
+            self._slots.clear()
+        elif len(self._slots) > 2 * self.size:
             self._sweep()
 
     def members(self) -> list[M]:

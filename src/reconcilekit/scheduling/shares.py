@@ -19,6 +19,7 @@ _LEARNING = 0.25
 # A set of lanes is a bit mask. Each maps to its most urgent lane, and to the others.
 _MOST_URGENT = [next((lane for lane in Lane if mask >> lane & 1), Lane.CHANGE) for mask in range(8)]
 _PASSED_OVER = [[lane for lane in Lane if mask >> lane & 1][1:] for mask in range(8)]
+_NOT_PASSED_OVER = [[lane for lane in Lane if lane not in passed] for passed in _PASSED_OVER]
 
 
 class LaneShares:
@@ -35,9 +36,8 @@ class LaneShares:
     def pick(self, waiting: int) -> Lane:
         if waiting != self._waiting:
             self._waiting = waiting
-            for lane in Lane:
-                if lane not in _PASSED_OVER[waiting]:
-                    self._earned[lane] = 0.0
+            for lane in _NOT_PASSED_OVER[waiting]:
+                self._earned[lane] = 0.0
         choice, most = _MOST_URGENT[waiting], 0.0
         for lane in _PASSED_OVER[waiting]:
             spare = self._earned[lane] - self.estimates[lane]

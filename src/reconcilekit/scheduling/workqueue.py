@@ -1,6 +1,6 @@
 """A scheduler that tasks can wait on."""
 
-from typing import Protocol, Self, TypeVar
+from typing import Self
 
 import anyio.lowlevel
 
@@ -13,14 +13,6 @@ from reconcilekit.scheduling.signal import Signal
 
 # A consumer that never awaits still lets other tasks run, after this many jobs.
 _JOBS_BETWEEN_YIELDS = 64
-
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-
-
-class _Source(Protocol[T_co]):
-    def take(self) -> T_co | None: ...
-    def next_due(self) -> float | None: ...
 
 
 class Workqueue(Scheduler[K]):
@@ -49,18 +41,12 @@ class Workqueue(Scheduler[K]):
         return self
 
     async def __anext__(self) -> Job[K]:
-        if job := await self._next(self):
-            return job
-        raise StopAsyncIteration
-
-    async def _next(self, source: _Source[T]) -> T | None:
-        """Waits for work from this queue, or from something that is built on it."""
         self._asked += 1
         if self._asked % _JOBS_BETWEEN_YIELDS == 0:
             await anyio.lowlevel.checkpoint()
         while not self._closed:
-            if work := source.take():
-                return work
-            due = source.next_due()
+            if job := self.take():
+                return job
+            due = self.next_due()
             await self._changed.wait(None if due is None else due - self._clock())
-        return None
+        raise StopAsyncIteration

@@ -6,27 +6,27 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
-from anyio.abc import TaskGroup
+import anyio
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.batch import BatchReconciler
 from reconcilekit.runtime.authoring.declaration import Declaration
 from reconcilekit.runtime.controllers.calls import WHOLE_BATCH, BatchCall
+from reconcilekit.runtime.controllers.dispatcher import Dispatcher
 from reconcilekit.runtime.controllers.options import Options
 from reconcilekit.runtime.controllers.record import Record
 from reconcilekit.runtime.controllers.roster import NO_BATCH, Roster
 from reconcilekit.runtime.passes.attempts import Conflicts, call_hook, describe, log_failure
 from reconcilekit.runtime.passes.context import Context, Workplace
 from reconcilekit.runtime.passes.journal import Journal
-from reconcilekit.runtime.passes.territory import Hold
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.batching import Batcher, Call
 from reconcilekit.scheduling.delays import Backoff
 from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
 from reconcilekit.scheduling.results import Outcome
+from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.survey import Place
-from reconcilekit.scheduling.workqueue import Workqueue
 
 
 class BatchWork:
@@ -43,7 +43,7 @@ class BatchWork:
         finalizer = declaration.finalizer
         self._record = Record(finalizer, workplace.scope) if finalizer else None
         self._roster = Roster(declaration.codec, reconciler.batch_key, self._record)
-        self._calls: Workqueue[str] = Workqueue(
+        self._calls: Scheduler[str] = Scheduler(
             workers=options.workers, fairness=options.fairness, lanes=options.lanes
         )
         self._batcher: Batcher[Key] = Batcher(
@@ -61,6 +61,7 @@ class BatchWork:
         self._territory = workplace.territory
         self._slot_of = workplace.territory.partition.slot_of_batch
         self._unreleased: dict[int, set[str]] = collections.defaultdict(set)
+        self.dispatcher = Dispatcher(self._calls, self._batcher, self._run)
         self.journal = Journal(declaration.name, workplace.metrics)
         self.survey = self._batcher.survey()
 
@@ -148,10 +149,6 @@ class BatchWork:
             hook = self._reconciler.released
             await call_hook(self._workplace.log, hook, batches, timeout=self._timeout)
 
-    async def dispatch(self, passes: TaskGroup) -> None:
-        while call := await self._calls._next(self._batcher):
-            passes.start_soon(self._run, call)
-
     def close(self) -> None:
         self._calls.close()
 
@@ -181,17 +178,21 @@ class BatchWork:
             if last is not newest and not self._territory.serves_batch(batch):
                 self._roster.left(key, batch, last.uid)
 
-    async def _run(self, call: Call[Key]) -> None:
+    async def _run(self, call: Call[Key], scope: anyio.CancelScope) -> None:
         slot, first = self._slot_of(call.batch), next(iter(call.jobs.values()))
         if not self._territory.may_start(slot):
             self._batcher.finish(call, {}, failed_whole=False)
             return
         is_measured = first.cause is not Cause.INITIAL
-        with self._territory.hold(slot, call.batch, is_measured=is_measured) as hold:
-            ctx = Context(self._workplace, first, subject=call.batch, guard=hold.guard)
-            await self._call(call, ctx, hold)
+        hold = self._territory.hold(slot, call.batch, scope, is_measured=is_measured)
+        ctx = Context(self._workplace, first, subject=call.batch, guard=hold.guard)
+        try:
+            await self._call(call, ctx, scope)
+        finally:
+            self._territory.release(hold)
+            ctx._close()
 
-    async def _call(self, call: Call[Key], ctx: Context, hold: Hold) -> None:
+    async def _call(self, call: Call[Key], ctx: Context, scope: anyio.CancelScope) -> None:
         run = self.journal.begin(call.batch, call.batch, call.jobs)
         running = BatchCall(call, ctx, self._roster, self._record, self.reclassify)
         try:
@@ -202,7 +203,7 @@ class BatchWork:
                 key: self._conflicts.judge((call.batch, key), running.outcomes.get(key))
                 for key in (*call.jobs, *sorted(others - call.jobs.keys()))
             }
-            self.journal.end(run, None if hold.scope.cancel_called else outcomes)
+            self.journal.end(run, None if scope.cancel_called else outcomes)
             # A conflict that is only requeued has not failed the call.
             error = running.error if running.error in outcomes.values() else None
             self._batcher.finish(call, outcomes, failed_whole=error is not None)

@@ -40,7 +40,7 @@ class Controller:
     ) -> None:
         self.name = declaration.name
         self.work = work
-        self.is_started = self.is_dead = False
+        self.is_started = False
         self._reconciler = reconciler
         self._declaration = declaration
         self.workplace = workplace
@@ -73,19 +73,10 @@ class Controller:
                     chores.start_soon(self._resync, self.options.resync)
                 self.is_started = True
                 self.workplace.mirrors.progress.fire()
-                await self._dispatch()
+                await self.work.dispatcher.run()
         finally:
             self._reconciler._rk_enqueue = None
             self.work.close()
-
-    async def _dispatch(self) -> None:
-        async with background_tasks(wait=True) as passes:
-            try:
-                await self.work.dispatch(passes)
-            except BaseException:
-                # The process is ending, but a thread or a lifespan may keep it from exiting.
-                self.is_dead = True
-                raise
 
     async def open_slots(self, slots: set[int]) -> None:
         """Enqueues their objects as an initial list does."""

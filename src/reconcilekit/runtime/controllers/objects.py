@@ -6,13 +6,14 @@ import logging
 import time
 from typing import Any
 
-from anyio.abc import TaskGroup
+import anyio
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.declaration import Declaration
 from reconcilekit.runtime.authoring.reconciler import Reconciler
+from reconcilekit.runtime.controllers.dispatcher import Dispatcher
 from reconcilekit.runtime.controllers.options import Options
 from reconcilekit.runtime.controllers.partings import Partings
 from reconcilekit.runtime.passes.attempts import (
@@ -60,6 +61,7 @@ class ObjectWork:
         self._partings = Partings(reconciler, workplace, options.timeout)
         self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
         self._conflicts = Conflicts()
+        self.dispatcher = Dispatcher(self._queue, self._queue, self._run)
         self.journal = Journal(declaration.name, workplace.metrics)
         self.survey = Survey(self._queue._agenda, self._queue._budget)
 
@@ -124,10 +126,6 @@ class ObjectWork:
         if keys := {key for slot in slots for key in self._unreleased.pop(slot, ())}:
             await self._partings.release(sorted(keys))
 
-    async def dispatch(self, passes: TaskGroup) -> None:
-        async for job in self._queue:
-            passes.start_soon(self._run, job)
-
     def close(self) -> None:
         self._queue.close()
 
@@ -159,28 +157,30 @@ class ObjectWork:
             raise TypeError(f"Fairness(by=) must give a str, not {type(group).__name__}.")
         return group
 
-    async def _run(self, job: Job[Key]) -> None:
+    async def _run(self, job: Job[Key], scope: anyio.CancelScope) -> None:
         key = job.key
         parting = self._partings.pending.get(key)
         entry = parting.last if parting else self._workplace.primary.store.get(key)
         if entry is None or not self._territory.may_start(slot := self.slot_of(entry)):
             self._queue.finish(job)
             return
-        with self._territory.hold(slot, key, is_measured=job.cause is not Cause.INITIAL) as hold:
-            ctx = Context(self._workplace, job, subject=key, guard=hold.guard)
-            run = self.journal.begin(key, job.group, {key: job})
-            outcome: Outcome = None
-            try:
-                outcome = await self._pass(key, ctx, slot)
-            except Exception as error:
-                outcome = error
-            finally:
-                outcome = self._conflicts.judge(key, outcome)
-                self.journal.end(run, None if hold.scope.cancel_called else {key: outcome})
-                if not self._is_ours(key):
-                    self._conflicts.forget(key)
-                self._queue.finish(job, outcome)
-            self._report(job, ctx, outcome, time.monotonic() - hold.began)
+        hold = self._territory.hold(slot, key, scope, is_measured=job.cause is not Cause.INITIAL)
+        ctx = Context(self._workplace, job, subject=key, guard=hold.guard)
+        run = self.journal.begin(key, job.group, {key: job})
+        outcome: Outcome = None
+        try:
+            outcome = await self._pass(key, ctx, slot)
+        except Exception as error:
+            outcome = error
+        finally:
+            self._territory.release(hold)
+            outcome = self._conflicts.judge(key, outcome)
+            self.journal.end(run, None if scope.cancel_called else {key: outcome})
+            if outcome is not None and not self._is_ours(key):
+                self._conflicts.forget(key)
+            self._queue.finish(job, outcome)
+            ctx._close()
+        self._report(job, ctx, outcome, hold.began)
 
     async def _pass(self, key: Key, ctx: Context, slot: int) -> Outcome:
         if key in self._partings.pending:
@@ -211,11 +211,12 @@ class ObjectWork:
             await draft.remove_finalizer(finalizer)
         return outcome
 
-    def _report(self, job: Job[Key], ctx: Context, outcome: Outcome, seconds: float) -> None:
+    def _report(self, job: Job[Key], ctx: Context, outcome: Outcome, began: float) -> None:
         if not isinstance(outcome, Exception):
             self._failures.pop(job.key, None)
             if self._workplace.log.is_enabled_for(logging.DEBUG):
-                ctx.log.debug("pass ended", result=repr(outcome), seconds=round(seconds, 3))
+                seconds = round(time.monotonic() - began, 3)
+                ctx.log.debug("pass ended", result=repr(outcome), seconds=seconds)
             return
         if self._is_ours(job.key):
             self._failures[job.key] = describe(outcome)

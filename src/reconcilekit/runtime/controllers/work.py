@@ -3,10 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from anyio.abc import TaskGroup
-
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.controllers.dispatcher import Dispatcher
 from reconcilekit.runtime.passes.journal import Journal
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
@@ -14,6 +13,7 @@ from reconcilekit.scheduling.survey import Place, Survey
 
 
 class Work(Protocol):
+    dispatcher: Dispatcher[Any]
     journal: Journal
     survey: Survey
 
@@ -49,9 +49,6 @@ class Work(Protocol):
 
     async def release_slots(self, slots: set[int]) -> None:
         """Tells the reconciler what it had in these closed slots, where no pass runs any more."""
-
-    async def dispatch(self, passes: TaskGroup) -> None:
-        """Starts passes until closed."""
 
     def close(self) -> None: ...
 

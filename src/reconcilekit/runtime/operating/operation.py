@@ -67,7 +67,8 @@ class Operation:
         """Only what a restart would mend."""
         mirrors = [] if self._is_stopping else self.all_mirrors()
         kinds = [m.kind for m in mirrors if any(one.is_dead for one in m.reflectors.values())]
-        names = [controller.name for controller in self.controllers if controller.is_dead]
+        # The process is ending, but a thread or a lifespan may keep it from exiting.
+        names = [one.name for one in self.controllers if one.work.dispatcher.has_failed]
         return {
             "informers": f"dead for {', '.join(kinds)}" if kinds else None,
             "dispatchers": f"dead for {', '.join(names)}" if names else None,

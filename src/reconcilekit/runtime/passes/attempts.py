@@ -98,6 +98,8 @@ def check_out(ctx: Context, entry: Entry) -> Draft[Any]:
 
 async def save_status(ctx: Context, draft: Draft[Any], outcome: Outcome) -> Outcome:
     """Ends a pass, also one that is being cancelled. A failed save fails it."""
+    if draft.is_untouched():
+        return outcome
     deadline = anyio.current_time() + SAVE_GRACE_SECONDS if is_cancelled() else math.inf
     try:
         with anyio.CancelScope(shield=True, deadline=deadline):

@@ -69,7 +69,6 @@ class Context:
         self._subject = subject
         self._guard = guard
         self._drafts: dict[int, Draft[Any]] = {}
-        self._client = self._client_for(job, subject.namespace if isinstance(subject, Key) else "")
 
     @property
     def cause(self) -> Cause:
@@ -85,6 +84,11 @@ class Context:
     def client(self) -> Client:
         """Reads from the cache where it can. All but `list` default to the object's namespace."""
         return self._client
+
+    @functools.cached_property
+    def _client(self) -> CachedClient:
+        subject = self._subject
+        return self._client_for(self._job, subject.namespace if isinstance(subject, Key) else "")
 
     @property
     def cache(self) -> Cache:
@@ -110,7 +114,7 @@ class Context:
         resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
         document = codec.encode(child)
         await adopt(document, resource, self._client, draft.entry, workplace.primary.resource)
-        return codec.decode(msgspec.json.encode(await draft.client.apply(document)))
+        return codec.decode(msgspec.json.encode(await draft.writer.client.apply(document)))
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.
@@ -168,7 +172,7 @@ class Context:
         return territory.partition.slot_of(newer) == territory.partition.slot_of(given)
 
     def _check_out(self, entry: Entry, job: Job[Any] | None = None) -> Draft[Any]:
-        draft = Draft(self._workplace.codec, self._writer(entry, job))
+        draft = Draft(self._workplace.codec, entry, functools.partial(self._writer, entry, job))
         self._drafts[id(draft.obj)] = draft
         return draft
 
@@ -185,6 +189,10 @@ class Context:
                 "For any other, use ctx.client."
             )
         return draft
+
+    def _close(self) -> None:
+        """Drafts refer back to their context, and would wait for the garbage collector."""
+        self._drafts.clear()
 
     def _warn_of(self, unsaved: list[str]) -> None:
         if unsaved:

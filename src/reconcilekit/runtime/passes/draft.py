@@ -1,9 +1,11 @@
 """A pass's private copy of an object, and which of its changes are written back."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from reconcilekit.model.codec import Codec
+from reconcilekit.cache.entry import Entry
+from reconcilekit.model.codec import Codec, decode_metadata
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import merge_patch
 from reconcilekit.runtime.passes.writer import Document, Writer
@@ -15,14 +17,24 @@ _SAVED_METADATA = ("labels", "annotations")
 
 
 class Draft(Generic[T]):
-    def __init__(self, codec: Codec[T], writer: Writer) -> None:
-        self.obj = codec.decode(writer.body)
-        self.entry = writer.entry
-        self.client = writer.client
+    """Most passes change nothing, so what it takes to write is made only when it is needed."""
+
+    def __init__(self, codec: Codec[T], entry: Entry, new_writer: Callable[[], Writer]) -> None:
+        self.obj = codec.decode(entry.body)
+        self.entry = entry
         self._codec = codec
-        self._writer = writer
-        self._before = codec.encode(self.obj)
+        self._new_writer = new_writer
         self._owes_metadata = False
+        self._note_state(entry.body)
+
+    @functools.cached_property
+    def writer(self) -> Writer:
+        return self._new_writer()
+
+    def is_untouched(self) -> bool:
+        """If not, it may still have nothing to save."""
+        known = self._fingerprint
+        return known is not None and known == self._codec.fingerprint(self.obj)
 
     async def save(self) -> list[str]:
         """Writes status, labels and annotations, or raises Conflict. Returns what else changed."""
@@ -30,7 +42,7 @@ class Draft(Generic[T]):
         # If this fails, the end of the pass tries again: it may hold an external ID.
         self._owes_metadata = True
         for patch_for in self._patches(after):
-            await self._writer.patch(patch_for)
+            await self.writer.patch(patch_for)
         unsaved = self._unsaved(after)
         self._owes_metadata = False
         self._refresh()
@@ -42,11 +54,11 @@ class Draft(Generic[T]):
         if after == self._before:
             return []
         for patch_for in self._patches(after):
-            await self._writer.rebase(patch_for)
+            await self.writer.rebase(patch_for)
         return self._unsaved(after)
 
     def has_finalizer(self, name: str) -> bool:
-        return name in self._before["metadata"].get("finalizers", ())
+        return name in decode_metadata(self._body).finalizers
 
     async def add_finalizer(self, name: str) -> bool:
         """Whether the object now has it. One that is gone, or on its way out, cannot get it."""
@@ -56,17 +68,18 @@ class Draft(Generic[T]):
                 return {}
             return {"metadata": {"finalizers": [*metadata.finalizers, name]}}
 
-        if not await self._writer.rebase_metadata(patch):
+        if not await self.writer.rebase_metadata(patch):
             return False
         self._refresh()
-        return self.has_finalizer(name) and "deletionTimestamp" not in self._before["metadata"]
+        metadata = decode_metadata(self._body)
+        return name in metadata.finalizers and not metadata.deletion_timestamp
 
     async def remove_finalizer(self, name: str) -> None:
         def patch(metadata: ObjectMeta) -> Document:
             rest = [other for other in metadata.finalizers if other != name]
             return {} if rest == metadata.finalizers else {"metadata": {"finalizers": rest}}
 
-        await self._writer.rebase_metadata(patch)
+        await self.writer.rebase_metadata(patch)
 
     def _patches(self, after: Document) -> Iterator[Callable[[Document], Document]]:
         """For each part that changed, what makes that change on a stored state."""
@@ -78,8 +91,20 @@ class Draft(Generic[T]):
         return (replay(part) for part in parts if part(after) != part(self._before))
 
     def _refresh(self) -> None:
-        self._codec.refresh(self.obj, self._writer.body)
-        self._before = self._codec.encode(self.obj)
+        self._codec.refresh(self.obj, self.writer.body)
+        self._note_state(self.writer.body)
+
+    def _note_state(self, body: bytes) -> None:
+        """The object is as `body` has it. Changes are counted from here."""
+        self._body = body
+        self._fingerprint = self._codec.fingerprint(self.obj)
+        self._encoded = None if self._fingerprint else self._codec.encode(self.obj)
+
+    @property
+    def _before(self) -> Document:
+        if self._encoded is None:
+            self._encoded = self._codec.encode(self._codec.decode(self._body))
+        return self._encoded
 
     def _unsaved(self, after: Document) -> list[str]:
         fields = _changed(self._before, after) - {"status", "metadata"}

@@ -1,9 +1,8 @@
 """The slots in which passes may start now, and the passes that are running in each."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import anyio
 
@@ -19,14 +18,19 @@ class Hold:
     __slots__ = ("began", "is_measured", "is_revoked", "scope", "slot", "subject", "territory")
 
     def __init__(
-        self, territory: "Territory", slot: int, subject: object, is_measured: bool
+        self,
+        territory: "Territory",
+        slot: int,
+        subject: object,
+        scope: anyio.CancelScope,
+        is_measured: bool,
     ) -> None:
         self.territory = territory
         self.slot = slot
         self.subject = subject
         self.is_measured = is_measured
         self.is_revoked = False
-        self.scope = anyio.CancelScope()
+        self.scope = scope
         self.began = time.monotonic()
 
     def guard(self) -> None:
@@ -61,18 +65,18 @@ class Territory:
             self.on_lapse()
         return slot in self.served
 
-    @contextlib.contextmanager
-    def hold(self, slot: int, subject: object, *, is_measured: bool) -> Iterator[Hold]:
-        hold = Hold(self, slot, subject, is_measured)
-        self.holds.add(hold)
-        try:
-            with hold.scope:
-                yield hold
-        finally:
-            self.holds.remove(hold)
-            self._charge(hold, time.monotonic())
-            if slot not in self.served:
-                self.changed.fire()
+    def hold(
+        self, slot: int, subject: object, scope: anyio.CancelScope, *, is_measured: bool
+    ) -> Hold:
+        """Follow it with `release`, however the pass ends."""
+        self.holds.add(hold := Hold(self, slot, subject, scope, is_measured))
+        return hold
+
+    def release(self, hold: Hold) -> None:
+        self.holds.remove(hold)
+        self._charge(hold, time.monotonic())
+        if hold.slot not in self.served:
+            self.changed.fire()
 
     def revoke(self) -> None:
         """Cancels all passes, and refuses their writes from now on."""
