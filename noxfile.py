@@ -45,3 +45,10 @@ def oldest(session: nox.Session) -> None:
     # pip leaves alone what is already satisfied.
     session.install("--editable", ".[dev]")
     run_tests(session, "tests/api", "tests/model")
+
+
+@nox.session(reuse_venv=True)
+def soak(session: nox.Session) -> None:
+    """Put three sharded replicas through 20 minutes of faults. See docs/soak.md."""
+    session.install("--editable", ".[dev]")
+    session.run("python", "-m", "tests.soak", *session.posargs)

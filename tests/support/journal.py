@@ -12,17 +12,45 @@ processes of a machine share. The events:
 """
 
 import collections
+import contextlib
+import contextvars
+import itertools
 import json
 import math
 import time
 
+import aiohttp
 import attrs
+
+_pass_id = contextvars.ContextVar("pass_id", default=None)
 
 
 class Journal:
     def __init__(self, path):
         self.path = path
         self.name = path.stem
+        self._pass_ids = itertools.count()
+
+    @contextlib.contextmanager
+    def noting_pass(self, key, seen):
+        """Gives the pass's id. Its task keeps that, for the writes that follow the reconciler."""
+        _pass_id.set(number := next(self._pass_ids))
+        self.note("start", id=number, key=str(key), seen=seen)
+        try:
+            yield number
+        finally:
+            self.note("end", id=number)
+
+    def note_writes(self):
+        """From now on, notes each write that a pass of this process sends."""
+        send = aiohttp.ClientRequest.send
+
+        async def note_and_send(request, connection):
+            if request.method != "GET" and (number := _pass_id.get()) is not None:
+                self.note("send", id=number)
+            return await send(request, connection)
+
+        aiohttp.ClientRequest.send = note_and_send
 
     def note(self, event, **fields):
         at = time.clock_gettime(time.CLOCK_MONOTONIC)

@@ -8,15 +8,12 @@ says, lets it start:
     freeze   the next pass stops the process with SIGSTOP, just before its write
 """
 
-import contextvars
-import itertools
 import os
 import signal
 import sys
 import threading
 from pathlib import Path
 
-import aiohttp
 import anyio
 
 import reconcilekit as rk
@@ -25,8 +22,6 @@ from tests.support.journal import Journal
 from tests.support.processes import SLOTS
 
 journal = Journal(Path(os.environ["JOURNAL"]))
-pass_id = contextvars.ContextVar("pass_id", default=None)
-pass_ids = itertools.count()
 last_order = None
 
 
@@ -34,10 +29,8 @@ class Counter(rk.Reconciler[Gadget]):
     """Writes in both ways: through `ctx.client`, and with the status that is saved at the end."""
 
     async def reconcile(self, gadget, ctx):
-        number, seen = next(pass_ids), int(gadget.status.note or 0)
-        pass_id.set(number)
-        journal.note("start", id=number, key=str(rk.Key.of(gadget)), seen=seen)
-        try:
+        seen = int(gadget.status.note or 0)
+        with journal.noting_pass(rk.Key.of(gadget), seen) as number:
             gadget.status.observed_generation = gadget.metadata.generation
             # Long enough that an owner too many is soon caught.
             await anyio.sleep(0.25)
@@ -47,8 +40,6 @@ class Counter(rk.Reconciler[Gadget]):
                 freeze()
             await ctx.client.patch_status(gadget, {"note": str(seen + 1)})
             journal.note("stored", id=number, count=seen + 1)
-        finally:
-            journal.note("end", id=number)
 
 
 def freeze():
@@ -59,12 +50,6 @@ def freeze():
     signal.raise_signal(signal.SIGSTOP)
 
 
-async def send_and_note(request, connection, send=aiohttp.ClientRequest.send):
-    if request.method != "GET" and (number := pass_id.get()) is not None:
-        journal.note("send", id=number)
-    return await send(request, connection)
-
-
 def take_orders(orders):
     global last_order
     for line in orders:
@@ -72,7 +57,7 @@ def take_orders(orders):
     os._exit(1)  # The test has gone.
 
 
-aiohttp.ClientRequest.send = send_and_note
+journal.note_writes()
 manager = rk.Manager(sharding=rk.Sharding(group="unnamed", by=rk.by_object, slots=SLOTS))
 manager.add(Counter(), workers=2 * SLOTS, backoff=QUICK_RETRIES)
 

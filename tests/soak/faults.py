@@ -1,0 +1,116 @@
+"""The faults. Each ends by itself, and says whether it struck anything."""
+
+import signal
+
+import anyio
+
+# How often each is in a deck, which is played out before it is shuffled again.
+DECK = {
+    "restart_both": 2,
+    "restart_api_server": 1,
+    "restart_etcd": 1,
+    "compact": 4,
+    "rotate_token": 4,
+    "sigkill": 4,
+    "sigterm": 4,
+    "refuse": 4,
+    "stall_requests": 4,
+    "hold_watches": 4,
+    "cut_watches": 6,
+    "lose_replies": 4,
+    "answer_errors": 6,
+    # Rare, because it takes up to two minutes to notice.
+    "silence_watches": 1,
+}
+
+
+class Faults:
+    def __init__(self, cluster, tokens, replicas, lease_duration):
+        self._cluster = cluster
+        self._tokens = tokens
+        self._replicas = replicas
+        self._lease_duration = lease_duration
+        self._turns = {one: anyio.Lock() for one in (cluster, tokens, *replicas)}
+
+    async def restart_both(self, _):
+        return await self._in_turn(self._cluster, self._cluster.plane.restart)
+
+    async def restart_api_server(self, _):
+        return await self._in_turn(self._cluster, self._cluster.restart_api_server)
+
+    async def restart_etcd(self, _):
+        return await self._in_turn(self._cluster, self._cluster.restart_etcd)
+
+    async def rotate_token(self, _):
+        return await self._in_turn(self._tokens, self._tokens.rotate)
+
+    async def compact(self, rng):
+        """Keeps a replica's watch away until etcd has forgotten where it was."""
+        proxy = rng.choice(self._replicas).proxy
+        stall = proxy.stall(path="/configmaps", watch=True)
+        was_cut = proxy.cut_watches(path="/configmaps")
+        await self._cluster.wait_compacted()
+        stall.release()
+        return was_cut
+
+    async def sigkill(self, rng):
+        return await self._replace(rng, signal.SIGKILL)
+
+    async def sigterm(self, rng):
+        return await self._replace(rng, signal.SIGTERM)
+
+    async def refuse(self, rng):
+        proxy = rng.choice(self._replicas).proxy
+        proxy.refuse()
+        await self._pause(rng)
+        proxy.heal()
+        return True
+
+    async def stall_requests(self, rng):
+        return await self._for_a_while(rng, rng.choice(self._replicas).proxy.stall())
+
+    async def hold_watches(self, rng):
+        proxy = rng.choice(self._replicas).proxy
+        path = rng.choice(["", "/gadgets", "/configmaps", "/leases"])
+        return await self._for_a_while(rng, proxy.hold_watches(path=path))
+
+    async def cut_watches(self, rng):
+        return rng.choice(self._replicas).proxy.cut_watches(mid_line=rng.random() < 0.5)
+
+    async def silence_watches(self, rng):
+        return rng.choice(self._replicas).proxy.silence_watches()
+
+    async def lose_replies(self, rng):
+        proxy = rng.choice(self._replicas).proxy
+        path = rng.choice(["", "/gadgets", "/configmaps"])
+        return await self._for_a_while(rng, proxy.lose_reply(method="PATCH", path=path))
+
+    async def answer_errors(self, rng):
+        proxy = rng.choice(self._replicas).proxy
+        status = rng.choice([401, 429, 500, 502, 503])
+        fault = proxy.answer(status, retry_after=1 if status == 429 else None, html=status == 502)
+        proxy.cut_watches()
+        return await self._for_a_while(rng, fault)
+
+    async def _in_turn(self, target, act):
+        async with self._turns[target]:
+            await act()
+        return True
+
+    async def _replace(self, rng, how):
+        # The first is spared: in a process that is always young, no leak would show.
+        replica = rng.choice(self._replicas[1:])
+        async with self._turns[replica]:
+            was_alive = await replica.end(how)
+            await self._pause(rng)
+            await replica.start()
+        return was_alive
+
+    async def _for_a_while(self, rng, fault):
+        await self._pause(rng)
+        fault.release()
+        return fault.hits
+
+    async def _pause(self, rng):
+        """Some outages leave the Lease alone, some stop the passes, and some move the slots."""
+        await anyio.sleep(rng.uniform(0.1, 1.4) * self._lease_duration)

@@ -1,0 +1,95 @@
+"""Bugs to give each replica, to show that the soak finds them. Each takes the reconciler."""
+
+import asyncio
+import os
+import socket
+import time
+
+import reconcilekit as rk
+from reconcilekit.cache.mirror import Mirror
+
+_SECONDS_BETWEEN_DROPS = 10
+_leaked = []
+
+
+def dropped_delete(_):
+    """Now and then loses the event of a child's deletion."""
+    _drop_some(lambda mirror, event, *_: (mirror.kind, event) == ("ConfigMap", "DELETED"))
+
+
+def dropped_edit(_):
+    """Now and then loses the event of an object's edit."""
+    _drop_some(
+        lambda _, event, old, new: (
+            event == "MODIFIED" and new.generation > old.generation and not new.deleting
+        )
+    )
+
+
+def skipped_cleanup(keeper):
+    async def finalize(*_):
+        return None
+
+    keeper.finalize = finalize
+
+
+def stuck_finalizer(keeper):
+    async def finalize(*_):
+        return rk.Requeue(after=3600)
+
+    keeper.finalize = finalize
+
+
+def no_sharding(_):
+    os.environ["RECONCILEKIT_SHARD_GROUP"] = ""
+
+
+def crash(keeper):
+    """Each replica's first process ends at its first deletion."""
+
+    async def finalize(*_):
+        os._exit(70)
+
+    if os.environ["JOURNAL"].endswith("-0.jsonl"):
+        keeper.finalize = finalize
+
+
+def leaks(keeper):
+    """Loses a task, a socket and some memory with each deletion."""
+    finalize = keeper.finalize
+
+    async def finalize_and_leak(*args):
+        waiting = asyncio.create_task(asyncio.Event().wait())
+        _leaked.append((waiting, socket.socket(), [os.urandom(100) for _ in range(2000)]))
+        await finalize(*args)
+
+    keeper.finalize = finalize_and_leak
+
+
+def _drop_some(is_wanted):
+    apply_event, not_before = Mirror.apply_event, 0
+
+    def apply_or_drop(mirror, data, event):
+        nonlocal not_before
+        new, now = mirror.parse(data), time.monotonic()
+        old = mirror.store.get(new.key)
+        if old and now > not_before and is_wanted(mirror, event, old, new):
+            not_before = now + _SECONDS_BETWEEN_DROPS
+            return new.version
+        return apply_event(mirror, data, event)
+
+    Mirror.apply_event = apply_or_drop
+
+
+PLANTS = {
+    plant.__name__.replace("_", "-"): plant
+    for plant in (
+        dropped_delete,
+        dropped_edit,
+        skipped_cleanup,
+        stuck_finalizer,
+        no_sharding,
+        crash,
+        leaks,
+    )
+}
