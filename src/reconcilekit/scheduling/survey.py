@@ -10,13 +10,15 @@ from reconcilekit.scheduling.budget import Budget
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.pool import MOST_CHANGES_FOR_A_SEAT
 
+_LANES = tuple(Lane)
+
 
 @attrs.define
 class Backlog:
     """The keys of one group that are due. Both lists are by lane."""
 
-    waiting: list[int] = attrs.Factory(lambda: [0] * len(Lane))
-    longest_wait: list[float] = attrs.Factory(lambda: [0.0] * len(Lane))
+    waiting: list[int] = attrs.Factory(lambda: [0] * len(_LANES))
+    longest_wait: list[float] = attrs.Factory(lambda: [0.0] * len(_LANES))
     limit: str | None = None
     """The quota that holds them back, if one does."""
 
@@ -48,13 +50,13 @@ class Survey:
         now = self.budget.clock()
         found: dict[str, Backlog] = {}
         for group in self.agenda.groups.values():
-            for lane, ready in enumerate(group.ready):
+            for lane, ready in zip(_LANES, group.ready, strict=True):
                 if ready.size:
                     backlog = found.setdefault(self.name_of(group), Backlog())
                     backlog.waiting[lane] += ready.size
                     wait = max(backlog.longest_wait[lane], now - ready.top().due)
                     backlog.longest_wait[lane] = wait
-                    backlog.limit = backlog.limit or self._limit_on(group, Lane(lane), now)
+                    backlog.limit = backlog.limit or self._limit_on(group, lane, now)
         return found
 
     def place_of(self, key: Hashable) -> Place | None:

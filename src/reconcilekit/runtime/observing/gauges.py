@@ -12,7 +12,7 @@ from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.runtime.controllers.controller import Controller
 from reconcilekit.runtime.observing.reports import GroupReport
-from reconcilekit.runtime.observing.snapshot import MOST_ROWS, groups_of, lease_of, summary_of
+from reconcilekit.runtime.observing.snapshot import groups_of, lease_of, summary_of
 from reconcilekit.runtime.operating.handover import Handover
 from reconcilekit.runtime.operating.operation import Operation
 
@@ -42,7 +42,6 @@ _HELP = {
 }
 # As controller-runtime's queue would have them.
 _PRIORITIES = {"change": "0", "catch_up": "-50", "background": "-100"}
-_OTHER_GROUPS = "(other)"
 _LABEL_CHARACTERS = 128
 
 Sample = tuple[str, dict[str, str], float]
@@ -93,9 +92,8 @@ def _of_controller(controller: Controller) -> Iterator[Sample]:
     yield "workqueue_longest_running_processor_seconds", own | queue, max(ages, default=0)
     for lane, depth in summary.depth.items():
         yield "workqueue_depth", own | queue | {"priority": _PRIORITIES[lane]}, depth
-    for rank, group in enumerate(groups):
-        name = group.name[:_LABEL_CHARACTERS] if rank < MOST_ROWS else _OTHER_GROUPS
-        yield from _of_group(group, own | {"group": name})
+    for group in groups:
+        yield from _of_group(group, own | {"group": group.name[:_LABEL_CHARACTERS]})
 
 
 def _of_group(group: GroupReport, labels: dict[str, str]) -> Iterator[Sample]:

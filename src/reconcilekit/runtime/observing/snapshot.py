@@ -20,12 +20,14 @@ from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.survey import Backlog
 
 MOST_ROWS = 20
+_OTHER_GROUPS = "(other)"
 _LANES = [str(lane) for lane in Lane]
 
 
 def snapshot(operation: Operation) -> Snapshot:
     now = time.monotonic()
     groups = {controller: groups_of(controller) for controller in operation.controllers}
+    named = [group for reports in groups.values() for group in reports[:MOST_ROWS]]
     runs = [
         RunReport(
             controller=controller.name,
@@ -46,7 +48,7 @@ def snapshot(operation: Operation) -> Snapshot:
         identity=operation.identity,
         uptime=now - operation.began,
         controllers=[summary_of(controller, groups[controller]) for controller in groups],
-        groups=heapq.nlargest(MOST_ROWS, itertools.chain(*groups.values()), key=_busyness),
+        groups=heapq.nlargest(MOST_ROWS, named, key=_busyness),
         running=heapq.nlargest(MOST_ROWS, runs, key=lambda run: run.seconds),
         failures=list(itertools.islice(failures, MOST_ROWS)),
         lease=lease_of(operation.handover) if operation.handover else None,
@@ -54,22 +56,30 @@ def snapshot(operation: Operation) -> Snapshot:
 
 
 def groups_of(controller: Controller) -> list[GroupReport]:
-    """All that have work running or due, the busiest first."""
-    backlogs = controller.work.survey.backlogs()
+    """Those with work running or due, the busiest first. Beyond `MOST_ROWS` they are merged."""
     running = collections.Counter(run.group for run in controller.work.journal.running)
-    groups = [
-        GroupReport(
+    backlogs = {name: Backlog() for name in running} | controller.work.survey.backlogs()
+
+    def report(title: str, names: list[str]) -> GroupReport:
+        merged = [backlogs[name] for name in names]
+        return GroupReport(
             controller=controller.name,
-            name=name,
-            running=running[name],
-            depth=dict(zip(_LANES, backlog.waiting, strict=True)),
-            longest_wait=dict(zip(_LANES, backlog.longest_wait, strict=True)),
-            held_by=backlog.limit,
+            name=title,
+            running=sum(running.get(name, 0) for name in names),
+            depth={str(lane): sum(one.waiting[lane] for one in merged) for lane in Lane},
+            longest_wait={
+                str(lane): max(one.longest_wait[lane] for one in merged) for lane in Lane
+            },
+            held_by=merged[0].limit,
         )
-        for name in sorted(backlogs.keys() | running.keys())
-        for backlog in [backlogs.get(name) or Backlog()]
-    ]
-    return sorted(groups, key=_busyness, reverse=True)
+
+    ranked = sorted(
+        sorted(backlogs), key=lambda name: -running.get(name, 0) - sum(backlogs[name].waiting)
+    )
+    held = [name for name in ranked[MOST_ROWS:] if backlogs[name].limit]
+    free = [name for name in ranked[MOST_ROWS:] if not backlogs[name].limit]
+    busiest = [report(name, [name]) for name in ranked[:MOST_ROWS]]
+    return busiest + [report(_OTHER_GROUPS, names) for names in (held, free) if names]
 
 
 def summary_of(controller: Controller, groups: list[GroupReport]) -> ControllerReport:
