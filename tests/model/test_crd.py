@@ -4,6 +4,7 @@ import uuid
 from datetime import datetime
 from typing import Any, Literal
 
+import anyio
 import attrs
 import pytest
 from kubernetes_asyncio.client import V1PodTemplateSpec
@@ -78,9 +79,7 @@ class Gizmo(Resource):
 
 @pytest.fixture(scope="module")
 def create(control_plane):
-    control_plane.kubectl("create", "-f", "-", input=json.dumps(crd_for(Gizmo)))
-    control_plane.kubectl("wait", "--for=create", "crd/gizmos.crd.test")
-    control_plane.kubectl("wait", "--for=condition=Established", "crd/gizmos.crd.test")
+    anyio.run(control_plane.install, Gizmo)
 
     def create(spec):
         body = {"apiVersion": "crd.test/v1", "kind": "Gizmo", "spec": spec}

@@ -180,3 +180,10 @@ def test_a_missing_extra_is_explained(monkeypatch):
     monkeypatch.setattr(extra, "find_spec", lambda _: None)
     with pytest.raises(SetupError, match=r'pip install "\.\[local\]"'), ControlPlane():
         pass
+
+
+def test_a_user_needs_a_running_plane_and_a_list_of_groups(control_plane):
+    with pytest.raises(SetupError, match="not running"):
+        ControlPlane().kubeconfig_for("somebody")
+    with pytest.raises(SetupError, match=r"takes a list: \['admins'\]"):
+        control_plane.kubeconfig_for("somebody", groups="admins")

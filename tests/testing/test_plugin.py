@@ -62,6 +62,15 @@ async def test_an_operator_sees_only_its_tests_namespace_and_plane(
     assert (await rk_client.get(Gadget, "one")).status.note == control_plane.url
 
 
+async def test_an_operator_can_be_given_other_namespaces(rk_run, rk_client, one, control_plane):
+    other = control_plane.create_namespace()
+    await rk_client.create(gadget(other, "other"))
+    async with rk_run(reconciler := Noting(), namespaces=[other]) as operator:
+        await operator.wait_for(Gadget, "other", namespace=other)
+        await operator.settle()
+    assert set(reconciler.names) == {"other"}
+
+
 async def test_a_condition_from_before_an_edit_does_not_count(rk_run, rk_client, one):
     async with rk_run(manager) as operator:
         await operator.wait_for(one, condition="Ready", until=lambda it: it.spec.size == 1)

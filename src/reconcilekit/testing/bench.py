@@ -47,7 +47,7 @@ class Bench:
     ) -> AsyncIterator[Operator]:
         """Installs the CRDs of its classes, and runs it for the length of the block."""
         manager = _manager_of(operator)
-        await self._plane.install(*filter(definition_of, manager._types()))
+        await self._install_crds_of(manager)
         watched = checked_namespaces(namespaces) or (self._namespace,)
         with renewed(manager, self._overrides(watched, kubeconfig)):
             async with self.connect() as client, serving(manager, timeout=timeout):
@@ -61,7 +61,7 @@ class Bench:
         manager = _manager_of(operator)
         async with self.connect() as client:
             codec, _, key = await client._locate(obj, None, None)
-            await self._plane.install(*filter(definition_of, manager._types()))
+            await self._install_crds_of(manager)
             stored = await client.get(codec.cls, key.name, namespace=key.namespace)
         with renewed(manager, self._overrides((key.namespace or self._namespace,), None)):
             _keep_controller_of(manager, codec.api_version, codec.kind)
@@ -75,6 +75,9 @@ class Bench:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    async def _install_crds_of(self, manager: Manager) -> None:
+        await self._plane.install(*filter(definition_of, manager._types()))
 
     def _overrides(self, namespaces: tuple[str, ...], kubeconfig: Kubeconfig | None) -> Settings:
         """A new Lease would have to be waited out, and a port may be another test's."""

@@ -139,6 +139,9 @@ class ControlPlane:
 
     def client_certificate(self, user: str, *, groups: Iterable[str] = ()) -> tuple[str, str]:
         """A certificate and its key, as PEM, for a user who has only what RBAC grants."""
+        if isinstance(groups, str):
+            raise SetupError(f"groups= takes a list: [{groups!r}].")
+        self._require_running()
         return self._authority.issue_client(user, groups)
 
     def kubeconfig_for(self, user: str, *, groups: Iterable[str] = ()) -> Path:
@@ -150,6 +153,9 @@ class ControlPlane:
 
     @property
     def _sandbox(self) -> Sandbox:
+        return self._require_running()
+
+    def _require_running(self) -> Sandbox:
         if self._running is None:
             raise SetupError("This ControlPlane is not running. Use it inside its `with` block.")
         return self._running

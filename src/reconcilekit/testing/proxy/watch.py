@@ -46,13 +46,16 @@ class Watch:
         self, response: web.StreamResponse, wait_if_held: Callable[[], Awaitable[None]]
     ) -> None:
         with self._copying:
-            unfinished = b""
+            unfinished = bytearray()
             async for chunk in self._upstream.content.iter_any():
                 # Whole lines only, so that what a fault adds starts a line of its own.
-                lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
-                await wait_if_held()
-                if self.is_open:
-                    await response.write(lines + newline)
+                head, newline, tail = chunk.rpartition(b"\n")
+                if newline:
+                    await wait_if_held()
+                    if self.is_open:
+                        await response.write(bytes(unfinished) + head + newline)
+                    unfinished.clear()
+                unfinished += tail
             await wait_if_held()
         self._upstream.close()
         if self._last_bytes is None:
