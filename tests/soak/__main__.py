@@ -48,7 +48,7 @@ def main(seed, minutes, objects, plant):
 
 async def run(folder, seed, minutes, objects, plant):
     async with (
-        control_plane(compaction_seconds=5) as plane,
+        control_plane() as plane,
         soaking(
             plane, folder, seed=seed, objects=objects, lease_duration=_LEASE_DURATION, plant=plant
         ) as soak,

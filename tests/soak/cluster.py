@@ -44,12 +44,20 @@ class Cluster:
     async def by_name(self, resource):
         return {one["metadata"]["name"]: one for one in (await self.call("GET", resource))["items"]}
 
-    async def wait_compacted(self):
-        """Returns once etcd has forgotten all that was written before the call."""
-        version = (await self.call("GET", "configmaps?limit=1"))["metadata"]["resourceVersion"]
-        exactly = f"configmaps?limit=1&resourceVersionMatch=Exact&resourceVersion={version}"
-        while await self.call("GET", exactly, accept=[410]):
-            await anyio.sleep(0.25)
+    async def compact(self):
+        """Returns once etcd has forgotten all that was written before the call.
+
+        The API server's own timer would do it so often that, on a slow machine, no list could end.
+        """
+        plane = self.plane
+        now = int((await self.call("GET", "configmaps?limit=1"))["metadata"]["resourceVersion"])
+        earlier = f"configmaps?limit=1&resourceVersionMatch=Exact&resourceVersion={now - 1}"
+        etcdctl = plane._binaries.etcd.with_name("etcdctl")
+        command = [etcdctl, f"--endpoints={servers._ETCD}", "compact", str(now)]
+        with anyio.fail_after(_LONGEST_OUTAGE_SECONDS):
+            while await self.call("GET", earlier, accept=[410]):
+                # It fails while etcd restarts.
+                await anyio.run_process(command, cwd=plane._sandbox.folder, env={}, check=False)
 
     async def restart_etcd(self):
         plane = self.plane

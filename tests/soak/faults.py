@@ -49,7 +49,8 @@ class Faults:
         proxy = rng.choice(self._replicas).proxy
         stall = proxy.stall(path="/configmaps", watch=True)
         was_cut = proxy.cut_watches(path="/configmaps")
-        await self._cluster.wait_compacted()
+        await self._pause(rng)
+        await self._cluster.compact()
         stall.release()
         return was_cut
 

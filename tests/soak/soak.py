@@ -93,13 +93,9 @@ class Soak:
         )
 
 
-def control_plane(*, compaction_seconds):
+def control_plane():
     # Children are served from etcd, because the watch cache keeps a history of its own.
-    flags = [
-        f"--etcd-compaction-interval={compaction_seconds}s",
-        "--watch-cache-sizes=configmaps#0",
-    ]
-    return ControlPlane(api_server_flags=flags)
+    return ControlPlane(api_server_flags=["--watch-cache-sizes=configmaps#0"])
 
 
 @contextlib.asynccontextmanager

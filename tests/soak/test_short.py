@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def plane():
-    with control_plane(compaction_seconds=1) as plane:
+    with control_plane() as plane:
         yield plane
 
 
