@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 import click
 
+from benchmarks.chart import draw
 from benchmarks.output import describe_machine, output_option, save
 from benchmarks.result import Result
 from benchmarks.runner import Runner
@@ -65,7 +66,11 @@ def main(
     finally:
         if results:
             click.echo(render(results, judge_all(scenarios, results)))
+            if size != "full":
+                click.echo("The targets are set for --full: a smaller size can miss them.")
             click.echo(f"Saved {path}")
+            if draw([path], chart := path.with_suffix(".svg")):
+                click.echo(f"Saved {chart}")
     if any(result.outcome != "ok" for result in results):
         raise SystemExit(1)
 

@@ -42,12 +42,15 @@ class Cluster:
     async def patch(self, key: Key, change: dict[str, Any]) -> None:
         await self.request("PATCH", f"{self.kind.path_in(key.namespace)}/{key.name}", change)
 
-    async def create_all(self, keys: Iterable[Key]) -> None:
+    async def create_all(self, keys: Iterable[Key], *, status: object = None) -> None:
         remaining = iter(keys)
 
         async def create_remaining() -> None:
             for key in remaining:
                 await self.create(key)
+                if status:
+                    path = f"{self.kind.path_in(key.namespace)}/{key.name}/status"
+                    await self.request("PATCH", path, {"status": status})
 
         async with background_tasks(wait=True) as tasks:
             for _ in range(_CREATES_AT_ONCE):

@@ -30,6 +30,7 @@ class Idler:
     tally: Tally
     start_seconds: float
     """From before the process began until each object had had a pass."""
+    cpu_seconds_at_first_pass: float
 
     async def cpu_seconds_when_quiet(self) -> float:
         """Work that the operator has put off belongs to what caused it."""
@@ -45,21 +46,24 @@ class CostTrial(WidgetTrial):
     _stamps: Iterator[int] = attrs.field(factory=lambda: itertools.count(1), init=False)
 
     @contextlib.asynccontextmanager
-    async def idler(self, *, stamp: int = 0, contender: str = "") -> AsyncIterator[Idler]:
+    async def idler(self, *, stamp: int = 0) -> AsyncIterator[Idler]:
         """Starts the operator, and waits for its initial passes."""
         assert isinstance(self.cluster.kind, Widgets)
         with tempfile.NamedTemporaryFile() as file:
             file.truncate(len(self.cluster.created_at))
             tally = Tally(Path(file.name))
             arguments = [self.cluster.kind.group, str(self.setup.workers), file.name, str(stamp)]
-            module, began = _MODULES[contender or self.contender], time.monotonic()
+            module, began = _MODULES[self.contender], time.monotonic()
             async with operator_process(module, arguments, self.kubeconfig, print) as process:
+                while not tally.read().strip(b"\0"):
+                    await asyncio.sleep(_LOOK_SECONDS)
+                cpu_seconds = process.cpu_seconds()
                 while 0 in tally.read():
                     await asyncio.sleep(_LOOK_SECONDS)
-                yield Idler(process, tally, time.monotonic() - began)
+                yield Idler(process, tally, time.monotonic() - began, cpu_seconds)
 
     @contextlib.asynccontextmanager
-    async def stamper(self, *, contender: str = "") -> AsyncIterator[Idler]:
+    async def stamper(self) -> AsyncIterator[Idler]:
         """Starts the operator with a new stamp, and waits until every status has it."""
         stamp, unstamped = next(self._stamps), {key.name for key in self.cluster.created_at}
 
@@ -68,15 +72,9 @@ class CostTrial(WidgetTrial):
                 unstamped.discard(obj["metadata"]["name"])
 
         self.cluster.on_seen = note
-        async with self.idler(stamp=stamp, contender=contender) as idler:
+        async with self.idler(stamp=stamp) as idler:
             await self.wait("stamping", lambda: len(unstamped))
             yield idler
-
-    async def create_stamped(self, keys: list[Key]) -> None:
-        """Leaves the objects as an earlier run would, and the same for every contender."""
-        await self.create(keys)
-        async with self.stamper(contender=RECONCILEKIT):
-            pass
 
     async def rounds(self, phase: str) -> AsyncIterator[None]:
         """The contenders alternate, so that a slow spell of the machine meets both."""

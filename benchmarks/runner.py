@@ -6,14 +6,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-import aiohttp
 import attrs
 
 from benchmarks.cluster import watched_cluster
 from benchmarks.kind import Kind
 from benchmarks.machine import turn_on
 from benchmarks.result import Result
-from benchmarks.scenario import Scenario, Setup, TrialFailed
+from benchmarks.scenario import RECONCILEKIT, Scenario, Setup, TrialFailed
 from benchmarks.trial import probing_seconds
 from reconcilekit.testing import ControlPlane
 
@@ -22,9 +21,10 @@ _LEAST_OBJECTS_A_SECOND = 50
 
 def stages(scenarios: Sequence[Scenario], *, jobs: int) -> list[list[Scenario]]:
     """Stages run one after another, each on a new control plane."""
-    together = [each for each in scenarios if each.overlaps or jobs > 1]
-    apart = [[each] for each in scenarios if each not in together]
-    return [*apart, together] if together else apart
+    served = [each for each in scenarios if each.trial_class]
+    together = [each for each in served if each.overlaps or jobs > 1]
+    apart = [[each] for each in served if each not in together]
+    return [together, *apart] if together else apart
 
 
 @attrs.define(kw_only=True)
@@ -40,13 +40,18 @@ class Runner:
 
     async def run(self, scenarios: Sequence[Scenario]) -> None:
         self._trials = sum(len(each.contenders) for each in scenarios)
+        for scenario in scenarios:
+            if scenario.trial_class is None:
+                setup = scenario.sizes[self.size]
+                figures = await scenario.script(setup)
+                self._end(Result(scenario.name, RECONCILEKIT, setup, figures=figures))
         for stage in stages(scenarios, jobs=self.jobs):
             await self._run_stage(stage)
 
     async def _run_stage(self, scenarios: Sequence[Scenario]) -> None:
         trials = [(each, name) for each in scenarios for name in each.contenders]
         machine = asyncio.Semaphore(self.jobs)
-        self._say(", ".join(each.name for each in scenarios), "starting a control plane")
+        self._say("control plane", f"starting, for {', '.join(each.name for each in scenarios)}")
         async with ControlPlane() as plane:
             if classes := [cls for one in trials for cls in self._kind(*one).classes_to_install()]:
                 await plane.install(*classes)
@@ -92,10 +97,16 @@ class Runner:
                 result.most_passes_at_once = trial.most_at_once
         except* TimeoutError:
             result.outcome, result.reason = "timed out", f"after {timeout:.0f} s, at '{phase}'"
-        except* (TrialFailed, aiohttp.ClientError) as errors:
-            result.outcome, result.reason = "failed", str(errors.exceptions[0])
+        except* Exception as errors:  # Whatever it is, the other trials go on.
+            error = errors.exceptions[0]
+            result.outcome = "failed"
+            result.reason = str(error) if isinstance(error, TrialFailed) else repr(error)
+        self._end(result)
+
+    def _end(self, result: Result) -> None:
         self._ended += 1
-        say(f"{result.outcome} {result.reason}".strip())
+        outcome = f"{result.outcome}: {result.reason}" if result.reason else result.outcome
+        self._say(f"{result.scenario}/{result.contender}", outcome)
         self.on_result(result)
 
 

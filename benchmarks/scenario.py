@@ -88,9 +88,10 @@ class Ceiling:
 class Scenario:
     name: str
     sizes: Mapping[str, Setup]
-    trial_class: type["Trial"]
+    trial_class: type["Trial"] | None
+    """None if it needs no API server."""
     script: Callable[[Any], Awaitable[Figures]]
-    """Is given an instance of `trial_class`."""
+    """Is given an instance of `trial_class`, or without one the `Setup`."""
     targets: Sequence[Target | Ceiling]
     contenders: Sequence[str] = (RECONCILEKIT, FIFO)
     overlaps: bool = False

@@ -1,12 +1,15 @@
-"""Lays results out as a Markdown table, which reads well in a terminal too."""
+"""Lays results out as Markdown tables, which read well in a terminal too."""
 
+import collections
 from collections.abc import Sequence
 
 from benchmarks.result import Result
-from benchmarks.scenario import CONTENDERS, FIFO, KOPF, RECONCILEKIT
+from benchmarks.scenario import CONTENDERS, RECONCILEKIT
 from benchmarks.verdicts import Verdict, median, results_by_contender
 
-_HEADINGS = ("scenario", "figure", *CONTENDERS, "/ fifo", "/ kopf", "target", "ratio", "verdict")
+_NOTHING = "-"
+_PEERS = CONTENDERS[1:]
+_HEADINGS = (*CONTENDERS, *(f"ratio to {peer}" for peer in _PEERS), "target", "verdict")
 
 
 def lay_out(rows: Sequence[tuple[str, ...]]) -> str:
@@ -16,14 +19,17 @@ def lay_out(rows: Sequence[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
 
 
+def number(value: float) -> str:
+    """Three significant digits, but never an exponent for a large value."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
-    judged = {(verdict.scenario, verdict.figure): verdict for verdict in verdicts}
-    rows: list[tuple[str, ...]] = [_HEADINGS]
-    measured = [(result.scenario, figure) for result in results for figure in result.figures]
-    for scenario, figure in sorted(dict.fromkeys([*judged, *measured]), key=lambda row: row[0]):
-        verdict = judged.get((scenario, figure))
-        rows.append((*_figure_cells(scenario, figure, results), *_verdict_cells(verdict)))
-    lines = [lay_out(rows), "", "Several samples are shown as: median (least to most)."]
+    scenarios = dict.fromkeys(result.scenario for result in results)
+    lines = [_table(scenario, results, verdicts) + "\n" for scenario in scenarios]
+    lines.append("Several samples are shown as: median (least to most).")
+    if outcomes := collections.Counter(verdict.outcome for verdict in verdicts):
+        lines.append(f"Targets: {', '.join(f'{n} {outcome}' for outcome, n in outcomes.items())}.")
     lines += [
         f"{result.scenario}/{result.contender} {result.outcome}: {result.reason}"
         for result in results
@@ -32,28 +38,41 @@ def render(results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
     return "\n".join(lines)
 
 
-def _figure_cells(scenario: str, figure: str, results: Sequence[Result]) -> tuple[str, ...]:
+def _table(scenario: str, results: Sequence[Result], verdicts: Sequence[Verdict]) -> str:
     contenders = results_by_contender(results, scenario)
-    ours, *others = (median(contenders.get(name), figure) for name in (RECONCILEKIT, FIFO, KOPF))
+    judged = {verdict.figure: verdict for verdict in verdicts if verdict.scenario == scenario}
+    measured = [figure for result in contenders.values() for figure in result.figures]
+    rows = [
+        (figure, *_figure_cells(figure, contenders), *_verdict_cells(judged.get(figure)))
+        for figure in dict.fromkeys([*measured, *judged]) or ["no figures"]
+    ]
+    columns = zip((scenario, *_HEADINGS), *rows, strict=True)
+    used = [column for column in columns if set(column[1:]) != {_NOTHING}]
+    return lay_out(list(zip(*used, strict=True)))
+
+
+def _figure_cells(figure: str, contenders: dict[str, Result]) -> tuple[str, ...]:
+    ours = median(contenders.get(RECONCILEKIT), figure)
+    theirs = [median(contenders.get(peer), figure) for peer in _PEERS]
     return (
-        scenario,
-        figure,
         *(_summary(contenders.get(name), figure) for name in CONTENDERS),
-        *(f"{ours / other:.3f}" if ours and other else "-" for other in others),
+        *(number(ours / other) if ours and other else _NOTHING for other in theirs),
     )
 
 
 def _verdict_cells(verdict: Verdict | None) -> tuple[str, ...]:
     if verdict is None:
-        return "-", "-", "-"
-    return verdict.target, "-" if verdict.ratio is None else f"{verdict.ratio:.3f}", verdict.outcome
+        return _NOTHING, _NOTHING
+    ratio = "" if verdict.ratio is None else f" ({verdict.ratio:.3f} x)"
+    return verdict.target, verdict.outcome + ratio
 
 
 def _summary(result: Result | None, figure: str) -> str:
     if result is None:
-        return "-"
+        return _NOTHING
     if result.outcome != "ok":
         return result.outcome
-    samples = result.figures[figure]
-    spread = f" ({min(samples):.2f} to {max(samples):.2f})" if len(samples) > 1 else ""
-    return f"{median(result, figure):.2f}{spread}"
+    samples, middle = result.figures[figure], median(result, figure)
+    assert middle is not None
+    least, most = min(samples), max(samples)
+    return number(middle) + (f" ({number(least)} to {number(most)})" if least != most else "")

@@ -32,9 +32,8 @@ def _judge_worst(result: Result, ceiling: Ceiling) -> Verdict:
     wording, samples = f"worst <= {ceiling.most:g}", result.figures.get(ceiling.figure)
     if not samples:
         return Verdict(result.scenario, ceiling.figure, wording, None, "not measured")
-    ratio = max(samples) / ceiling.most if ceiling.most else None
     is_met = max(samples) <= ceiling.most
-    return Verdict(result.scenario, ceiling.figure, wording, ratio, "met" if is_met else "missed")
+    return Verdict(result.scenario, ceiling.figure, wording, None, "met" if is_met else "missed")
 
 
 def judge(scenario: Scenario, target: Target | Ceiling, results: Sequence[Result]) -> Verdict:
@@ -44,11 +43,12 @@ def judge(scenario: Scenario, target: Target | Ceiling, results: Sequence[Result
     ours = median(contenders[RECONCILEKIT], target.figure)
     if target.ideal:
         baseline: float | None = target.ideal(contenders[RECONCILEKIT].setup)
-        baseline_name = f"{baseline:g} (ideal)"
+        baseline_name = f"{baseline:,g}"
     else:
         baseline = median(contenders.get(target.against), target.figure)
         baseline_name = target.against
-    wording = f"{'>=' if target.at_least else '<='} {target.factor:.3g} x {baseline_name}"
+    times = "" if target.factor == 1 else f"{target.factor:.3g} x "
+    wording = f"{'>=' if target.at_least else '<='} {times}{baseline_name}"
     if ours is None or not baseline:
         return Verdict(scenario.name, target.figure, wording, None, "not measured")
     ratio = ours / baseline

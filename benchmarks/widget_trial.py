@@ -11,7 +11,7 @@ import attrs
 
 from benchmarks.ledger import Ledger
 from benchmarks.process import operator_process
-from benchmarks.scenario import Setup, TrialFailed
+from benchmarks.scenario import KOPF, Setup, TrialFailed
 from benchmarks.trial import Trial
 from benchmarks.widget import Widgets
 from reconcilekit import Key
@@ -36,11 +36,14 @@ class WidgetTrial(Trial):
     @contextlib.asynccontextmanager
     async def operator(self, setup: Setup | None = None) -> AsyncIterator[Ledger]:
         assert isinstance(self.cluster.kind, Widgets)
-        arguments = [self.contender, self.cluster.kind.group, (setup or self.setup).to_json()]
+        module, *arguments = (
+            ["benchmarks.with_kopf.sleeper"]
+            if self.contender == KOPF
+            else ["benchmarks.sleeper", self.contender]
+        )
+        arguments += [self.cluster.kind.group, (setup or self.setup).to_json()]
         ledger = self.ledger = Ledger()
-        async with operator_process(
-            "benchmarks.sleeper", arguments, self.kubeconfig, ledger.record
-        ):
+        async with operator_process(module, arguments, self.kubeconfig, ledger.record):
             yield ledger
 
     async def warm_up(self) -> None:
@@ -51,10 +54,10 @@ class WidgetTrial(Trial):
 
     async def create_up_to_date(self, keys: list[Key]) -> None:
         """Leaves the objects as an earlier run of the operator would."""
-        await self.create(keys)
-        instant = attrs.evolve(self.setup, pass_seconds=0, poll_seconds=None, tenants=())
-        async with self.operator(instant):
-            await self.wait_done("the earlier run", keys)
+        self.say(f"creating {len(keys)} objects that are up to date")
+        status = {"observedGeneration": 1, "steps": self.setup.passes_needed, "done": True}
+        await self.cluster.create_all(keys, status=status)
+        await self.wait_done("until the watch has seen them", keys)
 
     async def edit(self, keys: Sequence[Key], *, count: int | None = None) -> None:
         """Edits them in turn at the set rate, `count` times in all or until it is cancelled."""

@@ -1,5 +1,6 @@
 """The benchmarks measure what they claim to. Nothing here depends on how fast they run."""
 
+import asyncio
 import json
 import math
 import random
@@ -9,17 +10,19 @@ import attrs
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import dispatch
+from benchmarks import chart
 from benchmarks.__main__ import main
 from benchmarks.calls import CallLog
 from benchmarks.cluster import Cluster
 from benchmarks.fifo import FifoQueue
 from benchmarks.fleet import Member, count_moves, count_overlaps, served_again_at
 from benchmarks.ledger import Ledger
+from benchmarks.machine import turn_on
 from benchmarks.result import Result
-from benchmarks.runner import Runner
+from benchmarks.runner import Runner, stages
 from benchmarks.scenario import (
     FIFO,
+    KOPF,
     LATENCY,
     RECONCILEKIT,
     Ceiling,
@@ -29,12 +32,12 @@ from benchmarks.scenario import (
     Target,
     TrialFailed,
 )
-from benchmarks.scenarios import SCENARIOS, scale_out, split
+from benchmarks.scenarios import SCENARIOS, cost, dispatch, scale_out, split
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.service import Services
 from benchmarks.service_trial import ServiceTrial
 from benchmarks.table import render
-from benchmarks.verdicts import judge
+from benchmarks.verdicts import judge, judge_all
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key, Lane, Requeue
@@ -65,7 +68,7 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     run = CliRunner().invoke(main, ["--size=tiny", "--jobs=6", f"--output={tmp_path}"])
 
     assert run.exit_code == 0, run.output
-    [path] = tmp_path.iterdir()
+    [path] = tmp_path.glob("*.json")
     record = json.loads(path.read_text())
     assert record["jobs"] == 6
     assert [(each["scenario"], each["contender"]) for each in record["trials"]] == [
@@ -75,15 +78,34 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
         for contender in scenario.contenders
     ]
     for each in record["trials"]:
-        assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
-        if each["contender"] == FIFO:
+        if each["scenario"] != "grow":
+            assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
+        if each["contender"] != RECONCILEKIT and each["scenario"] != "cost":
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
 
-    figures = {each["scenario"]: each["figures"] for each in record["trials"]}
-    assert figures["scale-out"][scale_out.OVERLAPS] == figures["scale-out"][scale_out.WRITES] == [0]
-    assert min(figures["scale-out"][scale_out.MOVES]) > 0.99
-    stored = {kind: figures["split"][f"{split.STORED}, {kind}"] for kind in split.KINDS}
+    ours, kopf = (
+        {
+            each["scenario"]: each["figures"]
+            for each in record["trials"]
+            if each["contender"] == name
+        }
+        for name in (RECONCILEKIT, KOPF)
+    )
+    assert list(kopf) == ["cost", "noisy", "polling", "restart"]
+    assert ours["cost"][cost.STAMP_PASSES] == [1]
+    assert kopf["cost"][cost.STAMP_PASSES][0] > 1
+    for measured in (ours["cost"], kopf["cost"]):
+        assert measured[cost.STAMP_CPU][0] >= measured[cost.STAMP_LEAD][0] > 0
+        assert measured[cost.UPDATE_CPU][0] > 0
+
+    redrawn = tmp_path / "redrawn.svg"
+    assert CliRunner().invoke(chart.main, [str(path), f"--output={redrawn}"]).exit_code == 0
+    assert redrawn.read_text() == path.with_suffix(".svg").read_text()
+
+    assert ours["scale-out"][scale_out.OVERLAPS] == ours["scale-out"][scale_out.WRITES] == [0]
+    assert min(ours["scale-out"][scale_out.MOVES]) > 0.99
+    stored = {kind: ours["split"][f"{split.STORED}, {kind}"] for kind in split.KINDS}
     assert (stored[split.SCOPED], stored[split.WHOLE]) == ([50], [100])
     assert len(stored[split.SHARD]) == 2
 
@@ -237,22 +259,96 @@ def test_fifo_has_one_line_and_requeues_to_the_back() -> None:
         ({}, "met"),
         ({"factor": 0.4}, "missed"),
         ({"at_least": True}, "missed"),
+        ({"against": KOPF}, "missed"),
         ({"ideal": lambda setup: setup.ideal_latency}, "missed"),
     ],
 )
 def test_targets_compare_medians(change: dict[str, object], outcome: str) -> None:
-    samples = {RECONCILEKIT: [1.0, 2.0, 90.0], FIFO: [4.0]}
+    samples = {RECONCILEKIT: [1.0, 2.0, 90.0], FIFO: [4.0], KOPF: [3.0]}
     results = [Result("noisy", name, SETUP, figures={LATENCY: samples[name]}) for name in samples]
     target = attrs.evolve(Target(figure=LATENCY, factor=0.6), **change)
     assert judge(SCENARIOS["noisy"][0], target, results).outcome == outcome
 
 
-@pytest.mark.parametrize(("least", "code"), [(1, 0), (10**12, 1)])
-def test_the_dispatch_benchmark_keeps_its_backlog_and_reports_a_miss(monkeypatch, least, code):
-    small = {"KEYS": 500, "MANY_GROUPS": 50, "CYCLES_A_ROUND": 500, "MOST_COST_RATIO": 10**6}
-    for name, value in (small | {"LEAST_CYCLES_A_SECOND": least}).items():
-        monkeypatch.setattr(dispatch, name, value)
-    scheduler = dispatch.backlogged(50)
-    dispatch.cycles_a_second(scheduler)
+def test_the_dispatch_benchmark_keeps_its_backlog() -> None:
+    scheduler = dispatch.backlogged(attrs.evolve(SETUP, objects=500), 50)
+    dispatch.cycles_a_second(scheduler, 500)
     assert (scheduler.depth(), len(scheduler._agenda.groups)) == (500, 50)
-    assert dispatch.main() == code
+
+
+def test_what_measures_cpu_has_a_stage_to_itself() -> None:
+    chosen = [SCENARIOS[name][0] for name in ("cost", "dispatch", "noisy", "restart", "split")]
+    names = [[each.name for each in stage] for stage in stages(chosen, jobs=1)]
+    assert names == [["noisy", "restart"], ["cost"], ["split"]]
+
+
+async def test_turns_alternate_and_never_meet() -> None:
+    machine, steps = asyncio.Semaphore(1), []
+
+    async def take_rounds(name: str) -> None:
+        async with turn_on(machine, timeout=60) as turn:
+            for _ in range(2):
+                steps.append(name)
+                await asyncio.sleep(0)
+                steps.append(name)
+                await turn.let_others_go()
+
+    await asyncio.gather(take_rounds("a"), take_rounds("b"))
+    assert "".join(steps) == "aabbaabb"
+
+
+async def test_a_deadline_stands_still_while_the_trial_waits_in_line() -> None:
+    machine, ran = asyncio.Semaphore(1), []
+
+    async def hang(timeout: float) -> None:
+        async with turn_on(machine, timeout=timeout):
+            ran.append(timeout)
+            await asyncio.Event().wait()
+
+    outcomes = await asyncio.gather(hang(0.2), hang(0.1), return_exceptions=True)
+    assert ran == [0.2, 0.1]
+    assert [type(each) for each in outcomes] == [TimeoutError, TimeoutError]
+
+
+def test_a_run_that_breaks_off_keeps_the_trials_that_ended(tmp_path, monkeypatch) -> None:
+    monkeypatch.setenv("KUBEBUILDER_ASSETS", str(tmp_path / "missing"))
+    run = CliRunner().invoke(main, ["dispatch", "noisy", "--size=tiny", f"--output={tmp_path}"])
+
+    assert run.exit_code == 1
+    assert dispatch.COST_RATIO in run.output
+    [path] = tmp_path.iterdir()
+    assert [each["scenario"] for each in json.loads(path.read_text())["trials"]] == ["dispatch"]
+
+
+def test_a_target_is_not_measured_until_its_peer_has_ended() -> None:
+    results = [Result("cost", RECONCILEKIT, SETUP, figures={cost.START: [1]})]
+    verdicts = judge_all([cost.SCENARIO, split.SCENARIO], results)
+    assert {(each.scenario, each.outcome) for each in verdicts} == {("cost", "not measured")}
+
+
+def save_run(path: Path, *results: Result) -> str:
+    path.write_text(json.dumps({"trials": [attrs.asdict(each) for each in results]}))
+    return str(path)
+
+
+def test_the_chart_shows_medians_time_outs_and_the_later_run(tmp_path: Path) -> None:
+    first = save_run(
+        tmp_path / "first.json",
+        Result("noisy", RECONCILEKIT, SETUP, figures={LATENCY: [0.5, 0.75, 90]}),
+        Result("noisy", FIFO, SETUP, figures={LATENCY: [11]}),
+        Result("noisy", KOPF, SETUP, outcome="timed out"),
+    )
+    again = save_run(tmp_path / "again.json", Result("noisy", FIFO, SETUP, figures={LATENCY: [72]}))
+    assert CliRunner().invoke(chart.main, [first, again]).exit_code == 0
+    drawn = (tmp_path / "again.svg").read_text()
+    assert all(f">{label}<" in drawn for label in ("0.75 s", "72 s", "timed out"))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("", "Give JSON"), ("[]", "Give JSON"), ("{}", "Give JSON"), ('{"trials": []}', "Nothing")],
+)
+def test_the_chart_refuses_what_is_no_run(tmp_path: Path, text: str, complaint: str) -> None:
+    (path := tmp_path / "run.json").write_text(text)
+    run = CliRunner().invoke(chart.main, [str(path)])
+    assert (run.exit_code, complaint in run.output) == (1, True)

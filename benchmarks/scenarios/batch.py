@@ -21,6 +21,8 @@ async def script(trial: ServiceTrial) -> Figures:
         await trial.wait_done("the earlier run", old)
 
     async with trial.operator(namespace) as log:
+        await trial.wait("starting", lambda: int(log.most_at_once == 0))
+        trial.turn.give_up()  # Its targets count calls, which last far longer than any delay.
         await trial.wait_until_quiet("restarting", old)
         restart_calls: list[float] = [len(calls) for calls in log.by_balancer.values()]
 
@@ -48,6 +50,7 @@ def _scenario(balancers: int) -> Scenario:
         script=script,
         targets=(Ceiling(figure=RESTART_CALLS, most=2), Ceiling(figure=CALLS_WAITED, most=2)),
         contenders=(RECONCILEKIT,),
+        overlaps=True,
     )
 
 

@@ -1,6 +1,5 @@
 """What the operator itself costs in time, memory and CPU, when its passes do nothing."""
 
-import collections
 import functools
 import statistics
 
@@ -13,7 +12,9 @@ MEMORY = "resident memory (MB)"
 FURTHER_MEMORY = "memory for a further object (KB)"
 UPDATE_CPU = "CPU an update (ms)"
 STAMP_CPU = "stamping restart: CPU an object (ms)"
+STAMP_LEAD = "stamping restart: of that, before the first pass (ms)"
 STAMP_PASSES = "stamping restart: passes an object"
+_FIGURES = (START, MEMORY, FURTHER_MEMORY, UPDATE_CPU, STAMP_CPU, STAMP_LEAD, STAMP_PASSES)
 
 
 async def script(trial: CostTrial) -> Figures:
@@ -21,18 +22,19 @@ async def script(trial: CostTrial) -> Figures:
     namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
     keys = [Key(namespaces[n % len(namespaces)], f"old-{n}") for n in range(setup.objects)]
     few, rest = keys[: setup.stamped], keys[setup.stamped :]
-    figures: Figures = collections.defaultdict(list)
+    figures: Figures = {name: [] for name in _FIGURES}
 
-    await trial.create_stamped(few)
+    await trial.create_up_to_date(few)
     async with trial.idler() as idler:
         await idler.cpu_seconds_when_quiet()
         memory_of_few = await idler.process.resident_megabytes()
     async for _ in trial.rounds(f"stamping {len(few)} objects"):
         async with trial.stamper() as idler:
             figures[STAMP_CPU].append(1000 * await idler.cpu_seconds_when_quiet() / len(few))
+            figures[STAMP_LEAD].append(1000 * idler.cpu_seconds_at_first_pass / len(few))
             figures[STAMP_PASSES].append(statistics.fmean(idler.tally.read()))
 
-    await trial.create_stamped(rest)
+    await trial.create_up_to_date(rest)
     async for _ in trial.rounds(f"starting over {len(keys)} objects, and updating"):
         async with trial.idler() as idler:
             before = await idler.cpu_seconds_when_quiet()
@@ -44,7 +46,7 @@ async def script(trial: CostTrial) -> Figures:
         figures[MEMORY].append(memory)
         figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
         figures[UPDATE_CPU].append(1000 * used / len(edited))
-    return dict(figures)
+    return figures
 
 
 # Updates come 10 ms apart, so each wakes the operator by itself. A flood costs less an event.
@@ -54,7 +56,7 @@ SCENARIO = Scenario(
     name="cost",
     sizes={
         "tiny": _setup(objects=20, stamped=10, namespaces=2, rounds=1, window_seconds=0.1),
-        "quick": _setup(objects=1500, stamped=300, namespaces=30, rounds=3, window_seconds=1.5),
+        "quick": _setup(objects=1200, stamped=200, namespaces=20, rounds=3, window_seconds=1.5),
         "full": _setup(objects=10_000, stamped=1500, namespaces=200, rounds=5, window_seconds=10),
     },
     trial_class=CostTrial,

@@ -1,6 +1,7 @@
 """One namespace creates a burst of objects, and another creates one."""
 
 from benchmarks.scenario import (
+    CONTENDERS,
     DRAIN,
     LATENCY,
     PROMPT_DRAIN,
@@ -21,6 +22,7 @@ async def script(trial: WidgetTrial) -> Figures:
         await trial.warm_up()
         await trial.create(burst)
         probes = await trial.send_probes(quiet, lambda _: ledger.count_unstarted(burst))
+        trial.turn.give_up()
         await trial.wait_done("draining", burst)
         return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(burst)]}
 
@@ -29,10 +31,12 @@ SCENARIO = Scenario(
     name="noisy",
     sizes={
         "tiny": Setup(objects=60, workers=4, pass_seconds=0.5, probes=2),
-        "quick": Setup(objects=600, workers=16, pass_seconds=0.64, probes=5),
+        "quick": Setup(objects=400, workers=16, pass_seconds=0.64, probes=3),
         "full": Setup(objects=2000, workers=16, pass_seconds=0.64, probes=9),
     },
     trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, PROMPT_DRAIN),
+    contenders=CONTENDERS,
+    overlaps=True,
 )

@@ -3,7 +3,15 @@
 import functools
 import time
 
-from benchmarks.scenario import LATENCY, PROMPT_LATENCY, Figures, Scenario, Setup, Target
+from benchmarks.scenario import (
+    CONTENDERS,
+    LATENCY,
+    PROMPT_LATENCY,
+    Figures,
+    Scenario,
+    Setup,
+    Target,
+)
 from benchmarks.trial import numbered_keys
 from benchmarks.widget_trial import WidgetTrial
 
@@ -20,13 +28,16 @@ async def script(trial: WidgetTrial) -> Figures:
     async with trial.operator() as ledger:
         await trial.warm_up()
         await trial.create(pollers)
+        trial.turn.give_up()
         await trial.wait_passes("until all have polled", setup.passes_needed + 1, pollers)
 
+        await trial.turn.take()
         since = time.monotonic()
         probes = await trial.send_probes(
             "default", lambda _: ledger.count_idle_since(time.monotonic() - longest_rest, pollers)
         )
         rate = ledger.passes_a_second(pollers, since, time.monotonic())
+        trial.turn.give_up()
         return {LATENCY: await trial.latencies(probes), POLL_RATE: [rate]}
 
 
@@ -36,10 +47,12 @@ SCENARIO = Scenario(
     name="polling",
     sizes={
         "tiny": _setup(objects=16, workers=4, pass_seconds=0.1, poll_seconds=0.05, probes=2),
-        "quick": _setup(objects=200, workers=50, pass_seconds=1, poll_seconds=1, probes=3),
+        "quick": _setup(objects=120, workers=20, pass_seconds=0.5, poll_seconds=0.5, probes=2),
         "full": _setup(objects=500, workers=50, pass_seconds=1, poll_seconds=1, probes=9),
     },
     trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, Target(figure=POLL_RATE, factor=0.8, at_least=True)),
+    contenders=CONTENDERS,
+    overlaps=True,
 )

@@ -1,6 +1,7 @@
 """An operator restarts over old objects that need nothing, and somebody creates a new one."""
 
 from benchmarks.scenario import (
+    CONTENDERS,
     DRAIN,
     LATENCY,
     PROMPT_DRAIN,
@@ -21,6 +22,7 @@ async def script(trial: WidgetTrial) -> Figures:
         await trial.wait("restarting", lambda: int(ledger.most_at_once == 0))
         # In the old objects' namespace, so that fairness between groups cannot help.
         probes = await trial.send_probes("default", lambda _: ledger.count_unstarted(old))
+        trial.turn.give_up()
         await trial.wait_passes("draining", 1, old)
         return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(old)]}
 
@@ -29,10 +31,12 @@ SCENARIO = Scenario(
     name="restart",
     sizes={
         "tiny": Setup(objects=60, workers=4, pass_seconds=0.2, probes=2),
-        "quick": Setup(objects=600, workers=16, pass_seconds=0.64, probes=5),
+        "quick": Setup(objects=400, workers=16, pass_seconds=0.64, probes=3),
         "full": Setup(objects=6000, workers=16, pass_seconds=0.64, probes=11),
     },
     trial_class=WidgetTrial,
     script=script,
     targets=(PROMPT_LATENCY, PROMPT_DRAIN),
+    contenders=CONTENDERS,
+    overlaps=True,
 )

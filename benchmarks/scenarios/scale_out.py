@@ -98,9 +98,7 @@ async def _crash(trial: FleetTrial, victim: Member, survivor: Member) -> float:
 
 
 _setup = functools.partial(Setup, probes=0, replicas=4)
-_real_setup = functools.partial(
-    _setup, workers=16, pass_seconds=1, edits_a_second=80, lease_duration=15
-)
+_real_setup = functools.partial(_setup, workers=16, pass_seconds=1, edits_a_second=80)
 
 SCENARIO = Scenario(
     name="scale-out",
@@ -113,13 +111,13 @@ SCENARIO = Scenario(
             lease_duration=3,
             window_seconds=1,
         ),
-        "quick": _real_setup(objects=1000, window_seconds=10),
-        "full": _real_setup(objects=5000, window_seconds=30),
+        "quick": _real_setup(objects=1000, window_seconds=3, lease_duration=5),
+        "full": _real_setup(objects=5000, window_seconds=30, lease_duration=15),
     },
     trial_class=FleetTrial,
     script=script,
     targets=(
-        Target(figure=SPEED_UP, factor=3.6, at_least=True, ideal=lambda _: 1),
+        Target(figure=SPEED_UP, factor=1, at_least=True, ideal=lambda _: 3.6),
         Ceiling(figure=OVERLAPS, most=0),
         Ceiling(figure=MOVES, most=1.1),
         Ceiling(figure=WRITES, most=0),
@@ -128,4 +126,5 @@ SCENARIO = Scenario(
         Ceiling(figure=CRASH_GAP, most=2),
     ),
     contenders=(RECONCILEKIT,),
+    overlaps=True,
 )

@@ -51,6 +51,7 @@ async def script(trial: WidgetTrial) -> Figures:
 
     async with trial.operator(attrs.evolve(setup, tenants=tenants)) as ledger:
         await trial.wait("starting", lambda: int(ledger.most_at_once == 0))
+        trial.turn.give_up()
         trial.say(f"measuring for {setup.window_seconds:g} s")
         since = time.monotonic()
         check = BacklogCheck(ledger, groups)
@@ -101,4 +102,5 @@ SCENARIO = Scenario(
     trial_class=WidgetTrial,
     script=script,
     targets=(Ceiling(figure=SHARE_ERROR, most=5),),
+    overlaps=True,
 )

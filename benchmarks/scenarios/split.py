@@ -53,9 +53,7 @@ async def script(trial: FleetTrial) -> Figures:
 
 
 _setup = functools.partial(Setup, workers=16, pass_seconds=0, probes=0)
-_real_setup = functools.partial(
-    _setup, namespaces=200, replicas=4, lease_duration=15, edits_a_second=100
-)
+_real_setup = functools.partial(_setup, replicas=4, lease_duration=15, edits_a_second=100)
 
 SCENARIO = Scenario(
     name="split",
@@ -68,8 +66,8 @@ SCENARIO = Scenario(
             edits_a_second=50,
             window_seconds=0.4,
         ),
-        "quick": _real_setup(objects=2000, window_seconds=15),
-        "full": _real_setup(objects=10_000, window_seconds=60),
+        "quick": _real_setup(objects=600, namespaces=40, window_seconds=3),
+        "full": _real_setup(objects=10_000, namespaces=200, window_seconds=60),
     },
     trial_class=FleetTrial,
     script=script,
