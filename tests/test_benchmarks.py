@@ -64,6 +64,7 @@ def note_call(log: CallLog, balancer: str, start: float, due: list[str], port: i
     log.record(start + 5, event="end", balancer=balancer, rules={name: [port] for name in due})
 
 
+@pytest.mark.timeout(400)
 def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     run = CliRunner().invoke(main, ["--size=tiny", "--jobs=6", f"--output={tmp_path}"])
 
@@ -78,8 +79,7 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
         for contender in scenario.contenders
     ]
     for each in record["trials"]:
-        if each["scenario"] != "grow":
-            assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
+        assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
         if each["contender"] != RECONCILEKIT and each["scenario"] != "cost":
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}

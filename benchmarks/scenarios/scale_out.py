@@ -108,7 +108,7 @@ SCENARIO = Scenario(
             workers=2,
             pass_seconds=0.2,
             edits_a_second=20,
-            lease_duration=3,
+            lease_duration=5,
             window_seconds=1,
         ),
         "quick": _real_setup(objects=1000, window_seconds=3, lease_duration=5),

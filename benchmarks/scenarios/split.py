@@ -62,7 +62,7 @@ SCENARIO = Scenario(
             objects=24,
             namespaces=8,
             replicas=2,
-            lease_duration=3,
+            lease_duration=5,
             edits_a_second=50,
             window_seconds=0.4,
         ),
