@@ -39,7 +39,11 @@ from reconcilekit.model.resource import Column, Resource, resource
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
 from reconcilekit.runtime.authoring.permissions import Permission
-from reconcilekit.runtime.authoring.predicates import generation_changed, labels_changed
+from reconcilekit.runtime.authoring.predicates import (
+    annotations_changed,
+    generation_changed,
+    labels_changed,
+)
 from reconcilekit.runtime.authoring.reconciler import Reconciler
 from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.runtime.manager import Manager
@@ -116,6 +120,7 @@ __all__ = [
     "Untyped",
     "Watch",
     "Workqueue",
+    "annotations_changed",
     "by_label",
     "by_namespace",
     "by_object",

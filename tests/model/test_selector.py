@@ -5,6 +5,7 @@ from urllib.parse import quote
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kubernetes_asyncio.client import V1LabelSelector, V1LabelSelectorRequirement
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
@@ -116,3 +117,38 @@ def test_combining_and_implying_agree_with_matching(one, other):
         assert (one & other).matches(labels) == (one.matches(labels) and other.matches(labels))
         if one.implies(other) and one.matches(labels):
             assert other.matches(labels)
+
+
+def spec_selector(labels, *expressions):
+    requirements = [
+        V1LabelSelectorRequirement(key=k, operator=o, values=v) for k, o, v in expressions
+    ]
+    return V1LabelSelector(match_labels=labels, match_expressions=requirements or None)
+
+
+def test_a_specs_label_selector_means_what_its_text_does():
+    given = spec_selector(
+        {"a": "x"},
+        ("b", "In", ["y", "x"]),
+        ("c", "NotIn", ["z"]),
+        ("d", "Exists", None),
+        ("e", "DoesNotExist", []),
+    )
+
+    assert Selector.parse(given) == Selector.parse("a=x,b in (x,y),c!=z,d,!e")
+    assert not Selector.parse(spec_selector(None))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        ("a", "In", []),
+        ("a", "Exists", ["x"]),
+        ("a", "Gt", None),
+        ("a,b", "Exists", None),
+        ("a", "In", ["x),b"]),
+    ],
+)
+def test_a_specs_bad_expression_is_refused(expression):
+    with pytest.raises(SetupError, match="Bad selector"):
+        Selector.parse(spec_selector(None, expression))

@@ -5,7 +5,7 @@ import structlog.testing
 from kubernetes_asyncio.client import V1Service
 
 import reconcilekit as rk
-from tests.support.gadgets import NO_RETRIES, QUICK_RETRIES, Gadget, Noting, gadget
+from tests.support.gadgets import NO_RETRIES, QUICK_RETRIES, Gadget, GadgetSpec, Noting, gadget
 from tests.support.waiting import eventually
 
 
@@ -231,3 +231,37 @@ async def test_the_tenth_conflict_in_a_row_is_a_failure(client, namespace, opera
         await eventually(lambda: len(was_failing) > 10 and not manager.failures())
 
     assert was_failing[:11] == [False] * 10 + [True]
+
+
+@pytest.mark.parametrize("sort", ["private", "random"])
+async def test_only_what_a_pass_changed_is_saved_whatever_the_class(
+    client, namespace, operate, sort
+):
+    tickets = iter(range(1, 1000))
+
+    @attrs.define
+    class Private:
+        _note: str | None = None
+
+    @attrs.define
+    class Random:
+        note: str | None = None
+        observed_generation: int = attrs.Factory(lambda: next(tickets))
+
+    status_class = {"private": Private, "random": Random}[sort]
+
+    @rk.resource(group="runtime.example.com", version="v1", kind="Gadget")
+    class Odd(rk.Resource):
+        spec: GadgetSpec
+        status: status_class = attrs.Factory(status_class)
+
+    class Noter(rk.Reconciler[Odd]):
+        async def reconcile(self, obj, ctx):
+            setattr(obj.status, "_note" if sort == "private" else "note", "seen")
+
+    await client.patch_status(await client.create(gadget(namespace)), {"note": "old"})
+    async with operate(Noter()) as manager:
+        await manager.wait_settled()
+
+    status = (await client.get(Gadget, "one", namespace=namespace)).status
+    assert (status.note, status.observed_generation) == ("seen", 0)

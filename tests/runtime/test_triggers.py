@@ -142,6 +142,7 @@ EDITS = {
         (rk.generation_changed, ["spec"]),
         ((rk.generation_changed, rk.labels_changed), ["spec", "labels"]),
         (lambda old, new: old.metadata.annotations != new.metadata.annotations, ["annotations"]),
+        (rk.annotations_changed, ["annotations"]),
         (lambda old, new: 1 / 0, ["spec", "labels", "annotations"]),
     ],
 )
@@ -255,3 +256,22 @@ async def test_a_status_that_we_wrote_wakes_the_objects_that_depend_on_it(
         await manager.wait_settled()
     assert (await client.get(Gadget, "top", namespace=namespace)).status.note == "ready"
     assert sorted(reconciler.names) == ["base", "top", "top"]
+
+
+async def test_the_cache_gives_a_types_keys_and_its_objects_by_label(client, namespace, operate):
+    caches = []
+
+    async def act(obj, ctx):
+        caches.append(ctx.cache)
+
+    for name in ("b", "a"):
+        await client.create(config_map(namespace, name, labels={"is": name}))
+    await client.create(gadget(namespace))
+    async with operate(Noting(act, owns=(V1ConfigMap,))):
+        [cache, *_] = await eventually(lambda: caches)
+
+        assert cache.keys(Gadget) == [(namespace, "one")]
+        assert cache.keys(Gadget, namespace="elsewhere") == []
+        assert [one.metadata.name for one in cache.list(V1ConfigMap, selector="is=b")] == ["b"]
+        with pytest.raises(rk.SetupError, match="Pass namespace="):
+            cache.get(V1ConfigMap, "a")

@@ -1,3 +1,4 @@
+import datetime
 import math
 import re
 
@@ -83,3 +84,8 @@ def test_a_job_ends_once_and_with_an_outcome(clock):
     queue.finish(job)
     with pytest.raises(ValueError, match="not running"):
         queue.finish(job)
+
+
+def test_a_timedelta_is_told_that_times_are_seconds():
+    with pytest.raises(SetupError, match="Times are seconds"):
+        Poll(after=datetime.timedelta(minutes=5))

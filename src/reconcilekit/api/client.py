@@ -18,7 +18,7 @@ from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.model.selector import Selector
+from reconcilekit.model.selector import Selector, SelectorLike
 
 T = TypeVar("T")
 Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -131,7 +131,7 @@ class Client:
         /,
         *,
         namespace: str | None = None,
-        selector: str | Mapping[str, str] | None = None,
+        selector: SelectorLike = None,
         live: bool = False,
     ) -> builtins.list[T]:
         """The objects whose labels match `selector`, in one namespace or else in all."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -16,7 +16,7 @@ from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.namespaces import checked_namespaces
-from reconcilekit.model.selector import Selector
+from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.scheduling.lanes import Cause
 from reconcilekit.scheduling.tasks import background_tasks
 
@@ -63,7 +63,7 @@ class Informer(Generic[T]):
         /,
         *,
         namespaces: Iterable[str] | None = None,
-        selector: str | Mapping[str, str] | None = None,
+        selector: SelectorLike = None,
         metadata_only: bool = False,
         indexes: Iterable[Index[T]] = (),
     ) -> None:

@@ -1,14 +1,15 @@
 """Synchronous reads of cached objects."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.index import Index, decode
 from reconcilekit.cache.mirror import Mirror
-from reconcilekit.model.codec import Codec, codec_for
+from reconcilekit.model.codec import Codec, codec_for, decode_metadata
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector, SelectorLike
 
 T = TypeVar("T")
 
@@ -27,27 +28,48 @@ class Cache:
         """One object, or `None`. A namespaced kind needs `namespace`."""
         codec = codec_for(cls)
         for mirror in self._mirrors_of(codec):
+            if mirror.resource.namespaced and not namespace:
+                raise SetupError(f"A {codec.kind} is in a namespace. Pass namespace= to cache.get.")
             if entry := mirror.store.get(Key(_scope(mirror, namespace), name)):
                 return decode(codec, entry, mirror.metadata_only)
         return None
 
-    def keys(self, index: Index[Any], value: str, /, *, namespace: str | None = None) -> list[Key]:
-        """The keys of the objects that an index files under `value`. Nothing is decoded."""
-        return sorted(self._found(index, value, namespace))
+    @overload
+    def keys(self, cls: type[Any], /, *, namespace: str | None = None) -> list[Key]: ...
+
+    @overload
+    def keys(
+        self, index: Index[Any], value: str, /, *, namespace: str | None = None
+    ) -> list[Key]: ...
+
+    def keys(self, which: Any, value: Any = None, /, *, namespace: str | None = None) -> list[Key]:
+        """The keys of a type, or those that an index files under `value`. Nothing is decoded."""
+        if isinstance(which, Index):
+            return sorted(self._found(which, value, namespace))
+        return sorted(self._all(codec_for(which), namespace))
 
     def find(self, index: Index[T], value: str, /, *, namespace: str | None = None) -> list[T]:
         """The objects that an index files under `value`."""
         return _decoded(index._codec, self._found(index, value, namespace))
 
-    def list(self, cls: type[T], /, *, namespace: str | None = None) -> list[T]:
-        """The objects of a type, in one namespace or else in all, in order of key."""
-        codec = codec_for(cls)
-        found = {
+    def list(
+        self, cls: type[T], /, *, namespace: str | None = None, selector: SelectorLike = None
+    ) -> list[T]:
+        """The objects whose labels match `selector`, in one namespace or else in all, by key."""
+        codec, wanted = codec_for(cls), Selector.parse(selector)
+        matching = {
+            key: (entry, mirror)
+            for key, (entry, mirror) in self._all(codec, namespace).items()
+            if not wanted or wanted.matches(decode_metadata(entry.body).labels)
+        }
+        return _decoded(codec, matching)
+
+    def _all(self, codec: Codec[Any], namespace: str | None) -> dict[Key, tuple[Entry, Mirror]]:
+        return {
             entry.key: (entry, mirror)
             for mirror in reversed(self._mirrors_of(codec))
             for entry in mirror.store.entries(_scope(mirror, namespace))
         }
-        return _decoded(codec, found)
 
     def _found(
         self, index: Index[Any], value: str, namespace: str | None

@@ -22,7 +22,8 @@ def merge_patch(
     `stored` may have fields that the others lack, lack their defaults, and be newer. A patch
     replaces lists whole, so lock it on the resourceVersion of `stored`.
     """
-    before, after, stored = map(_with_shared_metadata, (before, after, stored))
+    if "metadata" in before or "metadata" in after:
+        before, after, stored = map(_with_shared_metadata, (before, after, stored))
     return _difference(stored, _rebase(before, after, stored))
 
 

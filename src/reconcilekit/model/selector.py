@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import attrs
 
 from reconcilekit.model.errors import SetupError
+
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import V1LabelSelector
+
+SelectorLike: TypeAlias = "str | Mapping[str, str] | V1LabelSelector | None"
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -15,6 +20,7 @@ _VALUE = re.compile(f"({_NAME})?")
 _NAME_ADVICE = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 _TOKEN = re.compile(r"==|!=|[=!(),<>]|[^=!(),<> \t\r\n]+")
 _SYMBOLS = frozenset(["==", "!=", *"=!(),<>", ""])
+_SPEC_OPERATORS = {"In": "in", "NotIn": "notin", "Exists": "exists", "DoesNotExist": "absent"}
 _OPERATORS = {"=": "in", "==": "in", "!=": "notin", "<": "<", ">": ">"}
 
 
@@ -68,17 +74,22 @@ class Selector:
     _terms: frozenset[_Term] = frozenset()
 
     @staticmethod
-    def parse(value: "str | Mapping[str, str] | Selector | None") -> "Selector":
-        """Reads kubectl's syntax, or labels that must all be equal."""
+    def parse(value: "SelectorLike | Selector") -> "Selector":
+        """Reads kubectl's syntax, labels that must all be equal, or a spec's V1LabelSelector."""
         if value is None or isinstance(value, Selector):
             return value or Selector()
         if isinstance(value, str):
             return Selector(frozenset(_Parser(value).terms()))
         if isinstance(value, Mapping):
             return Selector(frozenset(_equality(key, text) for key, text in value.items()))
+        if type(value).__name__ == "V1LabelSelector":
+            terms = (
+                _expression(x.key, x.operator, x.values) for x in value.match_expressions or ()
+            )
+            return Selector(frozenset(terms)) & Selector.parse(value.match_labels)
         raise SetupError(
             f"A selector cannot be a {type(value).__name__}. "
-            "Give text such as 'app=web,tier in (a,b)', or a dict of labels."
+            "Give text such as 'app=web,tier in (a,b)', a dict of labels, or a V1LabelSelector."
         )
 
     def matches(self, labels: Mapping[str, str] | None) -> bool:
@@ -120,6 +131,17 @@ def _equality(key: object, value: object) -> _Term:
             f"Use a string of {_NAME_ADVICE}."
         )
     return _Term(key, "in", (value,))
+
+
+def _expression(key: str, operator: str, values: list[str] | None) -> _Term:
+    if operator not in _SPEC_OPERATORS or bool(values) != operator.endswith("In"):
+        raise SetupError(
+            f"Bad selector: {key!r} has the operator {operator!r} and {len(values or ())} values. "
+            "Use In or NotIn with values, or Exists or DoesNotExist with none."
+        )
+    for value in values or [""]:
+        _equality(key, value)
+    return _Term(key, _SPEC_OPERATORS[operator], tuple(sorted(set(values or ()))))
 
 
 class _Parser:

@@ -1,6 +1,6 @@
 """The front door: says what to run and where, and runs it once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import anyio
@@ -13,7 +13,7 @@ from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.namespaces import checked_namespaces
-from reconcilekit.model.selector import Selector
+from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.runtime.authoring.declaration import declaration_of
 from reconcilekit.runtime.authoring.reconciler import BaseReconciler
 from reconcilekit.runtime.controllers.options import Options
@@ -46,8 +46,8 @@ class Manager:
         *,
         mode: Mode = "normal",
         namespaces: Iterable[str] | None = None,
-        namespace_selector: str | Mapping[str, str] | None = None,
-        selector: str | Mapping[str, str] | None = None,
+        namespace_selector: SelectorLike = None,
+        selector: SelectorLike = None,
         leader_election: str | None = None,
         sharding: Sharding | None = None,
         identity: str | None = None,
@@ -90,7 +90,7 @@ class Manager:
         workers: int = 16,
         timeout: float | None = 300.0,
         resync: float | None = 36_000.0,
-        selector: str | Mapping[str, str] | None = None,
+        selector: SelectorLike = None,
         fairness: Fairness | None = None,
         lanes: LanePolicy | None = None,
         backoff: Backoff | None = None,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -13,12 +14,12 @@ Check = Callable[[str, object], None]
 
 def positive(name: str, value: object) -> None:
     if not _number(value) > 0:
-        raise SetupError(f"{name} must be a finite number above 0, not {value!r}.")
+        raise SetupError(f"{name} must be a finite number above 0, not {_shown(value)}.")
 
 
 def not_negative(name: str, value: object) -> None:
     if not _number(value) >= 0:
-        raise SetupError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+        raise SetupError(f"{name} must be a finite number, 0 or more, not {_shown(value)}.")
 
 
 def whole(least: int) -> Check:
@@ -48,6 +49,10 @@ def checked(check: Check, default: Any = attrs.NOTHING) -> Any:
         check(f"{type(owner).__name__}({field.name}=)", value)
 
     return attrs.field(default=default, validator=validate)
+
+
+def _shown(value: object) -> str:
+    return "a timedelta. Times are seconds" if isinstance(value, timedelta) else repr(value)
 
 
 def _number(value: object) -> float:

@@ -42,6 +42,8 @@ generation_changed: MetadataChanged = MetadataChanged("generation")
 """For `when`: the spec changed. For a kind that has no generation, every update gets through."""
 labels_changed: MetadataChanged = MetadataChanged("labels")
 """For `when`: the labels changed."""
+annotations_changed: MetadataChanged = MetadataChanged("annotations")
+"""For `when`: the annotations changed."""
 
 
 def checked_predicates(name: str, when: When) -> tuple[Predicate, ...]:

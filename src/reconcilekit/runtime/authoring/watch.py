@@ -1,12 +1,12 @@
 """Declares that changes to one type concern the objects of another."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.key import Key
-from reconcilekit.model.selector import Selector
+from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.runtime.authoring.predicates import When, check_function, checked_predicates
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Watch(Generic[T]):
         /,
         *,
         to: Callable[[T, Cache], Iterable[Key | str] | None] | None = None,
-        selector: str | Mapping[str, str] | None = None,
+        selector: SelectorLike = None,
         when: When = (),
         metadata_only: bool = False,
         optional: bool = False,

@@ -10,7 +10,7 @@ from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.coordination.sharding import check_lease_name
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.namespaces import checked_namespaces
-from reconcilekit.model.selector import Selector
+from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.telemetry.logs import LEVELS
 
 Mode = Literal["normal", "cluster", "namespace"]
@@ -26,8 +26,8 @@ class Settings:
 
     mode: str | None = None
     namespaces: tuple[str, ...] | None = None
-    namespace_selector: str | Mapping[str, str] | None = None
-    selector: str | Mapping[str, str] | None = None
+    namespace_selector: SelectorLike = None
+    selector: SelectorLike = None
     leader_election: str | None = None
     shard_group: str | None = None
     identity: str | None = None
