@@ -21,7 +21,7 @@ async def test_scaling_up_a_rolling_restart_and_scaling_down(fleet):
         # As a Deployment does it: the old pod is stopped once the new one is ready, not settled.
         for new in replacements:
             new.order("start")
-            await eventually(lambda new=new: new.has_logged('"running"'))
+            await new.wait_running()
             await live.pop(0).stop()
         await fleet.wait_shared(*replacements)
 
@@ -108,9 +108,10 @@ async def test_a_restart_inside_the_lease_duration_gets_its_share_without_an_edi
 async def test_a_standby_takes_over_from_a_leader_that_is_killed(fleet):
     async with fleet.steady_edits():
         candidates = [fleet.start(name, ELECTED) for name in "ab"]
+        for process in candidates:
+            await process.wait_running()
         [leader] = await eventually(lambda: [one for one in candidates if one.open_keys()])
         [standby] = [one for one in candidates if one is not leader]
-        await eventually(lambda: standby.has_logged('"running"'))
         leader.order("hold")
         await eventually(lambda: leader.open_keys() == fleet.keys)
         leader.kill()
@@ -120,6 +121,6 @@ async def test_a_standby_takes_over_from_a_leader_that_is_killed(fleet):
 
 async def test_the_journals_expose_two_processes_that_do_not_coordinate(fleet):
     async with fleet.steady_edits():
-        for name in "ab":
-            fleet.start(name, ALONE)
+        for process in [fleet.start(name, ALONE) for name in "ab"]:
+            await process.wait_running()
         await eventually(lambda: any(line.startswith("overlap") for line in fleet.violations()))

@@ -75,6 +75,11 @@ class Process:
     def has_logged(self, text):
         return text in self.log.read_text()
 
+    async def wait_running(self):
+        """On a busy machine, imports alone can use up the time that a handover is given."""
+        await eventually(lambda: self.has_logged('"running"') or not self.is_alive, timeout=120)
+        assert self.is_alive
+
     async def stop(self):
         self._popen.terminate()
         await eventually(lambda: not self.is_alive)
@@ -163,6 +168,8 @@ class Fleet:
         Those passes must be new, unless `since` says otherwise.
         """
         since = time.clock_gettime(time.CLOCK_MONOTONIC) if since is None else since
+        for process in processes:
+            await process.wait_running()
 
         async def is_shared():
             assert all(one.is_alive for one in processes)
