@@ -32,6 +32,7 @@ RETRY = Backoff(first=0.25, cap=30)
 LONGEST_ASKED_SECONDS = 120.0
 # A watch that ends sooner than this, with nothing said, is not resumed without a pause.
 _HEALTHY_WATCH_SECONDS = 1.0
+_EVENTS_WITHOUT_PAUSE = 16
 # Longer than any one request or pause, so that an API server that is away never gets it there.
 STUCK_SECONDS = 600.0
 # The position of a kind that is not served: older than any object.
@@ -239,14 +240,16 @@ class Reflector:
             self._opened()
             try:
                 async for events in chunks:
-                    # Bytes that were already read must not refill a namespace that was just left.
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                    async for event in paced(events):
+                    if self.scope.cancel_called:
+                        return  # Bytes already read must not refill a namespace that was left.
+                    for event in events:
                         if event.type == "BOOKMARK":
                             self.position = version_of(event.object)
                             sink.catch_up(self)
                         else:
                             self.position = sink.apply_event(event.object, event.type)
+                    if len(events) > _EVENTS_WITHOUT_PAUSE:
+                        await anyio.lowlevel.checkpoint()
             finally:
                 sink.catch_up(self)
                 healthy = self.position != start or anyio.current_time() > healthy_at
