@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import time
 
 import attrs
 import pytest
@@ -280,3 +281,16 @@ async def test_a_call_that_cannot_work_is_refused_before_it_is_sent(proxy, proxi
 def test_the_client_does_not_load_the_generated_models():
     code = "import sys, reconcilekit.api.client; assert 'kubernetes_asyncio' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_applying_empty_metadata_again_is_no_write(client, namespace):
+    wanted = config_map("one", namespace)
+    wanted["metadata"] |= {"labels": {}, "annotations": {}, "finalizers": [], "ownerReferences": []}
+    labelled = wanted | {"metadata": wanted["metadata"] | {"labels": {"a": "b"}}}
+    await client.apply(labelled)
+    first = await client.apply(wanted)
+    assert "labels" not in first["metadata"]
+    # The time in managedFields counts whole seconds.
+    second = int(time.time())
+    await eventually(lambda: int(time.time()) > second)
+    assert await client.apply(wanted) == first

@@ -161,6 +161,10 @@ class Client:
         key, body = self._intent(resource, codec.encode(obj))
         _require_name(resource, key.name)
         body.pop("status", None)
+        # An older server takes `labels: {}` for a change, so each apply would start another pass.
+        body["metadata"] = {
+            name: value for name, value in body["metadata"].items() if value not in ({}, [])
+        }
         params = {
             "fieldManager": field_manager or self._field_manager,
             "force": "true" if force else "false",
