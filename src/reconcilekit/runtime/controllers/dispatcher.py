@@ -43,7 +43,7 @@ class Dispatcher(Generic[T]):
         self._is_woken = self._is_cancelled = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._changed = Signal()
 
     async def run(self) -> None:
@@ -93,7 +93,9 @@ class Dispatcher(Generic[T]):
                     scope.cancel()
                 with scope:
                     await self._run(work, scope)
-        except Exception as error:
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
             self.has_failed, self._error = True, self._error or error
         finally:
             self._scopes.discard(scope)

@@ -1,5 +1,6 @@
 """Calls a user's code so that, however it ends, only its own object is affected."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
@@ -35,8 +36,8 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
             return await call()
     except Exception as error:
         return _unwrapped(error)
-    except BaseException as error:
-        if is_cancelled() or isinstance(error, KeyboardInterrupt | GeneratorExit):
+    except (SystemExit, asyncio.CancelledError, BaseExceptionGroup) as error:
+        if is_cancelled():
             raise
         # sys.exit(), or a cancelled future that it awaited, would take the controller down.
         wrapped = RuntimeError(f"The pass raised {type(error).__name__}.")
