@@ -71,6 +71,26 @@ async def test_an_operator_can_be_given_other_namespaces(rk_run, rk_client, one,
     assert set(reconciler.names) == {"other"}
 
 
+async def test_an_operator_can_be_given_all_namespaces(rk_run, rk_client, one, control_plane):
+    label = {"only": one.metadata.uid}
+    await rk_client.patch(one, {"metadata": {"labels": label}})
+    await rk_client.create(gadget(control_plane.create_namespace(), "other", labels=label))
+    narrow = rk.Manager(namespaces=["prod"], selector=label)
+    narrow.add(reconciler := Noting())
+    async with rk_run(narrow, all_namespaces=True) as operator:
+        await operator.settle()
+    assert set(reconciler.names) == {"one", "other"}
+
+
+async def test_a_pytest_failure_in_a_pass_is_not_retried_away(rk_run, one):
+    async def fail(obj, ctx):
+        pytest.fail("as pytest-timeout's alarm does")
+
+    with pytest.raises(pytest.fail.Exception, match="alarm"):
+        async with rk_run(Noting(fail)):
+            await anyio.sleep_forever()
+
+
 async def test_a_condition_from_before_an_edit_does_not_count(rk_run, rk_client, one):
     async with rk_run(manager) as operator:
         await operator.wait_for(one, condition="Ready", until=lambda it: it.spec.size == 1)

@@ -42,13 +42,16 @@ class Bench:
         /,
         *,
         namespaces: Iterable[str] | None = None,
+        all_namespaces: bool = False,
         kubeconfig: Kubeconfig | None = None,
         timeout: float = TIMEOUT,
     ) -> AsyncIterator[Operator]:
         """Installs the CRDs of its classes, and runs it for the length of the block."""
         manager = _manager_of(operator)
         await self._install_crds_of(manager)
-        watched = checked_namespaces(namespaces) or (self._namespace,)
+        if all_namespaces and namespaces is not None:
+            raise SetupError("Give rk_run either namespaces= or all_namespaces=True.")
+        watched = () if all_namespaces else checked_namespaces(namespaces) or (self._namespace,)
         with renewed(manager, self._overrides(watched, kubeconfig)):
             async with self.connect() as client, serving(manager, timeout=timeout):
                 yield Operator(manager, client)
