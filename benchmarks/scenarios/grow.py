@@ -99,7 +99,7 @@ SCENARIO = Scenario(
     name="grow",
     sizes={
         "tiny": _setup(objects=20, namespaces=2),
-        "quick": _setup(objects=4000, namespaces=20),
+        "quick": _setup(objects=3000, namespaces=20),
         "full": _setup(objects=100_000, namespaces=200, rounds=3),
     },
     trial_class=GrowTrial,
