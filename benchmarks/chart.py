@@ -22,6 +22,7 @@ _COLOURS = {RECONCILEKIT: "#2f81f7", FIFO: "#8b949e", KOPF: "#d9822b"}
 _LABELS = {RECONCILEKIT: "reconcilekit", FIFO: "FIFO", KOPF: "kopf"}
 _STYLE = {
     "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Arial"],
     "text.color": _INK,
     "ytick.color": _INK,
     "svg.fonttype": "none",

@@ -96,7 +96,7 @@ SCENARIO = Scenario(
     name="shares",
     sizes={
         "tiny": _setup(objects=64, workers=4, longest_pass=0.2, window_seconds=1),
-        "quick": _setup(objects=120, workers=16, longest_pass=5, window_seconds=30),
+        "quick": _setup(objects=72, workers=16, longest_pass=3, window_seconds=30),
         "full": _setup(objects=120, workers=16, longest_pass=5, window_seconds=120),
     },
     trial_class=WidgetTrial,
