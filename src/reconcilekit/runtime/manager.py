@@ -1,5 +1,6 @@
 """The front door: says what to run and where, and runs it once."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -18,7 +19,6 @@ from reconcilekit.runtime.authoring.declaration import declaration_of
 from reconcilekit.runtime.authoring.reconciler import BaseReconciler
 from reconcilekit.runtime.controllers.options import Options
 from reconcilekit.runtime.observing.gauges import Gauges
-from reconcilekit.runtime.observing.routes import serving_http
 from reconcilekit.runtime.operating.assembly import Registration
 from reconcilekit.runtime.operating.operation import Operation
 from reconcilekit.runtime.operating.settings import DebugAccess, Mode, Settings
@@ -197,5 +197,14 @@ class Manager:
             raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
         self._served = True
         with self._operation.lifetime():
-            async with serving_http(settings, self._operation):
+            async with self._serving_http(settings):
                 await self._operation.run(self._added, settings, self._sharding_for(settings))
+
+    def _serving_http(self, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
+        if not settings.http:
+            return contextlib.nullcontext()
+        # Here, so that only a process that listens pays for importing a web server.
+        from reconcilekit.runtime.observing.routes import serving_http
+
+        open_debug = settings.debug_access == "any"
+        return serving_http(settings.http, self._operation, open_debug=open_debug)

@@ -1,6 +1,7 @@
-"""Background tasks that last as long as a block."""
+"""Task groups and cancel scopes, as this library uses them."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 
 import anyio
@@ -22,3 +23,9 @@ async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
     else:
         return
     raise error
+
+
+@functools.cache
+def scope_class() -> type[anyio.CancelScope]:
+    """For scopes on the hot path: `anyio.CancelScope()` looks up its backend each time."""
+    return type(anyio.CancelScope())

@@ -10,6 +10,7 @@ import anyio
 
 from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.signal import Signal
+from reconcilekit.scheduling.tasks import scope_class
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -88,7 +89,7 @@ class Dispatcher(Generic[T]):
         scope = None
         try:
             if work := work or self._take_due():
-                self._scopes.add(scope := anyio.CancelScope())
+                self._scopes.add(scope := scope_class()())
                 if self._is_cancelled:
                     scope.cancel()
                 with scope:

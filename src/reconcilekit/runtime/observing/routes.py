@@ -13,7 +13,7 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.observing.inspection import explain
 from reconcilekit.runtime.observing.snapshot import snapshot
 from reconcilekit.runtime.operating.operation import Operation
-from reconcilekit.runtime.operating.settings import Settings, address_of
+from reconcilekit.runtime.operating.settings import address_of
 from reconcilekit.telemetry.logs import get_logger
 
 # Not all of 127.0.0.0/8: a service mesh's sidecar hands on outside callers from 127.0.0.6.
@@ -21,11 +21,10 @@ _LOOPBACK = ("127.0.0.1", "::1")
 
 
 @contextlib.asynccontextmanager
-async def serving_http(settings: Settings, operation: Operation) -> AsyncIterator[None]:
-    if not (address := settings.http):
-        yield
-        return
-    application = _application(operation, settings.debug_access == "any")
+async def serving_http(
+    address: str, operation: Operation, *, open_debug: bool
+) -> AsyncIterator[None]:
+    application = _application(operation, open_debug)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

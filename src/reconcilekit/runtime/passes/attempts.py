@@ -14,6 +14,7 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.draft import Draft
 from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError, TransientError
+from reconcilekit.scheduling.tasks import scope_class
 from reconcilekit.telemetry.logs import Logger
 
 # How long a status may take to save once its pass was cancelled.
@@ -31,8 +32,9 @@ class UnattributedError(Exception):
 
 async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> Any:
     """What `call` returns, or the exception that it ends with. Our own cancellation goes on."""
+    deadline = math.inf if timeout is None else asyncio.get_running_loop().time() + timeout
     try:
-        with anyio.move_on_after(timeout):
+        with scope_class()(deadline=deadline):
             return await call()
     except Exception as error:
         return _unwrapped(error)
@@ -103,7 +105,7 @@ async def save_status(ctx: Context, draft: Draft[Any], outcome: Outcome) -> Outc
         return outcome
     deadline = anyio.current_time() + SAVE_GRACE_SECONDS if is_cancelled() else math.inf
     try:
-        with anyio.CancelScope(shield=True, deadline=deadline):
+        with scope_class()(shield=True, deadline=deadline):
             ctx._warn_of(await draft.save_at_end())
             return outcome
         raise PassTimeout(f"No answer within {SAVE_GRACE_SECONDS:g} s.")
