@@ -2,8 +2,6 @@
 
 import collections
 import functools
-import itertools
-import math
 import random
 import secrets
 import statistics
@@ -16,12 +14,11 @@ import anyio
 import click
 
 from tests.soak import checks
-from tests.soak.faults import DECK
+from tests.soak.faults import rounds
 from tests.soak.plants import PLANTS
 from tests.soak.soak import control_plane, soaking
 
 _LEASE_DURATION = 10
-_MOST_FAULTS_AT_ONCE = 10
 # A shorter run is still warming up in its second half.
 _MINUTES_TO_JUDGE_LEVELS = 8
 _FINDINGS_OF_A_KIND = 5
@@ -63,7 +60,6 @@ async def run(folder, seed, minutes, objects, plant):
 
 async def play_rounds(soak, rng, minutes):
     """Stops at the first finding, since the next fault might heal it."""
-    deck = shuffled_decks(random.Random(rng.random()))
     began, samples, recoveries = time.monotonic(), [], []
 
     def now():
@@ -74,10 +70,13 @@ async def play_rounds(soak, rng, minutes):
             samples.append((now(), usage))
         return usage
 
-    while now() < 60 * minutes:
+    def owed():
         # Enough to keep ahead, also through a long recovery. On an idle machine, often just one.
-        owed = (now() / 60 + 2) * (checks.FAULTS_A_MINUTE + 0.5) - soak.struck.total()
-        names = list(itertools.islice(deck, max(1, min(math.ceil(owed), _MOST_FAULTS_AT_ONCE))))
+        return (now() / 60 + 2) * (checks.FAULTS_A_MINUTE + 0.5) - soak.struck.total()
+
+    for names in rounds(random.Random(rng.random()), owed):
+        if now() >= 60 * minutes:
+            break
         click.echo(f"{now():5.0f} s  {', '.join(names)}")
         await soak.disturb(names, rng)
         ended = now()
@@ -102,11 +101,6 @@ async def play_rounds(soak, rng, minutes):
     levels = checks.levels(samples, now())
     click.echo(f"Third and fourth quarter: {levels}")
     return [*found, *checks.growth(levels)]
-
-
-def shuffled_decks(rng):
-    while True:
-        yield from rng.sample(list(DECK), counts=DECK.values(), k=sum(DECK.values()))
 
 
 if __name__ == "__main__":

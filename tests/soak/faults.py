@@ -1,11 +1,13 @@
 """The faults. Each ends by itself, and says whether it struck anything."""
 
+import itertools
+import math
 import signal
 
 import anyio
 
 # How often each is in a deck, which is played out before it is shuffled again.
-DECK = {
+_DECK = {
     "restart_both": 2,
     "restart_api_server": 1,
     "restart_etcd": 1,
@@ -22,6 +24,20 @@ DECK = {
     # Rare, because it takes up to two minutes to notice.
     "silence_watches": 1,
 }
+_MOST_AT_ONCE = 10
+
+
+def rounds(rng, owed):
+    """Endless lists of faults that are to overlap, each about as long as `owed()` asks."""
+    cards = [name for name, count in _DECK.items() for _ in range(count)]
+    deck = (name for _ in itertools.count() for name in rng.sample(cards, len(cards)))
+    while True:
+        names = list(itertools.islice(deck, max(1, min(math.ceil(owed()), _MOST_AT_ONCE))))
+        # Silence comes alone, or another fault would end the watch before the replica had to.
+        if others := [name for name in names if name != "silence_watches"]:
+            yield others
+        if others != names:
+            yield ["silence_watches"]
 
 
 class Faults:
