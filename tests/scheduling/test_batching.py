@@ -222,3 +222,15 @@ def test_no_key_is_lost_no_batch_has_two_calls_and_nothing_is_left(steps, limit)
         {},
         {},
     )
+
+
+def test_members_that_requeue_each_other_for_ever_are_slowed_down():
+    rig = Rig()
+    rig.add("a")
+    for _ in range(rk.LanePolicy().background_after_passes + 1):
+        call = rig.next_call()
+        other = "b" if "a" in call.jobs else "a"
+        rig.batcher.finish(call, {other: rk.Requeue()}, failed_whole=False)
+
+    assert rig.now == 1
+    assert [job.lane for job in call.jobs.values()] == [Lane.BACKGROUND]

@@ -146,6 +146,21 @@ class Agenda(Generic[K]):
         force = _ROUTINE if origin._agenda is self and origin.key == key else _OTHER_PASS
         self._request(self._item(key, group, now), cause, lane, now + delay, force, passes, now)
 
+    def add_requeue(
+        self, key: K, lane: Lane, origin: Job[K], after: float, group: str | None, now: float
+    ) -> None:
+        """`origin` asks for another key's run, which goes on with its count of unfinished ones."""
+        passes = origin._unfinished + 1
+        lane = lane_after_unfinished(self.policy, lane, passes)
+        due = now + unfinished_delay(self.policy, passes, asked=after)
+        self._request(self._item(key, group, now), Cause.REQUEUE, lane, due, _ROUTINE, passes, now)
+
+    def end_wait(self, key: K, now: float) -> None:
+        """Makes a waiting key due now, even in a backoff."""
+        self._unfile(item := self.items[key])
+        item.due = now
+        self._file(item, now)
+
     def forget(self, key: K, now: float) -> None:
         """Drops all that is wanted for a key. If it is running, its outcome is dropped too."""
         item = self.items.get(key)

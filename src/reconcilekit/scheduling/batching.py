@@ -102,13 +102,16 @@ class Batcher(Generic[K]):
 
     def add(self, batch: str, key: K, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         # A key that has changed is trusted again.
-        is_known = lane is not Lane.CHANGE and (batch, key) in self.agenda.items
-        cohort = None if is_known else _cohort_name(batch, _TRUSTED)
+        cohort = (
+            _cohort_name(batch, _TRUSTED)
+            if lane is Lane.CHANGE
+            else self._cohort_if_new(batch, key)
+        )
         self.agenda.add((batch, key), cause, lane, cohort, after, self._clock())
         self._calls._pool.wake()
 
     def add_echo(self, batch: str, key: K, cause: Cause, origin: Job[Any]) -> None:
-        cohort = None if (batch, key) in self.agenda.items else _cohort_name(batch, _TRUSTED)
+        cohort = self._cohort_if_new(batch, key)
         self.agenda.add_echo((batch, key), cause, origin, cohort, self._clock())
         self._calls._pool.wake()
 
@@ -192,6 +195,9 @@ class Batcher(Generic[K]):
     def seconds_until(self, batch: str, key: K) -> float | None:
         return self.agenda.seconds_until((batch, key), self._clock())
 
+    def _cohort_if_new(self, batch: str, key: K) -> str | None:
+        return None if (batch, key) in self.agenda.items else _cohort_name(batch, _TRUSTED)
+
     def _rejoin_suspects(self, batch: _Batch, now: float) -> None:
         name = _cohort_name(batch.name, next(self._cohort_numbers))
         for cohort in list(batch.cohorts):
@@ -199,18 +205,18 @@ class Batcher(Generic[K]):
                 item = self.agenda.items.get(key)
                 if item and item.group is cohort and item.state is not State.HALTED:
                     self.agenda.regroup(key, name, now)
-                    # Their own backoffs would part them again.
-                    self.agenda._unfile(item)
-                    item.due = now
-                    self.agenda._file(item, now)
+                    self.agenda.end_wait(key, now)  # Their own backoffs would part them again.
 
     def _follow_up_unasked(self, call: Call[K], key: K, outcome: Outcome) -> None:
         """Never as a change, so a key that is backing off or halted stays so."""
-        lane = max(Lane.CATCH_UP, next(iter(call.jobs.values())).lane)
+        first = next(iter(call.jobs.values()))
+        lane = max(Lane.CATCH_UP, first.lane)
         if isinstance(outcome, Poll):
             self.add(call.batch, key, Cause.POLL, Lane.BACKGROUND, outcome.after)
         elif isinstance(outcome, Requeue):
-            self.add(call.batch, key, Cause.REQUEUE, lane, outcome.after)
+            member, now = (call.batch, key), self._clock()
+            cohort = self._cohort_if_new(call.batch, key)
+            self.agenda.add_requeue(member, lane, first, outcome.after, cohort, now)
         elif outcome is not None and not isinstance(outcome, TerminalError):
             delay = backoff_delay(self.agenda.backoff, 1, self._jitter)
             self.add(call.batch, key, Cause.RETRY, lane, delay)
