@@ -83,16 +83,17 @@ class CostTrial(WidgetTrial):
             self.say(f"round {number} of {self.setup.rounds}: {phase}")
             yield
 
-    async def update(self, idler: Idler, keys: Sequence[Key]) -> None:
-        """Edits each once, and waits for its pass."""
-        before = idler.tally.read()
+    async def update(self, idler: Idler, keys: Sequence[Key], *, rate: float) -> float:
+        """Edits each once. Returns the operator's CPU seconds until each has had its pass."""
+        cpu_seconds, before = await idler.cpu_seconds_when_quiet(), idler.tally.read()
 
         def count_unserved() -> int:
             now = idler.tally.read()
             return sum(now[number_of(key.name)] == before[number_of(key.name)] for key in keys)
 
-        await self.edit(keys, count=len(keys))
+        await self.edit(keys, count=len(keys), rate=rate)
         await self.wait("the updates", count_unserved)
+        return await idler.cpu_seconds_when_quiet() - cpu_seconds
 
     def check_work(self) -> None:
         """The steps wait for every pass and stamp, so nothing is left to check."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reconcilekit import Cause, Job, Key, Lane, LanePolicy, Workqueue
+from reconcilekit import Cause, Job, Key, Lane, LanePolicy, Scheduler
 from reconcilekit.scheduling.results import Outcome
 
 # Nothing is demoted from the lowest lane, so retries and polls stay in the same line.
@@ -10,7 +10,7 @@ ONLY_LANE = Lane.BACKGROUND
 _ONLY_GROUP = ""
 
 
-class FifoQueue(Workqueue[Key]):
+class FifoQueue(Scheduler[Key]):
     def __init__(self, *, workers: int, **_: object) -> None:
         super().__init__(workers=workers, lanes=LanePolicy(seats=0))
 

@@ -48,7 +48,7 @@ class Sleeper:
 def main(contender: str, group: str, setup: Setup) -> None:
     exit_with_driver()
     if contender == FIFO:
-        mock.patch("reconcilekit.runtime.controllers.objects.Workqueue", FifoQueue).start()
+        mock.patch("reconcilekit.runtime.controllers.objects.Scheduler", FifoQueue).start()
 
     class WidgetSleeper(Sleeper, rk.Reconciler[widget_class(group)]):  # type: ignore[misc]
         pass

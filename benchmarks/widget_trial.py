@@ -59,14 +59,14 @@ class WidgetTrial(Trial):
         await self.cluster.create_all(keys, status=status)
         await self.wait_done("until the watch has seen them", keys)
 
-    async def edit(self, keys: Sequence[Key], *, count: int | None = None) -> None:
-        """Edits them in turn at the set rate, `count` times in all or until it is cancelled."""
-        began = time.monotonic()
+    async def edit(self, keys: Sequence[Key], *, count: int | None = None, rate: float = 0) -> None:
+        """Edits them in turn, `count` times in all or until cancelled. The set-up has a rate."""
+        began, rate = time.monotonic(), rate or self.setup.edits_a_second
         edits = itertools.islice(enumerate(itertools.cycle(keys), 1), count)
 
         async def edit_when_due() -> None:
             for number, key in edits:
-                await asyncio.sleep(began + number / self.setup.edits_a_second - time.monotonic())
+                await asyncio.sleep(began + number / rate - time.monotonic())
                 # An edit that is cut off could land after the last check.
                 with anyio.CancelScope(shield=True):
                     await self.cluster.patch(key, {"spec": {"edit": next(self._edit_values)}})

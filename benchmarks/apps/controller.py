@@ -44,7 +44,7 @@ def main(contender: str, identity: str, lease_duration: str) -> None:
     report_passes(contender)
     report_slots()
     if contender == FIFO:
-        mock.patch("reconcilekit.runtime.controllers.objects.Workqueue", FifoQueue).start()
+        mock.patch("reconcilekit.runtime.controllers.objects.Scheduler", FifoQueue).start()
     sharding = rk.Sharding(group="apps") if contender == SHARDED else None
     new_manager(
         Settings(),

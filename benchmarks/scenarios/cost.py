@@ -1,6 +1,8 @@
 """What the operator itself costs in time, memory and CPU, when its passes do nothing."""
 
+import collections
 import functools
+import math
 import statistics
 
 from benchmarks.cost_trial import CostTrial
@@ -11,10 +13,10 @@ START = "start to the last initial pass (s)"
 MEMORY = "resident memory (MB)"
 FURTHER_MEMORY = "memory for a further object (KB)"
 UPDATE_CPU = "CPU an update (ms)"
+FLOOD_CPU = "CPU an update in a flood (ms)"
 STAMP_CPU = "stamping restart: CPU an object (ms)"
 STAMP_LEAD = "stamping restart: of that, before the first pass (ms)"
 STAMP_PASSES = "stamping restart: passes an object"
-_FIGURES = (START, MEMORY, FURTHER_MEMORY, UPDATE_CPU, STAMP_CPU, STAMP_LEAD, STAMP_PASSES)
 
 
 async def script(trial: CostTrial) -> Figures:
@@ -22,7 +24,7 @@ async def script(trial: CostTrial) -> Figures:
     namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
     keys = [Key(namespaces[n % len(namespaces)], f"old-{n}") for n in range(setup.objects)]
     few, rest = keys[: setup.stamped], keys[setup.stamped :]
-    figures: Figures = {name: [] for name in _FIGURES}
+    figures: Figures = collections.defaultdict(list)
 
     await trial.create_up_to_date(few)
     async with trial.idler() as idler:
@@ -37,19 +39,19 @@ async def script(trial: CostTrial) -> Figures:
     await trial.create_up_to_date(rest)
     async for _ in trial.rounds(f"starting over {len(keys)} objects, and updating"):
         async with trial.idler() as idler:
-            before = await idler.cpu_seconds_when_quiet()
+            await idler.cpu_seconds_when_quiet()
             memory = await idler.process.resident_megabytes()
+            figures[START].append(idler.start_seconds)
+            figures[MEMORY].append(memory)
+            figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
             edited = trial.rng.sample(keys, round(setup.window_seconds * setup.edits_a_second))
-            await trial.update(idler, edited)
-            used = await idler.cpu_seconds_when_quiet() - before
-        figures[START].append(idler.start_seconds)
-        figures[MEMORY].append(memory)
-        figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
-        figures[UPDATE_CPU].append(1000 * used / len(edited))
-    return figures
+            for figure, rate in ((UPDATE_CPU, setup.edits_a_second), (FLOOD_CPU, math.inf)):
+                used = await trial.update(idler, edited, rate=rate)
+                figures[figure].append(1000 * used / len(edited))
+    return dict(figures)
 
 
-# Updates come 10 ms apart, so each wakes the operator by itself. A flood costs less an event.
+# Updates come 10 ms apart, so each wakes the operator by itself.
 _setup = functools.partial(Setup, workers=16, pass_seconds=0, probes=0, edits_a_second=100)
 
 SCENARIO = Scenario(
@@ -66,6 +68,7 @@ SCENARIO = Scenario(
         Target(figure=MEMORY, factor=0.55, against=KOPF),
         Ceiling(figure=FURTHER_MEMORY, most=3),
         Target(figure=UPDATE_CPU, factor=1 / 3, against=KOPF),
+        Target(figure=FLOOD_CPU, factor=1 / 3, against=KOPF),
         Target(figure=STAMP_CPU, factor=0.4, against=KOPF),
         Ceiling(figure=STAMP_PASSES, most=1),
     ),

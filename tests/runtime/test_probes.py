@@ -105,7 +105,7 @@ async def test_a_dead_dispatcher_fails_health_while_a_thread_keeps_the_process(
         try:
             await eventually(is_blocked.is_set)
             assert not await is_dead()
-            monkeypatch.setattr(rk.Workqueue, "take", lambda _: 1 / 0)
+            monkeypatch.setattr(rk.Scheduler, "take", lambda _: 1 / 0)
             await client.create(gadget(namespace, "two"))
             await eventually(is_dead)
         finally:

@@ -32,8 +32,8 @@ from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.scheduling.lanes import Cause, Lane
 from reconcilekit.scheduling.results import Outcome, Requeue
+from reconcilekit.scheduling.scheduler import Scheduler
 from reconcilekit.scheduling.survey import Place, Survey
-from reconcilekit.scheduling.workqueue import Workqueue
 
 
 class ObjectWork:
@@ -50,7 +50,7 @@ class ObjectWork:
         self._workplace = workplace
         self._timeout = options.timeout
         self._group_by = options.fairness._by if options.fairness else by_namespace
-        self._queue: Workqueue[Key] = Workqueue(
+        self._queue: Scheduler[Key] = Workqueue(
             workers=options.workers,
             fairness=options.fairness,
             lanes=options.lanes,
