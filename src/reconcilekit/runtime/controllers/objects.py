@@ -50,7 +50,7 @@ class ObjectWork:
         self._workplace = workplace
         self._timeout = options.timeout
         self._group_by = options.fairness._by if options.fairness else by_namespace
-        self._queue: Scheduler[Key] = Workqueue(
+        self._queue: Scheduler[Key] = Scheduler(
             workers=options.workers,
             fairness=options.fairness,
             lanes=options.lanes,
