@@ -40,8 +40,9 @@ def stuck_finalizer(keeper):
     keeper.finalize = finalize
 
 
-def no_sharding(_):
-    os.environ["RECONCILEKIT_SHARD_GROUP"] = ""
+def split_group(_):
+    """Each process has a group to itself, and so takes every object."""
+    os.environ["RECONCILEKIT_SHARD_GROUP"] = f"alone-{os.getpid()}"
 
 
 def crash(keeper):
@@ -88,7 +89,7 @@ PLANTS = {
         dropped_edit,
         skipped_cleanup,
         stuck_finalizer,
-        no_sharding,
+        split_group,
         crash,
         leaks,
     )
