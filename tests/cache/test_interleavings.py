@@ -243,3 +243,34 @@ async def test_a_late_response_at_any_point_of_storing_a_list(key, turns, what):
     world.no_read_is_older_than_our_last_write()
     assert world.store.get(key) is before or not is_stored
     world.teardown()
+
+
+def replacing_a_by_b(turns):
+    world = Interleavings()
+    world.start(selector=None)
+    world.foreign_write(KEYS[0], "spec")
+    world.event(bookmark=False)
+    world.foreign_write(KEYS[0], "delete")
+    world.foreign_write(KEYS[1], "spec")
+    world.begin_list()
+    world.commit_part_of_list(turns)
+    return world
+
+
+@pytest.mark.parametrize("turns", range(9))
+async def test_a_list_removes_nothing_before_all_that_is_new_is_there(turns):
+    world = replacing_a_by_b(turns)
+
+    assert len(world.store)
+    assert any(world.heard.values())
+    world.teardown()
+
+
+@pytest.mark.parametrize("turns", range(1, 9))
+async def test_leaving_a_namespace_at_any_point_of_a_list_reports_all_as_deleted(turns):
+    world = replacing_a_by_b(turns)
+
+    world.mirror.follow([], None)
+
+    assert not len(world.store)
+    assert not any(world.heard.values())

@@ -72,11 +72,12 @@ class Mirror:
         self._following = namespaces, tasks
         wanted = set(namespaces) if self.resource.namespaced else {ALL_NAMESPACES}
         for namespace in self.reflectors.keys() - wanted:
-            self.reflectors.pop(namespace).scope.cancel()
+            left = self.reflectors.pop(namespace)
+            left.scope.cancel()
             self.echoes.forget(lambda key, _: not self.follows(key.namespace))
             stored = {entry.key for entry in self.store.entries(namespace)}
-            for key in stored | self.store.unsettled_keys(namespace):
-                last = self.store.watched(key)
+            for key in stored | self.store.unsettled_keys(namespace) | left.unreported.keys():
+                last = left.unreported.get(key, self.store.watched(key))
                 self.store.drop(key)
                 self._report(key, last, None, listed=True)
         for namespace in wanted - self.reflectors.keys():
@@ -176,27 +177,27 @@ class Mirror:
     async def commit_list(self, reflector: Reflector, listing: Listing) -> None:
         """Stores all that a whole list says, and only then reports it."""
         differing = await self._differing_keys(reflector.namespace, listing)
-        replaced = await self._store_list(reflector, listing, differing)
-        async for key, old in paced(replaced.items()):
-            new = listing.entries.get(key)
+        await self._store_list(reflector, listing, differing)
+        async for key in paced(list(reflector.unreported)):
+            old, new = reflector.unreported.pop(key), listing.entries.get(key)
             if new and not (old or reflector.filled):
                 self.echoes.deliver(Delta(Cause.INITIAL, key, None, new), listed=True)
             elif key in listing.elsewhere:
                 self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
             else:
                 self._report(key, old, new, listed=True)
+        reflector.unreported.clear()  # Only this gives its memory back.
 
     async def _differing_keys(self, namespace: str, listing: Listing) -> list[Key]:
-        """Those that vanished come first."""
+        """The vanished come last, so that a partly stored list never makes the cache look empty."""
         store, listed = self.store, listing.entries
-        keys = [old.key async for old in paced(store.entries(namespace)) if old.key not in listed]
-        keys += [new.key async for new in paced(listed.values()) if store.get(new.key) is not new]
+        keys = [new.key async for new in paced(listed.values()) if store.get(new.key) is not new]
+        keys += [old.key async for old in paced(store.entries(namespace)) if old.key not in listed]
         return keys
 
     async def _store_list(
         self, reflector: Reflector, listing: Listing, differing: list[Key]
-    ) -> dict[Key, Entry | None]:
-        """Gives what the watch had last said of each key that changes."""
+    ) -> None:
         namespace, version, began = reflector.namespace, listing.version, listing.began
         self.echoes.forget(
             lambda key, flight: (
@@ -205,17 +206,15 @@ class Mirror:
             )
         )
         reflector.arriving = version
-        replaced: dict[Key, Entry | None] = {}
         async for key in paced([*differing, *self.store.unsettled_keys(namespace)]):
             new = listing.entries.get(key)
             old = self.store.apply_listed(key, new, version, began)
             if old is not new:
-                replaced[key] = old
+                reflector.unreported[key] = old
         if reflector.position:
             self.last_change = version
         self.lists += version != NO_VERSION
         reflector.position, reflector.arriving = version, ""
-        return replaced
 
     def apply_event(self, data: msgspec.Raw, kind: str) -> str:
         entry = self.parse(data)

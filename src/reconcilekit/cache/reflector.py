@@ -78,6 +78,8 @@ class Reflector:
         self.position = ""
         # The version of a list of which only a part has been stored so far.
         self.arriving = ""
+        # What subscribers last heard of each key that a list has changed, until they are told.
+        self.unreported: dict[Key, Entry | None] = {}
         # Listed once, and allowed to watch.
         self.filled = False
         # The kind is optional, and the cluster did not serve it when last listed.
