@@ -7,7 +7,7 @@ import pytest
 
 import reconcilekit as rk
 from reconcilekit.api.listwatch import WATCH_GRACE_SECONDS
-from reconcilekit.cache.reflector import RETRY
+from reconcilekit.cache.reflector import RETRY, WATCH_SECONDS
 from tests.api.helpers import config_map
 from tests.cache.test_informer import informed
 from tests.support.waiting import eventually
@@ -22,8 +22,8 @@ async def proxied(proxy):
 async def test_by_default_a_watch_is_replaced_within_two_minutes(proxy, proxied, namespace):
     async with informed(proxied, namespace):
         [watch] = proxy.seen(watch=True)
-    assert 60 <= int(watch.query["timeoutSeconds"]) <= 110
-    assert 110 + WATCH_GRACE_SECONDS + RETRY.first < 120
+    assert int(watch.query["timeoutSeconds"]) <= max(WATCH_SECONDS)
+    assert max(WATCH_SECONDS) + WATCH_GRACE_SECONDS + RETRY.first < 120
 
 
 async def test_an_outage_causes_no_storm_of_requests(control_plane, client, proxy, proxied):

@@ -11,6 +11,7 @@ import attrs
 import pytest
 from kubernetes_asyncio import client as k8s
 
+import reconcilekit as rk
 from reconcilekit.model.codec import codec_for, codec_of, decode_metadata, metadata_of
 from reconcilekit.model.conditions import Condition
 from reconcilekit.model.errors import DecodeError, SetupError
@@ -229,3 +230,18 @@ def test_an_untyped_kind_is_forgotten_unless_it_is_in_use():
     gc.collect()
     assert dropped() is None
     assert use("Held") is held
+
+
+def test_a_class_whose_copies_share_a_default_object_has_no_fingerprint():
+    @attrs.define(eq=False)
+    class Status:
+        phase: str = ""
+
+    for default, is_trusted in ((attrs.Factory(Status), True), (Status(), False)):
+
+        @rk.resource(group="example.com", version="v1")
+        class Thing(rk.Resource):
+            status: Status = default
+
+        codec = codec_for(Thing)
+        assert bool(codec.fingerprint(codec.decode(b'{"metadata": {}}'))) is is_trusted

@@ -90,6 +90,16 @@ async def test_a_stalled_request_lands_once_released(rk_proxy, http, maps):
     assert await write == 201
 
 
+async def test_a_request_waits_for_every_stall_that_caught_it(rk_proxy, http, maps):
+    first, second = rk_proxy.stall(method="POST"), rk_proxy.stall(method="POST")
+    write = asyncio.create_task(status_of(http.post(maps, json={"metadata": {"name": "one"}})))
+    await eventually(lambda: second.hits)
+    first.release()
+    assert await status_of(http.get(f"{maps}/one")) == 404
+    second.release()
+    assert await write == 201
+
+
 async def test_a_write_whose_reply_is_lost_has_landed(rk_proxy, http, maps):
     rk_proxy.lose_reply(method="POST")
     with pytest.raises(aiohttp.ClientConnectionError):

@@ -185,7 +185,14 @@ def _is_plain(member: hints.Member) -> bool:
     attribute = member.attribute
     factory = getattr(attribute.default, "factory", list)
     is_constant = factory in (list, dict, set, tuple) or factory is hints.unwrap(member.hint)[0]
-    return is_constant and attribute.converter is None and not attribute.name.startswith("_")
+    # A change to a default object would show in every copy.
+    is_shared = attrs.has(type(attribute.default))
+    return (
+        is_constant
+        and not is_shared
+        and attribute.converter is None
+        and not attribute.name.startswith("_")
+    )
 
 
 def _choice_reader(choices: dict[Any, Any]) -> Reader:

@@ -31,10 +31,10 @@ class Stage(dict[Fault, T]):
 
 
 class Holds(Stage[float]):
-    """Each fault holds what it catches for its seconds, or until it is released."""
+    """Each fault holds what it catches for its seconds, or until it is released. They add up."""
 
     async def wait(self, request: Request) -> None:
-        if fault := self.catch(request):
+        for fault in [fault for fault in self if fault._catches(request)]:
             with anyio.move_on_after(self[fault]):
                 await fault._released.wait()
 
