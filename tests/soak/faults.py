@@ -46,7 +46,8 @@ class Faults:
         self._tokens = tokens
         self._replicas = replicas
         self._lease_duration = lease_duration
-        self._turns = {one: anyio.Lock() for one in (cluster, tokens, *replicas)}
+        proxies = [one.proxy for one in replicas]
+        self._turns = {one: anyio.Lock() for one in (cluster, tokens, *replicas, *proxies)}
 
     async def restart_both(self, _):
         return await self._in_turn(self._cluster, self._cluster.plane.restart)
@@ -63,12 +64,14 @@ class Faults:
     async def compact(self, rng):
         """Keeps a replica's watch away until etcd has forgotten where it was."""
         proxy = rng.choice(self._replicas).proxy
-        stall = proxy.stall(path="/configmaps", watch=True)
-        was_cut = proxy.cut_watches(path="/configmaps")
-        await self._pause(rng)
-        await self._cluster.compact()
-        stall.release()
-        return was_cut
+        # Or the end of a refusal, which heals everything, could let the watch back in early.
+        async with self._turns[proxy]:
+            stall = proxy.stall(path="/configmaps", watch=True)
+            proxy.cut_watches(path="/configmaps")
+            await self._pause(rng)
+            await self._cluster.compact()
+            stall.release()
+        return stall.hits
 
     async def sigkill(self, rng):
         return await self._replace(rng, signal.SIGKILL)
@@ -78,9 +81,10 @@ class Faults:
 
     async def refuse(self, rng):
         proxy = rng.choice(self._replicas).proxy
-        proxy.refuse()
-        await self._pause(rng)
-        proxy.heal()
+        async with self._turns[proxy]:
+            proxy.refuse()
+            await self._pause(rng)
+            proxy.heal()
         return True
 
     async def stall_requests(self, rng):
