@@ -80,7 +80,9 @@ class Trial(abc.ABC):
         for slot, key in enumerate(probes):
             moment = began + (slot * _PROBE_SLOT + self.rng.random()) * setup.ideal_latency
             await asyncio.sleep(moment - time.monotonic())
-            backlog = count_backlog(key)
+            # Pollers all seem to rest just after the driver has read many reports at once.
+            while (backlog := count_backlog(key)) < setup.workers and setup.poll_seconds:
+                await asyncio.sleep(_CHECK_SECONDS)
             self.check_backlog(key, backlog)
             self.backlog_at_probes.append(backlog)
             await self.cluster.create(key)

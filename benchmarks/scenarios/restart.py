@@ -30,7 +30,7 @@ async def script(trial: WidgetTrial) -> Figures:
 SCENARIO = Scenario(
     name="restart",
     sizes={
-        "tiny": Setup(objects=60, workers=4, pass_seconds=0.2, probes=2),
+        "tiny": Setup(objects=60, workers=4, pass_seconds=0.5, probes=2),
         "quick": Setup(objects=400, workers=16, pass_seconds=0.64, probes=3),
         "full": Setup(objects=6000, workers=16, pass_seconds=0.64, probes=11),
     },
