@@ -8,6 +8,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1Namespace
 
 import reconcilekit as rk
+from reconcilekit.api.lines import LineSplitter
 from tests.api.helpers import config_map, install_crd
 from tests.support.waiting import eventually
 
@@ -203,11 +204,11 @@ async def test_a_relist_reports_only_the_differences(client, proxy, proxied, nam
             proxy.cut_watches()
         await eventually(lambda: len(heard) >= 5)
         assert heard == [
-            ("DELETE", "vanished"),
             ("CREATE", "appeared"),
             ("UPDATE", "changed"),
             ("DELETE", "reborn"),
             ("CREATE", "reborn"),
+            ("DELETE", "vanished"),
         ]
 
 
@@ -252,3 +253,21 @@ async def test_it_feeds_a_workqueue(client, namespace):
         await client.create(config_map("a", namespace))
         job = await anext(queue)
         assert (job.key, job.cause) == ((namespace, "a"), rk.Cause.CREATE)
+
+
+async def test_once_a_list_is_asked_for_the_watch_tells_no_more(client, namespace, monkeypatch):
+    async with informed(client, namespace) as (informer, heard):
+        mirror, feed = informer._mirror, LineSplitter.feed
+
+        def ask_for_a_list(splitter, chunk):
+            monkeypatch.undo()
+            mirror.reflectors[namespace].relist()
+            return feed(splitter, chunk)
+
+        lists_when_told = []
+        informer.subscribe(lambda _: lists_when_told.append(mirror.lists))
+        monkeypatch.setattr(LineSplitter, "feed", ask_for_a_list)
+        await client.create(config_map("one", namespace))
+        await eventually(lambda: heard)
+
+    assert lists_when_told == [2]

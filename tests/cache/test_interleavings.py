@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import types
 
 import pytest
 from hypothesis import settings
@@ -274,3 +275,14 @@ async def test_leaving_a_namespace_at_any_point_of_a_list_reports_all_as_deleted
 
     assert not len(world.store)
     assert not any(world.heard.values())
+
+
+@pytest.mark.parametrize("turns", range(1, 9))
+async def test_a_list_does_not_bring_back_what_was_pruned_while_it_was_read(turns):
+    world = replacing_a_by_b(turns)
+
+    world.mirror.portion = types.SimpleNamespace(has=lambda entry: False)
+    await world.mirror.prune()
+    world.finish_list()
+
+    assert not len(world.store)

@@ -208,6 +208,10 @@ class Mirror:
         reflector.arriving = version
         async for key in paced([*differing, *self.store.unsettled_keys(namespace)]):
             new = listing.entries.get(key)
+            if new and not self._is_here(new):  # The portion has shrunk since it was read.
+                new = None
+                del listing.entries[key]
+                listing.elsewhere.add(key)
             old = self.store.apply_listed(key, new, version, began)
             if old is not new:
                 reflector.unreported[key] = old

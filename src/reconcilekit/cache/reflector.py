@@ -242,8 +242,10 @@ class Reflector:
             self._opened()
             try:
                 async for events in chunks:
-                    if self.scope.cancel_called:
-                        return  # Bytes already read must not refill a namespace that was left.
+                    # Bytes that were already read must not refill a namespace that was left, nor
+                    # start a pass whose write the next list would take for somebody else's.
+                    if self.scope.cancel_called or self._watching.cancel_called:
+                        return
                     for event in events:
                         if event.type == "BOOKMARK":
                             self.position = version_of(event.object)
