@@ -55,7 +55,9 @@ class Interleavings(RuleBasedStateMachine):
         self.foreign, self.reentered = set(), set()
         self.replies, self.listing, self.commit = [], None, None
         self.floor = dict.fromkeys(KEYS, 0)
-        self.heard = {}
+        self.heard, self.told_of = {}, set()
+        # What we made, and have not since learned to be gone, must be heard of.
+        self.made = {}
         self.begin_list()
         self.finish_list()
 
@@ -92,6 +94,7 @@ class Interleavings(RuleBasedStateMachine):
     def hear(self, delta):
         assert self.heard.get(delta.key) is delta.old
         self.heard[delta.key] = delta.new
+        self.told_of.add(delta.new and delta.new.uid)
         if delta.echo_of and delta.echo_of.is_bookkeeping:
             assert int(delta.new.version) not in self.foreign
 
@@ -130,7 +133,11 @@ class Interleavings(RuleBasedStateMachine):
         if lost:
             responses.failed(self.mirror, flight, rk.Unreachable("cut"))
         else:
+            is_alone = not (self.commit or self.store.get(write.key) or self.store._leads)
             responses.answered(self.mirror, flight, write, encoded(reply))
+            self.made.pop(write.key, None)
+            if write.verb == "create" and is_alone:
+                self.made[write.key] = reply["metadata"]["uid"]
         self.floor[write.key] = max(self.floor[write.key], version)
 
     @precondition(lambda self: self.listing is None and int(self.reflector.position) < self.now)
@@ -171,6 +178,7 @@ class Interleavings(RuleBasedStateMachine):
 
     @rule(key=keys)
     def live_read(self, key):
+        self.made.pop(key, None)
         if doc := self.state(key, self.now):
             responses.found(self.mirror, encoded(doc), self.store.moment())
         elif key in self.store.doubts:
@@ -202,6 +210,7 @@ class Interleavings(RuleBasedStateMachine):
         self.mirror.catch_up(self.reflector)
         assert self.mirror.echoes.is_idle()
         assert not self.store._leads
+        assert self.told_of.issuperset(self.made.values())
         for key in KEYS:
             entry = self.store.get(key)
             assert (entry and json.loads(entry.body)) == self.visible(key, self.now)
@@ -286,3 +295,22 @@ async def test_a_list_does_not_bring_back_what_was_pruned_while_it_was_read(turn
     world.finish_list()
 
     assert not len(world.store)
+
+
+@pytest.mark.parametrize("answered", ["before", "during", "after"])
+async def test_a_list_tells_of_what_we_made_and_another_deleted_unwatched(answered):
+    """Otherwise nothing would wake its owner, whose last pass left it in place."""
+    world = Interleavings()
+    world.start(selector=None)
+    world.own_write(KEYS[0], "spec", locked=False, at_once=answered == "before")
+    uid = world.state(KEYS[0], world.now)["metadata"]["uid"]
+    world.foreign_write(KEYS[0], "delete")
+    world.begin_list()
+    if answered == "during":
+        world.answer(0, lost=False)
+    world.finish_list()
+    if answered == "after":
+        world.answer(0, lost=False)
+
+    assert uid in world.told_of
+    world.teardown()

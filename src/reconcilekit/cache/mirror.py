@@ -166,7 +166,7 @@ class Mirror:
         entry = self.parse(data)
         known = self.store.watched(entry.key)
         if not self._is_here(entry):
-            if known and known.uid == entry.uid:
+            if (had := known or self.store.get(entry.key)) and had.uid == entry.uid:
                 listing.elsewhere.add(entry.key)
         elif known and known.version == entry.version and _same_content(known, entry):
             # Sharing unchanged entries keeps a relist from doubling the memory.
@@ -185,7 +185,9 @@ class Mirror:
             elif key in listing.elsewhere:
                 self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
             else:
-                self._report(key, old, new, listed=True)
+                if ours := listing.skipped.get(key):
+                    self._report(key, old, ours, listed=True)
+                self._report(key, ours or old, new, listed=True)
         reflector.unreported.clear()  # Only this gives its memory back.
 
     async def _differing_keys(self, namespace: str, listing: Listing) -> list[Key]:
@@ -207,18 +209,32 @@ class Mirror:
         )
         reflector.arriving = version
         async for key in paced([*differing, *self.store.unsettled_keys(namespace)]):
-            new = listing.entries.get(key)
-            if new and not self._is_here(new):  # The portion has shrunk since it was read.
-                new = None
-                del listing.entries[key]
-                listing.elsewhere.add(key)
-            old = self.store.apply_listed(key, new, version, began)
-            if old is not new:
-                reflector.unreported[key] = old
+            self._store_listed(reflector, listing, key)
         if reflector.position:
             self.last_change = version
         self.lists += version != NO_VERSION
         reflector.position, reflector.arriving = version, ""
+
+    def _store_listed(self, reflector: Reflector, listing: Listing, key: Key) -> None:
+        new = listing.entries.get(key)
+        if new and not self._is_here(new):  # The portion has shrunk since it was read.
+            new = None
+            del listing.entries[key]
+            listing.elsewhere.add(key)
+        ours = self.store.get(key)
+        old = self.store.apply_listed(key, new, listing.version, listing.began)
+        is_overruled = ours is not old and self.store.get(key) is new
+        is_listed = ours and new and ours.version == new.version
+        if ours and is_overruled and not is_listed and key not in listing.elsewhere:
+            # A pass relies on its write. If that was undone, `old` and `new` may be alike.
+            listing.skipped[key] = ours
+        if old is not new or key in listing.skipped:
+            reflector.unreported.setdefault(key, old)
+
+    def report_missed(self, entry: Entry) -> None:
+        """Tells of an object that we made, and that was gone before a list could show it."""
+        self._report(entry.key, None, entry, listed=True)
+        self._report(entry.key, entry, None, listed=True)
 
     def apply_event(self, data: msgspec.Raw, kind: str) -> str:
         entry = self.parse(data)

@@ -49,6 +49,8 @@ class Listing:
     entries: dict[Key, Entry] = attrs.Factory(dict)
     elsewhere: set[Key] = attrs.Factory(set)
     """Stored objects that are now in another replica's portion."""
+    skipped: dict[Key, Entry] = attrs.Factory(dict)
+    """What our own writes had left, where the list has moved on without the watch telling of it."""
 
 
 class Sink(Protocol):

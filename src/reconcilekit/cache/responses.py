@@ -134,7 +134,21 @@ def _wrote(mirror: Mirror, flight: Flight, entry: Entry) -> None:
     # A version that was there before the write is somebody else's.
     if entry.version not in (known, flight.lock):
         flight.uid, flight.version = entry.uid, entry.version
-    mirror.echoes.land(flight, entry.key, event_is_to_come=learn(mirror, entry))
+    is_to_come = learn(mirror, entry)
+    mirror.echoes.land(flight, entry.key, event_is_to_come=is_to_come)
+    if not is_to_come and entry.uid not in flight.deletions_seen and _is_missed(mirror, entry):
+        mirror.report_missed(entry)
+
+
+def _is_missed(mirror: Mirror, entry: Entry) -> bool:
+    """Whether the mirror has passed the object's version, and has nothing by its name."""
+    key, store = entry.key, mirror.store
+    reflector = mirror.reflector(key.namespace)
+    if reflector is None or reflector.arriving or key in reflector.unreported:
+        return False
+    has_passed = is_newer(entry.version, reflector.position or "0") is False
+    is_empty = not (store.get(key) or store.watched(key))
+    return has_passed and is_empty and not reflector.is_rewound and mirror.selects(entry)
 
 
 def _deleted(mirror: Mirror, flight: Flight, uid: str) -> None:
