@@ -7,6 +7,7 @@ import yaml
 
 import reconcilekit as rk
 from examples.app_controller.resources import GROUP, App
+from reconcilekit.model.codec import codec_for
 from tests.support.rbac import grant, rule
 from tests.support.waiting import eventually
 
@@ -105,8 +106,9 @@ class Tenant:
         """Creates or replaces an App."""
         spec |= {"fetch": list(fetch)} if fetch else {}
         spec |= {} if "cluster" in spec else {"serviceAccountName": "deployer"} | spec
-        await self.put(manifest(API_VERSION, "App", name, spec=spec))
-        return await self.client.get(App, name, namespace=self.name)
+        # From the reply: an edit can let a deleting App go before it could be read.
+        stored = await self.put(manifest(API_VERSION, "App", name, spec=spec))
+        return codec_for(App).decode(json.dumps(stored).encode())
 
     async def deploy(self, *fetch, **spec):
         return await self.reaches("ReconcileSucceeded", await self.submit(*fetch, **spec))

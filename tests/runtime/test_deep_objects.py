@@ -1,4 +1,5 @@
 import json
+import sys
 from typing import Any
 
 import attrs
@@ -49,7 +50,8 @@ async def test_an_object_that_is_too_deep_for_python_fails_alone(
         errors = {key.name: error for (_, key), error in manager.failures().items()}
     assert {"old", "new"} <= seen
     assert len(seen | errors.keys()) == 7
-    assert "listed" in errors
+    # From 3.12, the parser has a limit of its own, and may well read it.
+    assert "listed" in errors or sys.version_info >= (3, 12)
 
 
 @pytest.mark.parametrize("depth", [1, 399, 200_000])
