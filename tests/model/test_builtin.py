@@ -28,7 +28,7 @@ def test_the_table_agrees_with_discovery(control_plane):
         plural, *_, api_version, namespaced, kind = line.split()
         # The installed models may be older than the server.
         name = api_version.rpartition("/")[2].capitalize() + kind
-        has_model = any(cls.__name__.endswith(name) for cls in MODELS)
+        has_model = any(c.__name__.endswith(name) and "kind" in c.openapi_types for c in MODELS)
         if has_model and re.fullmatch(r"([a-z]+/|.*\.k8s\.io/)?v\w+", api_version):
             served[api_version, kind] = (plural, namespaced == "true")
     assert len(served) > 50
