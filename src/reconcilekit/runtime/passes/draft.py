@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from reconcilekit.cache.entry import Entry
-from reconcilekit.model.codec import Codec, decode_metadata
+from reconcilekit.model.codec import Codec, metadata_of
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import merge_patch
 from reconcilekit.runtime.passes.writer import Document, Writer
@@ -58,7 +58,7 @@ class Draft(Generic[T]):
         return self._unsaved(after)
 
     def has_finalizer(self, name: str) -> bool:
-        return name in decode_metadata(self._body).finalizers
+        return name in metadata_of(self.obj).finalizers
 
     async def add_finalizer(self, name: str) -> bool:
         """Whether the object now has it. One that is gone, or on its way out, cannot get it."""
@@ -71,7 +71,7 @@ class Draft(Generic[T]):
         if not await self.writer.rebase_metadata(patch):
             return False
         self._refresh()
-        metadata = decode_metadata(self._body)
+        metadata = metadata_of(self.obj)
         return name in metadata.finalizers and not metadata.deletion_timestamp
 
     async def remove_finalizer(self, name: str) -> None:
