@@ -35,7 +35,6 @@ class Dispatcher(Generic[T]):
         source: Source[T],
         run: Callable[[T, anyio.CancelScope], Awaitable[None]],
     ) -> None:
-        self.has_failed = False
         self._queue = queue
         self._source = source
         self._run = run
@@ -46,6 +45,10 @@ class Dispatcher(Generic[T]):
         self._timer_due = math.inf
         self._error: BaseException | None = None
         self._changed = Signal()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     async def run(self) -> None:
         """Until the queue is closed and the last task has ended. Cancelling it cancels them."""
@@ -97,7 +100,7 @@ class Dispatcher(Generic[T]):
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:
-            self.has_failed, self._error = True, self._error or error
+            self._error = self._error or error
         finally:
             self._scopes.discard(scope)
             self._tasks.discard(asyncio.current_task(self._loop))
