@@ -27,6 +27,7 @@ SECTIONS = {
     "coordination": "Sharding",
     "testing": "Testing",
 }
+# Their constructors are not public, as the package's docstring says.
 MADE_BY_THE_LIBRARY = {"Batch", "Cache", "Change", "Client", "Context", "Fault", "Job", "Operator"}
 INTRODUCTION = """\
 # API reference

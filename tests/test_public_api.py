@@ -19,12 +19,13 @@ import pytest
 import pytest_reconcilekit
 import reconcilekit as rk
 import reconcilekit.testing
+from docs.generate_api import MADE_BY_THE_LIBRARY
 from reconcilekit.cli import main, shards
 from reconcilekit.runtime.observing import reports, routes
 from reconcilekit.runtime.operating.settings import Settings, variable_of
 from reconcilekit.testing.bench import Bench
 from tests.support.gadgets import Gadget, Noting, gadget, running
-from tests.support.signatures import MADE_BY_THE_LIBRARY, call_lines, module_lines
+from tests.support.signatures import call_lines, module_lines
 from tests.support.waiting import eventually
 
 RECORD = Path(__file__).with_name("public_api.txt")

@@ -9,8 +9,8 @@ import typing
 
 import attrs
 
-# Their constructors are not public, as the package's docstring says.
-MADE_BY_THE_LIBRARY = {"Batch", "Cache", "Change", "Client", "Context", "Fault", "Job", "Operator"}
+from docs.generate_api import MADE_BY_THE_LIBRARY
+
 PROTOCOLS = {"__aenter__", "__aiter__", "__call__", "__enter__", "__iter__", "__len__"}
 
 
