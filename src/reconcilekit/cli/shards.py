@@ -40,7 +40,7 @@ def read_groups(
     *, group: str | None, namespace: str | None, kubeconfig: str | None, context: str | None
 ) -> list[GroupReport]:
     if group:
-        check_lease_name("A shard group", group)
+        check_lease_name("The shard group", group)
 
     async def read() -> tuple[str, list[Untyped]]:
         async with Client.connect(kubeconfig=kubeconfig, context=context) as client:

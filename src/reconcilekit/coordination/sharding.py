@@ -21,7 +21,11 @@ def by_object(metadata: ObjectMeta) -> str:
 
 @attrs.frozen(kw_only=True)
 class Sharding:
-    """Replicas with the same `group` share the work. They must agree on `by` and `slots`."""
+    """Replicas with the same `group` share the work. They must agree on `by` and `slots`.
+
+    A function as `by` is stored and compared by its `__name__`. Keep that name while the function
+    gives the same keys, and change it when the keys change.
+    """
 
     group: str
     by: Grouping = by_namespace
