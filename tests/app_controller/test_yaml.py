@@ -56,6 +56,27 @@ def test_a_number_as_helm_writes_it_is_a_number():
     assert data_of("[1e+06, 1.5e+06, '1e+06', 12e4567]") == [10**6, 1_500_000, "1e+06", "12e4567"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'"\ud83d\ude00\uD83D\uDE00 \u00e9"',
+        r'{"\ud83d\ude00": "\\\ud83d\ude00"}',
+        r'"\\ud83d\\ude00 \/"',
+        "[1e3, 1.0E10, -25e-1, 1.5e+3]",
+    ],
+)
+def test_a_json_file_means_what_json_does(text):
+    data = f'{json.dumps(OBJECTS[0])[:-1]}, "data": {text}}}'.encode()
+    assert render_plain({"a.json": data}, {}, Settings()) == [json.loads(data)]
+    values = parse_values(data, "ConfigMap a, key values.json", YamlReader(Settings()))
+    assert values == [json.loads(data)]
+
+
+def test_json_inside_yaml_keeps_its_escapes():
+    text = r'{"a": "\ud83d\ude00"}'
+    assert data_of(f"|-\n  {text}") == data_of(f"'{text}'") == text
+
+
 def test_anchors_and_merges_work():
     data = data_of("{a: &base {x: 1, y: 2}, b: {<<: *base, y: 3}}")
     assert data == {"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}}
@@ -97,6 +118,7 @@ def test_a_value_stays_one_value():
         (f"{A}data: !!bool hunter2", "does not fit its type"),
         (f"{A}data: !!map hunter2", "line 5: expected a mapping"),
         (f"{A}data: {{{{ .Values.hunter2 }}}}", "line 5: found a key that is not text"),
+        (A + r'data: "hunter2\ud83d"', "line 5: found invalid Unicode"),
         (f"{A}data: é".encode("latin-1"), "not UTF-8"),
         (f"{A}data: $(values.a.b)", "all.yaml uses the value a.b"),
         (f"{A}---\n- hunter2", "document 2: it must have apiVersion"),

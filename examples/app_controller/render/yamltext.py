@@ -19,6 +19,7 @@ Fill = Callable[[str, bool], Any]
 _MAX_DEPTH = 100
 # Files that were joined with `cat` keep theirs.
 _BOM = re.compile(rb"(?<=\n)\xef\xbb\xbf")
+_SURROGATE_PAIR = re.compile(rb"(?<!\\)(\\+)u((?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}))")
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + tag for tag in ("str", "int", "float", "bool", "null", "map", "seq"))}
 
@@ -45,11 +46,16 @@ class YamlReader:
         self._total = _Size()
 
     def documents(self, data: bytes, source: str, *, fill: Fill | None = None) -> list[Any]:
-        """The documents that are not empty. `source` names the text in errors."""
+        """The documents that are not empty. `source` names the text in errors.
+
+        If that name ends in .json, escapes and numbers are read as in JSON.
+        """
         if len(data) > self._settings.yaml_bytes:
             raise over_limit(f"The size of {source} in bytes", self._settings.yaml_bytes)
         data = _BOM.sub(b"", data)
-        loader: Any = functools.partial(_Loader, fill=fill)
+        if is_json := source.lower().endswith(".json"):
+            data = _SURROGATE_PAIR.sub(_as_one_escape, data)
+        loader: Any = functools.partial(_JsonLoader if is_json else _Loader, fill=fill)
         try:
             self._measure(data, fill)
             found = list(yaml.load_all(data, loader))
@@ -95,6 +101,14 @@ class YamlReader:
         if self._total.length > self._settings.yaml_bytes:
             raise over_limit("The size of the YAML, once expanded,", self._settings.yaml_bytes)
         return size
+
+
+def _as_one_escape(pair: re.Match[bytes]) -> bytes:
+    """JSON escapes an emoji in two halves, which YAML refuses."""
+    backslashes, halves = pair.groups()
+    if len(backslashes) % 2 == 0:  # They escape each other.
+        return pair[0]
+    return backslashes + b"U%08x" % ord(json.loads(b'"\\u%s"' % halves.lower()))
 
 
 def _scalar_size(event: yaml.ScalarEvent, fill: Fill | None) -> _Size:
@@ -150,6 +164,13 @@ for _tag in ("int", "float"):
     _Loader.add_constructor(_CORE + _tag, _Loader.construct_number)
 # How helm writes a million. kubectl reads it as a number, and PyYAML only with a dot.
 _Loader.add_implicit_resolver(_CORE + "float", re.compile(r"-?[0-9]e[-+][0-9]+$"), "-0123456789")
+
+
+class _JsonLoader(_Loader):
+    """JSON quotes all its text, so a bare `12e45` cannot be a commit's hash."""
+
+
+_JsonLoader.add_implicit_resolver(_CORE + "float", re.compile(r"-?[0-9.]+[eE][-+]?[0-9]+$"), None)
 
 
 def _mistake(at: Any, problem: str) -> yaml.MarkedYAMLError:
