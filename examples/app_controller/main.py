@@ -10,11 +10,7 @@ import reconcilekit as rk
 
 from .apps import AppReconciler
 from .repositories import RepositoryReconciler
-from .resources import App, Package, PackageRepository, TenantQuota
 from .settings import Settings
-
-# `reconcilekit crds` and `dev` find the resource classes here.
-__all__ = ["App", "Package", "PackageRepository", "TenantQuota", "manager", "new_manager"]
 
 RETRIES = rk.Backoff(first=0.25, cap=120)
 

@@ -6,6 +6,7 @@ import pytest
 
 from examples.app_controller import main
 from examples.app_controller.hosts import Hosts
+from examples.app_controller.resources import App, Package, PackageRepository, TenantQuota
 from examples.app_controller.settings import Settings
 from reconcilekit.testing.fetch import fetch_packages
 from tests.app_controller.servers import Server
@@ -15,7 +16,7 @@ from tests.support.gadgets import running
 
 @pytest.fixture(scope="session")
 def crds(control_plane):
-    kinds = main.App, main.Package, main.PackageRepository, main.TenantQuota
+    kinds = App, Package, PackageRepository, TenantQuota
     anyio.run(control_plane.install, *kinds)
 
 
