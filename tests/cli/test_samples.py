@@ -36,6 +36,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
 def test_bare_values_mean_what_they_do_to_kubectl(control_plane, tmp_path):
     path = tmp_path / "sample.yaml"
     values = "12:30 8080:22 -1:30.5 2030-01-02 = 0x1f 017 1_000 1.5 yes off ~"
+    values += " y N 'y' yn 1e3 -1.5E3 25e-1 -.5 '1e3' 1e 12e4567 0o17 -0o7 0o8 08 1.2.3"
     path.write_text(config_map("a") + "values:\n" + "".join(f"- {one}\n" for one in values.split()))
     theirs = control_plane.kubectl("label", "--local", "-f", path, "a=b", "--output=json")
     [sample] = read_samples([path])
@@ -67,3 +68,9 @@ def test_a_file_that_cannot_be_applied_is_refused_with_the_place(tmp_path, text,
     (tmp_path / "sample.yaml").write_text(text)
     with pytest.raises(SetupError, match=rf"sample\.yaml.*{message}"):
         read_samples([tmp_path / "sample.yaml"])
+
+
+def test_json_that_is_nested_too_deeply_is_refused(tmp_path):
+    (tmp_path / "sample.json").write_text("[" * 100_000)
+    with pytest.raises(SetupError, match=r"sample\.json.*nested too deeply"):
+        read_samples([tmp_path / "sample.json"])

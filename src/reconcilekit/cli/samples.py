@@ -72,6 +72,8 @@ def _documents(file: Path) -> list[Any]:
         return [json.loads(file.read_bytes())]
     except ValueError as error:
         raise SetupError(f"{file}: broken JSON: {error}. Check the commas and quotes.") from None
+    except RecursionError:
+        raise SetupError(f"{file}: the JSON is nested too deeply. Flatten it.") from None
 
 
 def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:

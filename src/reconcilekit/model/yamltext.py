@@ -1,10 +1,19 @@
 """Reads and writes the YAML that kubectl reads."""
 
+import math
+import re
 from typing import Any
 
 import yaml
 
 from reconcilekit.model.errors import SetupError
+
+# The bare words that are text to PyYAML, and a boolean or a number to kubectl.
+_NOT_TEXT = {
+    "bool": r"[yYnN]",
+    "int": r"[-+]?0o[0-7]+",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
+}
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
@@ -20,13 +29,18 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     def construct_number(self, node: yaml.ScalarNode) -> object:
         if ":" in node.value:  # PyYAML would read it in base 60.
             return node.value
-        return yaml.CSafeLoader.yaml_constructors[node.tag](self, node)
+        number = yaml.CSafeLoader.yaml_constructors[node.tag](self, node)
+        has_overflowed = abs(number) == math.inf and node.value[-1].isdigit()
+        return node.value if has_overflowed else number
 
 
 for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 for _tag in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+for _tag, _pattern in _NOT_TEXT.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"{_pattern}$"), None)
+_Loader.bool_values = {**_Loader.bool_values, "y": True, "n": False}
 
 
 def load_documents(data: bytes | str, *, source: str) -> list[Any]:
