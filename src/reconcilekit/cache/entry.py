@@ -52,6 +52,10 @@ def is_newer(version: str, other: str) -> bool | None:
         return False if version == other else None
 
 
+_NOTHING = msgspec.Raw()
+_MANAGED_FIELDS = b'"managedFields":'
+
+
 class _Reference(msgspec.Struct, rename="camel", gc=False):
     api_version: str = ""
     kind: str = ""
@@ -67,6 +71,14 @@ class _Metadata(msgspec.Struct, rename="camel", gc=False):
     generation: int = 0
     deletion_timestamp: str | None = None
     owner_references: list[_Reference] | None = None
+    managed_fields: msgspec.Raw = _NOTHING
+
+
+class _Object(msgspec.Struct, rename="camel", gc=False):
+    metadata: _Metadata
+    api_version: str | None = None
+    kind: str | None = None
+    status: msgspec.Raw = _NOTHING
 
 
 class _Status(msgspec.Struct, rename="camel", gc=False):
@@ -74,51 +86,62 @@ class _Status(msgspec.Struct, rename="camel", gc=False):
 
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_metadata = msgspec.json.Decoder(_Metadata).decode
+_object = msgspec.json.Decoder(_Object).decode
 _status = msgspec.json.Decoder(_Status).decode
 _encode_into = msgspec.json.Encoder().encode_into
 
 
 def version_of(data: bytes | msgspec.Raw) -> str:
-    return _metadata(_raw_metadata(_fields(data))).resource_version
+    return _object(data).metadata.resource_version
 
 
 def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only: bool) -> Entry:
     """Reads an object without building its spec or status."""
-    fields: dict[str, Any] = _fields(data)
-    metadata = _metadata(_raw_metadata(fields))
-    kept_metadata = _fields(fields["metadata"])
-    kept_metadata.pop("managedFields", None)
-    if metadata_only:
-        fields.clear()
-    # Items of a built-in list, and metadata-only objects, do not say what they are.
-    fields.update(apiVersion=api_version, kind=kind, metadata=kept_metadata)
-
+    head = _object(data)
+    metadata = head.metadata
     entry = Entry()
     entry.key = Key(sys.intern(metadata.namespace), metadata.name)
     entry.uid = metadata.uid
     entry.version = metadata.resource_version
     entry.generation = metadata.generation
-    entry.observed_generation = _observed_generation(fields.get("status"))
+    entry.observed_generation = None if metadata_only else _observed_generation(head.status)
     entry.deleting = metadata.deletion_timestamp is not None
     entry.owner = _controller(metadata.owner_references) if metadata.owner_references else None
     entry.indexed, entry.slot = (), None
-    # Through a buffer, because what `encode` returns keeps its spare capacity.
-    buffer = bytearray()
-    _encode_into(fields, buffer)
-    entry.body = bytes(buffer)
+    is_whole = not metadata_only and head.kind == kind and head.api_version == api_version
+    body = _without_managed_fields(bytes(data), metadata.managed_fields) if is_whole else None
+    entry.body = body or _rebuilt(data, api_version, kind, metadata_only)
     return entry
 
 
-def _raw_metadata(fields: dict[str, msgspec.Raw]) -> msgspec.Raw:
-    if "metadata" not in fields:
-        raise msgspec.ValidationError("an object has no metadata")
-    return fields["metadata"]
+def _without_managed_fields(text: bytes, managed: msgspec.Raw) -> bytes | None:
+    """Cuts them out of the text, which is far cheaper than `_rebuilt`, if their place is sure."""
+    if not managed:
+        return text
+    parts = text.split(_MANAGED_FIELDS)
+    # The name can also stand in a spec or a status.
+    if len(parts) == 2 and parts[0].endswith(b",") and parts[1].startswith(managed):
+        return parts[0][:-1] + parts[1][len(managed) :]
+    return None
 
 
-def _observed_generation(status: msgspec.Raw | None) -> int | None:
+def _rebuilt(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only: bool) -> bytes:
+    fields: dict[str, Any] = _fields(data)
+    metadata = _fields(fields["metadata"])
+    metadata.pop("managedFields", None)
+    if metadata_only:
+        fields.clear()
+    # A metadata-only object does not say what it is.
+    fields.update(apiVersion=api_version, kind=kind, metadata=metadata)
+    # Through a buffer, because what `encode` returns keeps its spare capacity.
+    buffer = bytearray()
+    _encode_into(fields, buffer)
+    return bytes(buffer)
+
+
+def _observed_generation(status: msgspec.Raw) -> int | None:
     try:
-        return None if status is None else _status(status).observed_generation
+        return _status(status).observed_generation if status else None
     except msgspec.ValidationError:
         return None
 

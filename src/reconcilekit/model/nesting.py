@@ -12,12 +12,14 @@ CUT_MARK = b'"\\u0000nested too deeply"'
 
 # Room for the stack frames of whoever parses the text later.
 _SPARE_LEVELS = 300
+# A longer text, such as a page of a list, nearly always has too many brackets to be sure.
+_WORTH_COUNTING = 100_000
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])')
 
 
 def within_depth(text: bytes) -> bytes:
     """The same JSON, unless it is too deep to parse safely."""
-    if text.count(b"{") + text.count(b"[") <= SURE_DEPTH:
+    if len(text) < _WORTH_COUNTING and text.count(b"{") + text.count(b"[") <= SURE_DEPTH:
         return text
     deeper = b"".join((b"[" * _SPARE_LEVELS, text, b"]" * _SPARE_LEVELS))
     try:
