@@ -245,3 +245,32 @@ def test_a_class_whose_copies_share_a_default_object_has_no_fingerprint():
 
         codec = codec_for(Thing)
         assert bool(codec.fingerprint(codec.decode(b'{"metadata": {}}'))) is is_trusted
+
+
+@attrs.define
+class Progress:
+    done_at: datetime | None = None
+    steps: int = 7
+
+
+@resource(group="example.com", version="v1")
+class Chore(Resource):
+    size: int = 0
+    status: Progress | None = attrs.Factory(Progress)
+
+
+@pytest.mark.parametrize("stored", [{}, {"status": None}, {"status": {"steps": 1, "other": 2}}])
+@pytest.mark.parametrize("status", [None, Progress(datetime(2030, 1, 2, tzinfo=UTC))])
+def test_a_change_of_status_alone_is_encoded_as_in_the_whole_object(stored, status):
+    codec, body = codec_for(Chore), json.dumps({"metadata": {}} | stored).encode()
+    chore = codec.decode(body)
+    known, before = codec.fingerprint(chore), codec.encode(chore)
+    chore.status = status
+
+    assert codec.differ_in_status_alone(known, codec.fingerprint(chore))
+    assert list(codec.status_change(body, chore)) == [
+        {name: part for name, part in whole.items() if name == "status"}
+        for whole in (before, codec.encode(chore))
+    ]
+    chore.metadata.labels["a"] = "b"
+    assert not codec.differ_in_status_alone(known, codec.fingerprint(chore))

@@ -25,7 +25,13 @@ class _Envelope(msgspec.Struct):
     metadata: Any = None
 
 
+class _Status(msgspec.Struct):
+    status: Any = None
+
+
 _OBJECT = msgspec.json.Decoder(dict)
+_STATUS = msgspec.json.Decoder(_Status)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _read_metadata = Readers().reader(ObjectMeta, "metadata")
 _fingerprint = msgspec.json.Encoder(enc_hook=to_json).encode
@@ -44,6 +50,7 @@ class Codec(Generic[T]):
     tracks_generation: bool = False
     _read: Reader = attrs.field(repr=False)
     _is_plain: bool = False
+    _read_status: Reader | None = attrs.field(default=None, repr=False)
 
     def decode(self, body: bytes) -> T:
         """A new object. Raises `DecodeError` if `body` does not fit the class."""
@@ -72,6 +79,21 @@ class Codec(Generic[T]):
             return _fingerprint(obj) if self._is_plain else None
         except (TypeError, ValueError, OverflowError, RecursionError):
             return None  # Encoding it will say what is wrong.
+
+    def differ_in_status_alone(self, one: bytes, other: bytes) -> bool:
+        """Of two fingerprints. If so, `status_change` shows all that has changed."""
+        if self._read_status is None:
+            return False
+        return {**_FIELDS.decode(one), "status": 0} == {**_FIELDS.decode(other), "status": 0}
+
+    def status_change(self, body: bytes, obj: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What `encode` gives for `body`'s object and for `obj`, less all but their statuses."""
+        stored: Any = _STATUS.decode(body).status
+        if stored is None or self._read_status is None:
+            before = cast(Any, self.decode(body)).status
+        else:
+            before = self._read_status(stored)
+        return to_json({"status": before}), to_json({"status": obj.status})
 
     def refresh(self, obj: T, body: bytes) -> None:
         """Updates `obj` in place. References to its metadata, spec and status stay good."""
@@ -150,6 +172,7 @@ def _new_codec(cls: type[T]) -> Codec[T]:
             namespaced=definition.namespaced,
             read=readers.reader(cls, cls.__name__),
             is_plain=readers.is_plain,
+            read_status=_status_reader(cls, definition.scope),
             tracks_generation=_tracks_generation(cls, definition.scope),
         )
     if builtin := builtin_kind(cls):
@@ -162,6 +185,13 @@ def _new_codec(cls: type[T]) -> Codec[T]:
     if issubclass(cls, Untyped) and hasattr(cls, "kind"):
         return Codec(cls=cls, api_version=cls.api_version, kind=cls.kind, read=cls)
     raise SetupError(f"{cls.__name__} is not a kind of Kubernetes object. {_advice(cls)}")
+
+
+def _status_reader(cls: type, scope: hints.Scope) -> Reader | None:
+    for member in hints.members_of(cls, scope):
+        if member.name == member.attribute.name == "status":
+            return Readers(scope).reader(member.hint, member.where)
+    return None
 
 
 def _advice(cls: type) -> str:

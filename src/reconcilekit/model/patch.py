@@ -58,11 +58,14 @@ def _rebase(before: Any, after: Any, stored: Any) -> Any:
 def _rebase_fields(
     before: dict[Any, Any], after: dict[Any, Any], stored: dict[Any, Any]
 ) -> dict[Any, Any]:
-    merged = {
-        name: _rebase(*(side.get(name, _ABSENT) for side in (before, after, stored)))
-        for name in stored | after
-    }
-    return {name: value for name, value in merged.items() if value is not _ABSENT}
+    merged = {}
+    for name in stored | after:
+        value = _rebase(
+            before.get(name, _ABSENT), after.get(name, _ABSENT), stored.get(name, _ABSENT)
+        )
+        if value is not _ABSENT:
+            merged[name] = value
+    return merged
 
 
 def _rebase_list(before: list[Any], after: list[Any], stored: list[Any]) -> list[Any]:

@@ -50,12 +50,22 @@ class Draft(Generic[T]):
 
     async def save_at_end(self) -> list[str]:
         """Replays the status changes on the newest state. Returns the changes that are dropped."""
+        if self._has_changed_status_alone():
+            before, after = self._codec.status_change(self._body, self.obj)
+            if after != before:
+                await self.writer.rebase(lambda stored: merge_patch(before, after, _status(stored)))
+            return []
         after = self._codec.encode(self.obj)
         if after == self._before:
             return []
         for patch_for in self._patches(after):
             await self.writer.rebase(patch_for)
         return self._unsaved(after)
+
+    def _has_changed_status_alone(self) -> bool:
+        """The usual end of a pass that writes, for which the rest need not be encoded."""
+        known, now = self._fingerprint, self._codec.fingerprint(self.obj)
+        return bool(known and now and self._codec.differ_in_status_alone(known, now))
 
     def has_finalizer(self, name: str) -> bool:
         return name in metadata_of(self.obj).finalizers
