@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import copy
+import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -22,6 +23,7 @@ from reconcilekit.api.refusals import refusal
 from reconcilekit.api.settings import Settings
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
+from reconcilekit.scheduling.tasks import scope_class
 
 Guard = Callable[[], None]
 
@@ -31,6 +33,8 @@ _MAX_RETRIES = 10
 # Shorter than the idle timeouts of the API server and of common load balancers.
 _IDLE_SECONDS = 30.0
 _TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+# All the writes of a controller have the same query.
+_query = functools.lru_cache(maxsize=32)(urlencode)
 
 
 class _Dropped(Unreachable):
@@ -48,7 +52,7 @@ class _GuardedRequest(aiohttp.ClientRequest):
         return await super().send(conn)
 
 
-@attrs.frozen(repr=False)
+@attrs.define(repr=False, eq=False)
 class _Call:
     method: str
     path: str
@@ -79,11 +83,12 @@ class Connection:
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self._acting_as = ""
-        self._base_url = str(URL(self.server)).rstrip("/")
+        url = URL(self.server)
+        self._scheme, self._authority = url.scheme, url.raw_authority
+        self._prefix = url.raw_path.rstrip("/")
         self._credentials = credentials_for(settings)
         self._proxy = proxy_for(cluster, os.environ)
-        is_tls = self._base_url.startswith("https:")
-        self._server_name = cluster.tls_server_name if is_tls else ""
+        self._server_name = cluster.tls_server_name if url.scheme == "https" else ""
         self._encoding = "identity" if cluster.disable_compression else "gzip"
 
     @classmethod
@@ -141,7 +146,7 @@ class Connection:
         call = _Call(method, path, params, accept, body, content_type, guard)
         seconds = self._timeout if timeout is None else timeout
         retries = 0
-        with anyio.move_on_after(seconds) as scope:
+        with scope_class()(deadline=asyncio.get_running_loop().time() + seconds) as scope:
             while True:
                 try:
                     return await self._body(await self._start(call))
@@ -224,12 +229,11 @@ class Connection:
         ]
         if call.body is not None:
             headers.append(("Content-Type", call.content_type or JSON))
-        query = f"?{urlencode(call.params)}" if call.params else ""
         code = "<error>"
         try:
             response = await self._session.request(
                 call.method,
-                URL(f"{self._base_url}{call.path}{query}", encoded=True),
+                self._url_of(call),
                 headers=headers,
                 data=call.body,
                 allow_redirects=False,
@@ -251,6 +255,15 @@ class Connection:
             path=call.path,
             status=response.status,
             retry_after=response.headers.get("Retry-After", ""),
+        )
+
+    def _url_of(self, call: _Call) -> URL:
+        return URL.build(
+            scheme=self._scheme,
+            authority=self._authority,
+            path=self._prefix + call.path,
+            query_string=_query(tuple(call.params.items())) if call.params else "",
+            encoded=True,
         )
 
     def _who(self, identity: Identity) -> Sequence[tuple[str, str]]:

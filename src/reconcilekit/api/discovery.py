@@ -1,5 +1,6 @@
 """Finds out where a cluster serves a kind."""
 
+import re
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
@@ -11,6 +12,8 @@ from reconcilekit.api.connection import Connection
 from reconcilekit.api.errors import KindNotServed, NotFound
 from reconcilekit.api.replies import decode_reply
 from reconcilekit.model.errors import SetupError
+
+_is_usual_name = re.compile("[a-z0-9][a-z0-9.-]*").fullmatch
 
 
 @attrs.frozen(cache_hash=True)
@@ -109,6 +112,8 @@ def _root_path(api_version: str) -> str:
 
 
 def _segment(text: str, what: str) -> str:
+    if _is_usual_name(text):
+        return text
     # Escaping is not enough for these: the server unescapes a path before it splits it.
     if text in ("", ".", "..") or "/" in text or "%" in text:
         raise SetupError(

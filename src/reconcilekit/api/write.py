@@ -16,7 +16,7 @@ APPLY_PATCH = "application/apply-patch+yaml"
 _METHODS = {"create": "POST", "apply": "PATCH", "patch": "PATCH", "delete": "DELETE"}
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Write:
     """The key's name is `""` when the server is to generate one."""
 
