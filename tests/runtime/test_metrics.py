@@ -109,7 +109,7 @@ async def test_series_and_bookkeeping_stay_bounded_as_tenants_come_and_go(
         assert busy(name) == 59
     assert busy("reconcilekit_group_active_workers") == 1
     assert not [one for one in idle if "group" in one.labels]
-    assert len(manager._operation.controllers[0].work.journal.history) <= 22
+    assert len(manager._operation.controllers[0].work.journal._history) <= 22
 
 
 async def test_a_watch_that_fails_shows_as_down(new_manager, port, proxy):

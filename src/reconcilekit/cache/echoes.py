@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import msgspec
 
 from reconcilekit.cache.entry import Entry, is_newer
@@ -13,16 +12,14 @@ from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause
 
 
-@attrs.frozen
-class Origin:
+class Origin(msgspec.Struct, frozen=True):
     """The pass that made a write."""
 
     controller: object
     job: Job[Any]
 
 
-@attrs.define(eq=False)
-class Flight:
+class Flight(msgspec.Struct, eq=False):
     """One write, from when it is sent until its event has come."""
 
     key: Key
@@ -51,8 +48,7 @@ class Flight:
         return self.to_status or self.to_finalizers
 
 
-@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
-class Delta:
+class Delta(msgspec.Struct, eq=False):
     """A step from one watched state of an object to the next."""
 
     cause: Cause
@@ -92,6 +88,9 @@ class Echoes:
 
     def deliver(self, delta: Delta, *, listed: bool = False) -> None:
         """A delta from a list may span many writes, so it is nobody's echo."""
+        if not (self._flying or self._held or self._expected):
+            self._emit(delta)
+            return
         key = delta.key
         awaited = list(self._flying.get(key, ()))
         if delta.old and delta.new is None:

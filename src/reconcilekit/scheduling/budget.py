@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
+import msgspec
 
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.heap import Heap
@@ -20,8 +20,7 @@ from reconcilekit.scheduling.results import Outcome
 from reconcilekit.scheduling.shares import LEAST_COST, LaneShares, Share, Turn
 
 
-@attrs.define
-class _Run:
+class _Run(msgspec.Struct):
     """What a running job holds and was charged."""
 
     tenant: Tenant

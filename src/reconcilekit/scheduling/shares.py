@@ -104,8 +104,11 @@ class Line(Heap[Share[T]]):
         self._forgotten = 0.0
 
     def join(self, share: Share[T], now: float) -> None:
-        share.spent += max(0.0, self._floor - share.used(now))
-        self.push(share.used(now), share)
+        used = share.used(now) if share.running else share.spent
+        if used < self._floor:
+            share.spent += self._floor - used
+            used = share.used(now) if share.running else share.spent
+        self.push(used, share)
 
     def first(self, now: float) -> Share[T]:
         while True:
@@ -145,8 +148,10 @@ class Line(Heap[Share[T]]):
     def retire(self, share: Share[T]) -> None:
         if share.slot is not None:
             self.remove(share)
-        self._forgotten = max(self._forgotten, share.spent)
-        self._raise_floor()
+        if share.spent > self._forgotten:
+            self._forgotten = share.spent
+        if self._forgotten > self._floor:
+            self._raise_floor()
 
     def _spread(self, use: float, groups: int) -> None:
         # Never more than one run above the floor, so that errors cannot pile up against newcomers.
@@ -163,4 +168,5 @@ class Line(Heap[Share[T]]):
         Otherwise a stream of short-lived groups, each starting at the floor and taking its use
         away with it, would crowd out a lasting group that stands above.
         """
-        self._floor = max(self._floor, min(self._even, self._forgotten))
+        if self._even > self._floor:
+            self._floor = self._even if self._even < self._forgotten else self._forgotten

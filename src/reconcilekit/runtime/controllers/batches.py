@@ -185,7 +185,7 @@ class BatchWork:
             return
         is_measured = first.cause is not Cause.INITIAL
         hold = self._territory.hold(slot, call.batch, scope, is_measured=is_measured)
-        ctx = Context(self._workplace, first, subject=call.batch, guard=hold.guard)
+        ctx = Context(self._workplace, first, subject=call.batch, hold=hold)
         try:
             await self._call(call, ctx, scope)
         finally:

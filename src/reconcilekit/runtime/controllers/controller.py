@@ -104,7 +104,7 @@ class Controller:
             if self.is_started or self.is_open(delta.key.namespace):
                 self.work.gone(delta.old, _origin_job(delta), has_moved=delta.moved)
             return
-        if delta.old and self.is_open(delta.key.namespace):
+        if self._partition.is_sharded and delta.old and self.is_open(delta.key.namespace):
             self.work.follow_move(delta.old, delta.new)
         declaration = self._declaration
         if not self._is_own_bookkeeping(delta) and self._triggers.passes(

@@ -165,7 +165,7 @@ class ObjectWork:
             self._queue.finish(job)
             return
         hold = self._territory.hold(slot, key, scope, is_measured=job.cause is not Cause.INITIAL)
-        ctx = Context(self._workplace, job, subject=key, guard=hold.guard)
+        ctx = Context(self._workplace, job, subject=key, hold=hold)
         run = self.journal.begin(key, job.group, {key: job})
         outcome: Outcome = None
         try:

@@ -61,7 +61,7 @@ async def _explain(operation: Operation, controller: Controller, key: Key) -> Ex
             lane=str(past.lane),
             result=past.result,
         )
-        for past in controller.work.journal.history.get(key, ())
+        for past in controller.work.journal.history(key)
     ]
     return Explanation(
         controller=controller.name,

@@ -103,7 +103,8 @@ async def save_status(ctx: Context, draft: Draft[Any], outcome: Outcome) -> Outc
     """Ends a pass, also one that is being cancelled. A failed save fails it."""
     if draft.is_untouched():
         return outcome
-    deadline = anyio.current_time() + SAVE_GRACE_SECONDS if is_cancelled() else math.inf
+    is_cut_short = ctx._hold.scope.cancel_called
+    deadline = anyio.current_time() + SAVE_GRACE_SECONDS if is_cut_short else math.inf
     try:
         with scope_class()(shield=True, deadline=deadline):
             ctx._warn_of(await draft.save_at_end())

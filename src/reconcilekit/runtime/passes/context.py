@@ -10,7 +10,6 @@ import attrs
 import msgspec
 
 from reconcilekit.api.client import Client
-from reconcilekit.api.connection import Guard
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.echoes import Origin
 from reconcilekit.cache.entry import Entry
@@ -23,7 +22,7 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.draft import Draft
 from reconcilekit.runtime.passes.events import Event, Recorder
 from reconcilekit.runtime.passes.ownership import adopt
-from reconcilekit.runtime.passes.territory import Territory
+from reconcilekit.runtime.passes.territory import Hold, Territory
 from reconcilekit.runtime.passes.writer import Writer
 from reconcilekit.scheduling.agenda import Job
 from reconcilekit.scheduling.lanes import Cause, Lane
@@ -62,12 +61,12 @@ class Context:
         job: Job[Any],
         *,
         subject: Key | str,
-        guard: Guard | None = None,
+        hold: Hold,
     ) -> None:
         self._workplace = workplace
         self._job = job
         self._subject = subject
-        self._guard = guard
+        self._hold = hold
         self._drafts: dict[int, Draft[Any]] = {}
 
     @property
@@ -145,7 +144,7 @@ class Context:
         workplace = self._workplace
         subject = workplace.codec.api_version, workplace.codec.kind, entry.key, entry.uid
         event = Event(workplace.name, *subject, "Warning" if warning else "Normal", reason, message)
-        workplace.recorder.record(event, self._guard)
+        workplace.recorder.record(event, self._hold.guard)
 
     def _client_for(self, job: Job[Any], namespace: str) -> CachedClient:
         workplace = self._workplace
@@ -155,7 +154,7 @@ class Context:
             field_manager=workplace.name,
             namespace=namespace,
             origin=Origin(workplace, job),
-            guard=self._guard,
+            guard=self._hold.guard,
         )
 
     def _writer(self, entry: Entry, job: Job[Any] | None = None) -> Writer:

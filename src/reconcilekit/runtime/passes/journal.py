@@ -1,11 +1,12 @@
 """What one controller's passes are doing and have done, for metrics and for `why`."""
 
 import asyncio
+import struct
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import attrs
+import msgspec
 
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.attempts import PassTimeout, describe
@@ -17,12 +18,15 @@ from reconcilekit.telemetry.metrics import RESULTS, Metrics
 _OBJECTS_REMEMBERED = 10_000
 _PASSES_REMEMBERED = 5
 _ERROR_CHARACTERS = 300
+# A PastPass but for its result, which follows as text. As objects it takes three times the memory.
+_PACKED = struct.Struct("=dffBB")
+_CAUSES = tuple(Cause)
+_CAUSE_NUMBERS = {cause: number for number, cause in enumerate(_CAUSES)}
 # What would be a panic in Go.
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 
-@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
-class Run:
+class Run(msgspec.Struct, eq=False):
     """A pass, or a call of a batch, that is under way."""
 
     subject: Key | str
@@ -49,8 +53,8 @@ class PastPass(NamedTuple):
 class Journal:
     def __init__(self, controller: str, metrics: Metrics) -> None:
         self.running: set[Run] = set()
-        self.history: dict[Key, tuple[PastPass, ...]] = {}
         self.passes = 0
+        self._history: dict[Key, tuple[bytes, ...]] = {}
         self._changed_at: dict[Key, float] = {}
         self._controller = controller
         self._metrics = metrics
@@ -77,34 +81,37 @@ class Journal:
         for run in self.running:
             run.changed_at.pop(key, None)
 
+    def history(self, key: Key) -> list[PastPass]:
+        """The newest first."""
+        return [_unpacked(past) for past in self._history.get(key, ())]
+
     def begin(self, subject: Key | str, group: str, jobs: Mapping[Key, Job[Any]]) -> Run:
         now, pending = time.monotonic(), self._changed_at
-        changed_at = {key: pending.pop(key) for key in jobs if key in pending}
-        self.running.add(run := Run(subject, group, jobs, now, asyncio.current_task(), changed_at))
-        for job in jobs.values():
+        self.running.add(run := Run(subject, group, jobs, now, asyncio.current_task(), {}))
+        for key, job in jobs.items():
             self._queue_seconds.observe(now - job._due)
             self._waits[job.lane].observe(now - job._due)
-        if not isinstance(subject, Key):
+            if key in pending:
+                run.changed_at[key] = pending.pop(key)
+        if isinstance(subject, str):
             self._metrics.batch_size.labels(self._controller).observe(len(jobs))
         return run
 
     def end(self, run: Run, outcomes: Mapping[Key, Outcome] | None) -> None:
         """No `outcomes`: it was cancelled, which is neither a success nor a failure."""
-        now = time.monotonic()
+        now, began, history = time.monotonic(), run.began, self._history
         self.running.remove(run)
         for key, job in run.jobs.items():
-            result = "cancelled" if outcomes is None else _in_words(outcomes[key])
-            past = PastPass(now, now - run.began, run.began - job._due, job.cause, job.lane, result)
-            self._remember(key, past)
-        if outcomes is not None:
-            self._count(max(outcomes.values(), key=_severity), now - run.began)
-            self._follow_changes(run, outcomes, now)
-
-    def _remember(self, key: Key, past: PastPass) -> None:
-        history = self.history
-        history[key] = (past, *history.pop(key, ()))[:_PASSES_REMEMBERED]
+            cause = _CAUSE_NUMBERS[job.cause]
+            past = _PACKED.pack(now, now - began, began - job._due, cause, job.lane)
+            past += b"cancelled" if outcomes is None else _in_words(outcomes[key])
+            history[key] = (past, *history.pop(key, ()))[:_PASSES_REMEMBERED]
         if len(history) > _OBJECTS_REMEMBERED * 1.1:
-            self.history = dict(list(history.items())[-_OBJECTS_REMEMBERED:])
+            self._history = dict(list(history.items())[-_OBJECTS_REMEMBERED:])
+        if outcomes is not None:
+            self._count(_worst(outcomes), now - began)
+            if run.changed_at:
+                self._follow_changes(run, outcomes, now)
 
     def _count(self, outcome: Outcome, seconds: float) -> None:
         self.passes += 1
@@ -133,13 +140,24 @@ class Journal:
                 self._changed_at[key] = changed_at
 
 
-def _severity(outcome: Outcome) -> int:
-    return 0 if outcome is None else 2 if isinstance(outcome, Exception) else 1
+def _worst(outcomes: Mapping[Key, Outcome]) -> Outcome:
+    worst = None
+    for outcome in outcomes.values():
+        if isinstance(outcome, Exception):
+            return outcome
+        worst = worst or outcome
+    return worst
 
 
-def _in_words(outcome: Outcome) -> str:
+def _in_words(outcome: Outcome) -> bytes:
     if outcome is None:
-        return "settled"
+        return b"settled"
     if isinstance(outcome, Exception):
-        return f"failed: {describe(outcome)[:_ERROR_CHARACTERS]}"
-    return "requeued" if isinstance(outcome, Requeue) else "polling"
+        return f"failed: {describe(outcome)[:_ERROR_CHARACTERS]}".encode(errors="backslashreplace")
+    return b"requeued" if isinstance(outcome, Requeue) else b"polling"
+
+
+def _unpacked(past: bytes) -> PastPass:
+    ended, seconds, waited, cause, lane = _PACKED.unpack_from(past)
+    result = past[_PACKED.size :].decode()
+    return PastPass(ended, seconds, waited, _CAUSES[cause], Lane(lane), result)

@@ -19,6 +19,7 @@ class Partition:
 
     def __init__(self, sharding: Sharding | None) -> None:
         self.stored: frozenset[int] = frozenset()
+        self.is_sharded = sharding is not None
         self._slots = sharding.slots if sharding else 0
         self._by = sharding.by if sharding else by_namespace
         self._portions: dict[Mirror, _Portion] = {}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import anyio
+import msgspec
 
 from reconcilekit.api.errors import LeaseLost
 from reconcilekit.cache.entry import Entry
@@ -12,26 +13,16 @@ from reconcilekit.runtime.passes.partition import Partition
 from reconcilekit.scheduling.signal import Signal
 
 
-class Hold:
+class Hold(msgspec.Struct, eq=False):
     """One pass's hold on its slot. The slot is not handed over until the pass has ended."""
 
-    __slots__ = ("began", "is_measured", "is_revoked", "scope", "slot", "subject", "territory")
-
-    def __init__(
-        self,
-        territory: "Territory",
-        slot: int,
-        subject: object,
-        scope: anyio.CancelScope,
-        is_measured: bool,
-    ) -> None:
-        self.territory = territory
-        self.slot = slot
-        self.subject = subject
-        self.is_measured = is_measured
-        self.is_revoked = False
-        self.scope = scope
-        self.began = time.monotonic()
+    territory: "Territory"
+    slot: int
+    subject: object
+    scope: anyio.CancelScope
+    is_measured: bool
+    began: float
+    is_revoked: bool = False
 
     def guard(self) -> None:
         """Asks the clock too: after a freeze, a write can get here before the timer's turn."""
@@ -69,12 +60,14 @@ class Territory:
         self, slot: int, subject: object, scope: anyio.CancelScope, *, is_measured: bool
     ) -> Hold:
         """Follow it with `release`, however the pass ends."""
-        self.holds.add(hold := Hold(self, slot, subject, scope, is_measured))
+        is_measured = is_measured and self.partition.is_sharded
+        self.holds.add(hold := Hold(self, slot, subject, scope, is_measured, time.monotonic()))
         return hold
 
     def release(self, hold: Hold) -> None:
         self.holds.remove(hold)
-        self._charge(hold, time.monotonic())
+        if hold.is_measured:
+            self._charge(hold, time.monotonic())
         if hold.slot not in self.served:
             self.changed.fire()
 
@@ -98,11 +91,11 @@ class Territory:
         """What each slot has used since the last call, passes still running included."""
         now = time.monotonic()
         for hold in self.holds:
-            self._charge(hold, now)
+            if hold.is_measured:
+                self._charge(hold, now)
         used, self._worker_seconds, self._read_at = self._worker_seconds, {}, now
         return used
 
     def _charge(self, hold: Hold, now: float) -> None:
-        if hold.is_measured:
-            seconds = now - max(hold.began, self._read_at)
-            self._worker_seconds[hold.slot] = self._worker_seconds.get(hold.slot, 0.0) + seconds
+        seconds = now - max(hold.began, self._read_at)
+        self._worker_seconds[hold.slot] = self._worker_seconds.get(hold.slot, 0.0) + seconds
