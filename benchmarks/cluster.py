@@ -25,6 +25,8 @@ class Cluster:
         self.kind = kind
         self.created_at: dict[Key, float] = {}
         """When each create request was sent."""
+        self.accepted_at: dict[Key, float] = {}
+        """When it was answered."""
         self.done_at: dict[Key, float] = {}
         """When the watch first saw each status say done."""
         self.on_seen: Callable[[dict[str, Any]], None] = lambda _: None
@@ -38,6 +40,7 @@ class Cluster:
     async def create(self, key: Key) -> None:
         self.created_at[key] = time.monotonic()
         await self.request("POST", self.kind.path_in(key.namespace), self.kind.manifest(key))
+        self.accepted_at[key] = time.monotonic()
 
     async def patch(self, key: Key, change: dict[str, Any]) -> None:
         await self.request("PATCH", f"{self.kind.path_in(key.namespace)}/{key.name}", change)

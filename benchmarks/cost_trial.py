@@ -3,23 +3,20 @@
 import asyncio
 import contextlib
 import itertools
-import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 from benchmarks.process import Process, operator_process
 from benchmarks.scenario import KOPF, RECONCILEKIT
-from benchmarks.tally import Tally, number_of
+from benchmarks.tally import Tally, new_tally, number_of
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key
 
 _MODULES = {RECONCILEKIT: "benchmarks.idler", KOPF: "benchmarks.with_kopf.idler"}
-_LOOK_SECONDS = 0.01
 _QUIET_SECONDS = 0.25
 _MOST_QUIET_LOAD = 0.05
 
@@ -49,17 +46,15 @@ class CostTrial(WidgetTrial):
     async def idler(self, *, stamp: int = 0) -> AsyncIterator[Idler]:
         """Starts the operator, and waits for its initial passes."""
         assert isinstance(self.cluster.kind, Widgets)
-        with tempfile.NamedTemporaryFile() as file:
-            file.truncate(len(self.cluster.created_at))
-            tally = Tally(Path(file.name))
-            arguments = [self.cluster.kind.group, str(self.setup.workers), file.name, str(stamp)]
+        with new_tally(len(self.cluster.created_at)) as tally:
+            arguments = [self.cluster.kind.group, self.setup.workers, tally.path, stamp]
             module, began = _MODULES[self.contender], time.monotonic()
-            async with operator_process(module, arguments, self.kubeconfig, print) as process:
-                while not tally.read().strip(b"\0"):
-                    await asyncio.sleep(_LOOK_SECONDS)
+            async with operator_process(
+                module, list(map(str, arguments)), self.kubeconfig, print
+            ) as process:
+                await tally.wait_first_pass()
                 cpu_seconds = process.cpu_seconds()
-                while 0 in tally.read():
-                    await asyncio.sleep(_LOOK_SECONDS)
+                await tally.wait_all_passed()
                 yield Idler(process, tally, time.monotonic() - began, cpu_seconds)
 
     @contextlib.asynccontextmanager

@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
 
 import aiohttp
 import attrs
@@ -16,7 +14,7 @@ from benchmarks.grower import END_PHASE, RELIST
 from benchmarks.kind import namespace_of
 from benchmarks.process import Process, operator_process
 from benchmarks.scenario import TrialFailed
-from benchmarks.tally import Tally
+from benchmarks.tally import Tally, new_tally
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key
@@ -27,7 +25,6 @@ PROBES = "probes"
 _PROBES_IN_A_ROW = 7
 _LOOK_SECONDS = 0.01
 _SCRAPE_SECONDS = 1.0
-_RESET_PEAK = "5"  # See proc_pid_clear_refs(5).
 
 
 class ProbedWidgets(Widgets):
@@ -53,19 +50,12 @@ class Grower:
     _address: str
     _reports: asyncio.Queue[dict[str, float]]
 
-    async def wait_initial_passes(self, *, of_all: bool) -> None:
-        while (0 in self.tally.read()) if of_all else not self.tally.read().strip(b"\0"):
-            await asyncio.sleep(_LOOK_SECONDS)
-
     async def end_phase(self) -> Phase:
         """The extremes since the last call."""
         self.process.order(END_PHASE)
         said, peak = await self._reports.get(), self.process.peak_megabytes()
-        self._reset_peak()
+        self.process.reset_peak()
         return Phase(1000 * said["stall"], 1000 * said["stall_cpu"], peak)
-
-    def _reset_peak(self) -> None:
-        Path(f"/proc/{self.process._process.pid}/clear_refs").write_text(_RESET_PEAK)
 
     async def relist(self) -> float:
         """Returns how long it took."""
@@ -106,10 +96,9 @@ class GrowTrial(WidgetTrial):
         """Starts the operator, and waits for its initial passes."""
         assert isinstance(self.cluster.kind, Widgets)
         address, reports = f"127.0.0.1:{free_port()}", asyncio.Queue[dict[str, float]]()
-        with tempfile.NamedTemporaryFile() as file:
-            file.truncate(objects)
-            arguments = [self.cluster.kind.group, file.name, address, str(resync)]
-            tally, began = Tally(Path(file.name)), time.monotonic()
+        with new_tally(objects) as tally:
+            arguments = [self.cluster.kind.group, str(tally.path), address, str(resync)]
+            began = time.monotonic()
             async with (
                 operator_process(
                     "benchmarks.grower",
@@ -120,9 +109,9 @@ class GrowTrial(WidgetTrial):
                 background_tasks() as tasks,
             ):
                 grower = Grower(process, tally, began, address, reports)
-                await grower.wait_initial_passes(of_all=False)
+                await tally.wait_first_pass()
                 tasks.start_soon(grower.scrape_for_ever)
-                await grower.wait_initial_passes(of_all=True)
+                await tally.wait_all_passed()
                 yield grower
 
     async def probe(self) -> list[float]:

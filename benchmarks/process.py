@@ -18,6 +18,7 @@ from benchmarks.scenario import TrialFailed
 from reconcilekit.scheduling.tasks import background_tasks
 
 _LONGEST_REPORT = 2**20
+_RESET_PEAK = "5"  # See proc_pid_clear_refs(5).
 
 
 class Process:
@@ -42,6 +43,9 @@ class Process:
         """Linux only. What getrusage gives would include the driver's size before the exec."""
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text(_RESET_PEAK)
 
     def stop(self) -> None:
         self._expected_code = 0

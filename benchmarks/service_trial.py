@@ -81,11 +81,11 @@ class ServiceTrial(Trial):
             self._balancer(key) == ours and not self._has_rule(key) for key in self.edited_ports
         )
 
-    def count_calls_waited(self, probe: Key) -> int:
+    def count_calls_waited(self, probe: Key, *, since: float) -> int:
         return self.calls.count_waited(
             self._balancer(probe),
             probe.name,
-            created_at=self.cluster.created_at[probe],
+            created_at=since,
             done_at=self.cluster.done_at[probe],
         )
 

@@ -1,7 +1,13 @@
 """Each object's passes, counted in shared memory, which costs the operator no system call."""
 
+import asyncio
+import contextlib
 import mmap
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+_LOOK_SECONDS = 0.01
 
 
 def number_of(name: str) -> int:
@@ -12,6 +18,7 @@ class Tally:
     """One byte for each object, by the number that ends its name."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         with path.open("r+b") as file:
             self._counts = mmap.mmap(file.fileno(), 0)
 
@@ -20,3 +27,18 @@ class Tally:
 
     def read(self) -> bytes:
         return self._counts[:]
+
+    async def wait_first_pass(self) -> None:
+        while not self.read().strip(b"\0"):
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def wait_all_passed(self) -> None:
+        while 0 in self.read():
+            await asyncio.sleep(_LOOK_SECONDS)
+
+
+@contextlib.contextmanager
+def new_tally(objects: int) -> Iterator[Tally]:
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(objects)
+        yield Tally(Path(file.name))

@@ -11,6 +11,7 @@ from benchmarks.trial import numbered_keys
 
 RESTART_CALLS = "calls a balancer for a restart"
 CALLS_WAITED = "calls a new Service waits"
+CALLS_ONCE_ACCEPTED = "of those, after its create was answered"
 
 
 async def script(trial: ServiceTrial) -> Figures:
@@ -30,9 +31,13 @@ async def script(trial: ServiceTrial) -> Figures:
             probes = await trial.send_probes(namespace, trial.count_pending_edits)
             latencies = await trial.latencies(probes)
         await trial.wait("the last edits", lambda: len(trial.lacking_rules()))
+        sent, accepted = trial.cluster.created_at, trial.cluster.accepted_at
         return {
             RESTART_CALLS: restart_calls,
-            CALLS_WAITED: [trial.count_calls_waited(probe) for probe in probes],
+            CALLS_WAITED: [trial.count_calls_waited(one, since=sent[one]) for one in probes],
+            CALLS_ONCE_ACCEPTED: [
+                trial.count_calls_waited(one, since=accepted[one]) for one in probes
+            ],
             LATENCY: latencies,
         }
 

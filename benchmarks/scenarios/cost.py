@@ -10,6 +10,7 @@ from benchmarks.scenario import KOPF, RECONCILEKIT, Ceiling, Figures, Scenario, 
 from reconcilekit import Key
 
 START = "start to the last initial pass (s)"
+START_CPU = "start: the operator's CPU (s)"
 MEMORY = "resident memory (MB)"
 FURTHER_MEMORY = "memory for a further object (KB)"
 UPDATE_CPU = "CPU an update (ms)"
@@ -39,9 +40,9 @@ async def script(trial: CostTrial) -> Figures:
     await trial.create_up_to_date(rest)
     async for _ in trial.rounds(f"starting over {len(keys)} objects, and updating"):
         async with trial.idler() as idler:
-            await idler.cpu_seconds_when_quiet()
-            memory = await idler.process.resident_megabytes()
             figures[START].append(idler.start_seconds)
+            figures[START_CPU].append(await idler.cpu_seconds_when_quiet())
+            memory = await idler.process.resident_megabytes()
             figures[MEMORY].append(memory)
             figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
             edited = trial.rng.sample(keys, round(setup.window_seconds * setup.edits_a_second))

@@ -12,6 +12,7 @@ from reconcilekit import Key
 
 GROWTH = 10
 START, RELIST = "start-up (s)", "relist (s)"
+START_CPU, RELIST_CPU = "the operator's CPU in start-up (s)", "the operator's CPU in a relist (s)"
 STEADY, START_PEAK = "steady memory (MB)", "peak memory in start-up (MB)"
 RELIST_PEAK = "peak memory in a relist / steady"
 FURTHER_MEMORY = "memory for a further object (KB)"
@@ -36,6 +37,7 @@ def note_stalls(figures: Figures, name: str, phase: Phase) -> None:
 
 async def start_and_relist(trial: GrowTrial, grower: Grower, figures: Figures) -> None:
     figures[START].append(time.monotonic() - grower.began)
+    figures[START_CPU].append(grower.process.cpu_seconds())
     start = await grower.end_phase()
     note_stalls(figures, "start-up", start)
     figures[START_PEAK].append(start.peak_megabytes)
@@ -45,7 +47,9 @@ async def start_and_relist(trial: GrowTrial, grower: Grower, figures: Figures) -
     figures[STEADY].append(steady)
 
     await grower.end_phase()
+    cpu = grower.process.cpu_seconds()
     figures[RELIST].append(await grower.relist())
+    figures[RELIST_CPU].append(grower.process.cpu_seconds() - cpu)
     relist = await grower.end_phase()
     note_stalls(figures, "relist", relist)
     figures[RELIST_PEAK].append(relist.peak_megabytes / steady)
@@ -87,7 +91,7 @@ async def script(trial: GrowTrial) -> Figures:
 
     figures = {f"small: {name}": samples for name, samples in small.items()}
     figures |= {f"large: {name}": samples for name, samples in large.items()}
-    for name in MUST_SCALE:
+    for name in (*MUST_SCALE, START_CPU, RELIST_CPU):
         figures[grown(name)] = [large[name][0] / statistics.median(small[name])]
     added = large[STEADY][0] - statistics.median(small[STEADY])
     return figures | {FURTHER_MEMORY: [1000 * added / (setup.objects - few)]}
