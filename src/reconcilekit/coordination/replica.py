@@ -243,7 +243,8 @@ class Replica:
         if theirs != ours:
             raise SetupError(
                 "Shard group {} has {} slots by {} ({}), but this replica has {} by {} ({}). Make "
-                "them agree. To change it, stop all replicas and delete Lease {}.".format(
+                "them agree; a function counts by its __name__. To change it, stop all replicas "
+                "and delete Lease {}.".format(
                     self._sharding.group, *theirs, *ours, self._table_name
                 )
             )

@@ -31,7 +31,7 @@ class Batch(Generic[T]):
         """The members that asked for this call, the most urgent first."""
         self.removed = removed
         """Former members that are being deleted, are gone, or have moved, as last seen."""
-        self.unreadable = list(unreadable)
+        self.unreadable: list[Key] = list(unreadable)
         """Members by their record that do not fit their class, and so are not in `members()`."""
         self._members = members
 
