@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import types
 
 import pytest
@@ -50,16 +51,19 @@ class Interleavings(RuleBasedStateMachine):
         self.reflector = self.mirror.reflectors[""] = Reflector(self.mirror, "")
         self.mirror.indexes.append(BY_SPEC)
         self.mirror.subscribers.append(self.hear)
+        # A mirror only logs what a subscriber raises, which would hide a failed check.
+        self.mirror._tell = operator.call
         # A version is a place in this list of (key, state).
         self.history = [(None, None), (None, None)]
         self.foreign, self.reentered = set(), set()
         self.replies, self.listing, self.commit = [], None, None
         self.floor = dict.fromkeys(KEYS, 0)
-        self.heard, self.told_of = {}, set()
-        # What we made, and have not since learned to be gone, must be heard of.
-        self.made = {}
+        self.heard, self.deltas = {}, []
+        # The versions that responses have shown, and those of them that our writes made.
+        self.shown, self.written = set(), set()
         self.begin_list()
         self.finish_list()
+        self.reflector.filled = True
 
     @property
     def now(self):
@@ -92,11 +96,28 @@ class Interleavings(RuleBasedStateMachine):
         self.history.append((key, new and stamped(new, version)))
 
     def hear(self, delta):
-        assert self.heard.get(delta.key) is delta.old
+        old, new = delta.old, delta.new
+        if self.heard.get(delta.key) is not old:
+            # It starts from what a response showed, which only a list can have skipped.
+            assert self.mirror.lists > 1
+            assert old is None or int(old.version) in self.shown
+        if old and new:
+            assert int(old.version) < int(new.version)
+        elif old and self.mirror.follows(delta.key.namespace):
+            since = [self.visible(delta.key, at) for at in range(int(old.version), self.now + 1)]
+            assert None in since
         self.heard[delta.key] = delta.new
-        self.told_of.add(delta.new and delta.new.uid)
+        self.deltas.append(delta)
         if delta.echo_of and delta.echo_of.is_bookkeeping:
             assert int(delta.new.version) not in self.foreign
+
+    def has_heard_the_end_of(self, version):
+        """Whether whoever relies on that state has been woken since."""
+        key, _ = self.history[version]
+        deltas = [delta for delta in self.deltas if delta.key == key]
+        if self.visible(key, version):
+            return any(delta.old and delta.old.version == str(version) for delta in deltas)
+        return any(not one.old and int(one.new.version) > version for one in deltas)
 
     @rule(key=keys, what=edits)
     def foreign_write(self, key, what):
@@ -133,11 +154,10 @@ class Interleavings(RuleBasedStateMachine):
         if lost:
             responses.failed(self.mirror, flight, rk.Unreachable("cut"))
         else:
-            is_alone = not (self.commit or self.store.get(write.key) or self.store._leads)
+            self.shown.add(int(reply.get("metadata", {}).get("resourceVersion", 0)))
             responses.answered(self.mirror, flight, write, encoded(reply))
-            self.made.pop(write.key, None)
-            if write.verb == "create" and is_alone:
-                self.made[write.key] = reply["metadata"]["uid"]
+            if flight.version:
+                self.written.add(int(flight.version))
         self.floor[write.key] = max(self.floor[write.key], version)
 
     @precondition(lambda self: self.listing is None and int(self.reflector.position) < self.now)
@@ -156,6 +176,8 @@ class Interleavings(RuleBasedStateMachine):
     @precondition(lambda self: self.listing is None)
     @rule()
     def begin_list(self):
+        if self.reflector.position:
+            self.mirror.catch_up(self.reflector)  # As the end of a watch does.
         self.listing = self.mirror.begin_list()
         self.listing.version = str(self.now)
 
@@ -178,8 +200,8 @@ class Interleavings(RuleBasedStateMachine):
 
     @rule(key=keys)
     def live_read(self, key):
-        self.made.pop(key, None)
         if doc := self.state(key, self.now):
+            self.shown.add(int(doc["metadata"]["resourceVersion"]))
             responses.found(self.mirror, encoded(doc), self.store.moment())
         elif key in self.store.doubts:
             responses.absent(self.mirror, key, str(self.now), self.store.moment())
@@ -210,7 +232,10 @@ class Interleavings(RuleBasedStateMachine):
         self.mirror.catch_up(self.reflector)
         assert self.mirror.echoes.is_idle()
         assert not self.store._leads
-        assert self.told_of.issuperset(self.made.values())
+        for version in self.written:
+            key, _ = self.history[version]
+            is_current = self.visible(key, version) == self.visible(key, self.now)
+            assert is_current or self.has_heard_the_end_of(version)
         for key in KEYS:
             entry = self.store.get(key)
             assert (entry and json.loads(entry.body)) == self.visible(key, self.now)
@@ -295,22 +320,3 @@ async def test_a_list_does_not_bring_back_what_was_pruned_while_it_was_read(turn
     world.finish_list()
 
     assert not len(world.store)
-
-
-@pytest.mark.parametrize("answered", ["before", "during", "after"])
-async def test_a_list_tells_of_what_we_made_and_another_deleted_unwatched(answered):
-    """Otherwise nothing would wake its owner, whose last pass left it in place."""
-    world = Interleavings()
-    world.start(selector=None)
-    world.own_write(KEYS[0], "spec", locked=False, at_once=answered == "before")
-    uid = world.state(KEYS[0], world.now)["metadata"]["uid"]
-    world.foreign_write(KEYS[0], "delete")
-    world.begin_list()
-    if answered == "during":
-        world.answer(0, lost=False)
-    world.finish_list()
-    if answered == "after":
-        world.answer(0, lost=False)
-
-    assert uid in world.told_of
-    world.teardown()

@@ -36,6 +36,8 @@ class Flight(msgspec.Struct, eq=False):
     before: Entry | None = None
     deletions_seen: tuple[str, ...] = ()
     """The UIDs that the watch reported gone while it was under way."""
+    met_list: bool = False
+    """A list was stored while it was under way, so the watch may have skipped its event."""
     # What to expect of its event. No version stands for a deletion.
     uid: str = ""
     version: str | None = None
@@ -103,6 +105,9 @@ class Echoes:
             self._held.setdefault(key, collections.deque()).append((delta, awaited, listed))
         else:
             self._match(delta, listed)
+
+    def under_way(self) -> list[Flight]:
+        return [flight for flights in self._flying.values() for flight in flights]
 
     def forget(self, drop: Callable[[Key, Flight], bool]) -> None:
         """Stops expecting events that a list has made obsolete."""

@@ -10,11 +10,11 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import Forbidden
 from reconcilekit.cache.echoes import Delta, Echoes
-from reconcilekit.cache.entry import Entry, is_newer, parse
+from reconcilekit.cache.entry import Entry, parse
 from reconcilekit.cache.index import Index, values_of
 from reconcilekit.cache.pacing import paced
 from reconcilekit.cache.reflector import NO_VERSION, Listing, Reflector
-from reconcilekit.cache.store import Store
+from reconcilekit.cache.store import Shown, Store
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
@@ -168,7 +168,7 @@ class Mirror:
         if not self._is_here(entry):
             if (had := known or self.store.get(entry.key)) and had.uid == entry.uid:
                 listing.elsewhere.add(entry.key)
-        elif known and known.version == entry.version and _same_content(known, entry):
+        elif known and _is_same(known, entry):
             # Sharing unchanged entries keeps a relist from doubling the memory.
             listing.entries[known.key] = known
         else:
@@ -185,10 +185,15 @@ class Mirror:
             elif key in listing.elsewhere:
                 self.echoes.deliver(Delta(Cause.DELETE, key, old, None, moved=True), listed=True)
             else:
-                if ours := listing.skipped.get(key):
-                    self._report(key, old, ours, listed=True)
-                self._report(key, ours or old, new, listed=True)
+                self._report(key, old, new, listed=True)
         reflector.unreported.clear()  # Only this gives its memory back.
+        while reflector.skipped:
+            skipped, reflector.skipped = reflector.skipped, {}
+            async for key, ours, version, moment in paced(skipped.values()):
+                if listing.is_older_than(version, moment):
+                    self.store.apply_response(key, ours and self.indexed(ours), version)
+                else:
+                    self.report_overtaken(key, ours, moved=key in listing.elsewhere)
 
     async def _differing_keys(self, namespace: str, listing: Listing) -> list[Key]:
         """The vanished come last, so that a partly stored list never makes the cache look empty."""
@@ -200,13 +205,15 @@ class Mirror:
     async def _store_list(
         self, reflector: Reflector, listing: Listing, differing: list[Key]
     ) -> None:
-        namespace, version, began = reflector.namespace, listing.version, listing.began
+        namespace, version = reflector.namespace, listing.version
         self.echoes.forget(
             lambda key, flight: (
                 namespace in (ALL_NAMESPACES, key.namespace)
-                and not (flight.answered > began and is_newer(flight.version or version, version))
+                and not listing.is_older_than(flight.version or version, flight.answered)
             )
         )
+        for flight in self.echoes.under_way():
+            flight.met_list |= namespace in (ALL_NAMESPACES, flight.key.namespace)
         reflector.arriving = version
         async for key in paced([*differing, *self.store.unsettled_keys(namespace)]):
             self._store_listed(reflector, listing, key)
@@ -221,20 +228,29 @@ class Mirror:
             new = None
             del listing.entries[key]
             listing.elsewhere.add(key)
-        ours = self.store.get(key)
+        for shown in self.store.shown(key):
+            if not listing.is_older_than(shown.version, shown.moment):
+                reflector.skip(shown)
+        doubt = self.store.doubts.get(key)
         old = self.store.apply_listed(key, new, listing.version, listing.began)
-        is_overruled = ours is not old and self.store.get(key) is new
-        is_listed = ours and new and ours.version == new.version
-        if ours and is_overruled and not is_listed and key not in listing.elsewhere:
-            # A pass relies on its write. If that was undone, `old` and `new` may be alike.
-            listing.skipped[key] = ours
-        if old is not new or key in listing.skipped:
+        if old is not new:
             reflector.unreported.setdefault(key, old)
+        is_back = doubt and new and doubt.ends_with == new.uid and not new.deleting
+        if is_back and key not in self.store.doubts:  # We deleted it, and etcd was restored.
+            reflector.skip(Shown(key, None, NO_VERSION, listing.began))
 
-    def report_missed(self, entry: Entry) -> None:
-        """Tells of an object that we made, and that was gone before a list could show it."""
-        self._report(entry.key, None, entry, listed=True)
-        self._report(entry.key, entry, None, listed=True)
+    def report_overtaken(self, key: Key, ours: Entry | None, *, moved: bool = False) -> None:
+        """Tells of the step from a state that no watch will show to the one that was last told.
+
+        The watched states before and after it may be alike, and then nothing else wakes its pass.
+        """
+        new = self.store.watched(key)
+        if ours and (not self._is_here(ours) or (new and _is_same(ours, new))):
+            return
+        if ours and moved and not new:
+            self.echoes.deliver(Delta(Cause.DELETE, key, ours, None, moved=True), listed=True)
+        else:
+            self._report(key, ours, new, listed=True)
 
     def apply_event(self, data: msgspec.Raw, kind: str) -> str:
         entry = self.parse(data)
@@ -294,8 +310,10 @@ class Mirror:
         return entry
 
 
-def _same_content(known: Entry, listed: Entry) -> bool:
+def _is_same(known: Entry, listed: Entry) -> bool:
     """After a restore one version can name two states. The order of fields may vary."""
+    if known.version != listed.version:
+        return False
     if known.body == listed.body:
         return True
     return bool(msgspec.json.decode(known.body) == msgspec.json.decode(listed.body))

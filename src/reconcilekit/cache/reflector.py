@@ -14,8 +14,9 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound
 from reconcilekit.api.listwatch import list_pages, watch
-from reconcilekit.cache.entry import Entry, version_of
+from reconcilekit.cache.entry import Entry, is_newer, version_of
 from reconcilekit.cache.pacing import paced
+from reconcilekit.cache.store import Shown
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.delays import Backoff, backoff_delay
@@ -49,8 +50,10 @@ class Listing:
     entries: dict[Key, Entry] = attrs.Factory(dict)
     elsewhere: set[Key] = attrs.Factory(set)
     """Stored objects that are now in another replica's portion."""
-    skipped: dict[Key, Entry] = attrs.Factory(dict)
-    """What our own writes had left, where the list has moved on without the watch telling of it."""
+
+    def is_older_than(self, version: str, moment: int) -> bool:
+        """Whether the watch that follows is to tell of a version that we learned at `moment`."""
+        return moment > self.began and bool(is_newer(version, self.version))
 
 
 class Sink(Protocol):
@@ -82,6 +85,8 @@ class Reflector:
         self.arriving = ""
         # What subscribers last heard of each key that a list has changed, until they are told.
         self.unreported: dict[Key, Entry | None] = {}
+        # What responses showed and no watch will, by key and version, until a list has been told.
+        self.skipped: dict[tuple[Key, str], Shown] = {}
         # Listed once, and allowed to watch.
         self.filled = False
         # The kind is optional, and the cluster did not serve it when last listed.
@@ -102,6 +107,9 @@ class Reflector:
         self._lists_wanted += 1
         self._watching.cancel()
         return self._lists_wanted
+
+    def skip(self, shown: Shown) -> None:
+        self.skipped[shown.key, shown.version] = shown
 
     def has_listed(self, wanted: int) -> bool:
         """Whether the list that `relist` promised is in, or is no longer needed."""

@@ -9,7 +9,8 @@ from reconcilekit.api.write import Write
 from reconcilekit.cache.echoes import Flight, Origin
 from reconcilekit.cache.entry import Entry, is_newer
 from reconcilekit.cache.mirror import Mirror
-from reconcilekit.cache.store import ANY_UID
+from reconcilekit.cache.reflector import Reflector
+from reconcilekit.cache.store import ANY_UID, Shown
 from reconcilekit.model.key import Key
 
 
@@ -104,7 +105,7 @@ def _learn(mirror: Mirror, key: Key, entry: Entry | None, version: str) -> bool:
     reflector = mirror.reflector(key.namespace)
     if reflector is None:
         return False
-    ahead = is_newer(version, reflector.arriving or reflector.position or "0")
+    ahead = _is_ahead(reflector, version)
     # A list that is partly stored knows better than a late response, but may not have said so yet.
     if ahead is None or reflector.is_rewound or (reflector.arriving and not ahead):
         mirror.store.doubt(key)
@@ -113,6 +114,10 @@ def _learn(mirror: Mirror, key: Key, entry: Entry | None, version: str) -> bool:
         return False  # Late: the watch knows better, perhaps that the object has gone.
     mirror.store.apply_response(key, entry and mirror.indexed(entry), version)
     return entry is not None
+
+
+def _is_ahead(reflector: Reflector, version: str) -> bool | None:
+    return is_newer(version, reflector.arriving or reflector.position or "0")
 
 
 def _deleted_uid(flight: Flight, entry: Entry | None, response: bytes) -> str:
@@ -136,19 +141,28 @@ def _wrote(mirror: Mirror, flight: Flight, entry: Entry) -> None:
         flight.uid, flight.version = entry.uid, entry.version
     is_to_come = learn(mirror, entry)
     mirror.echoes.land(flight, entry.key, event_is_to_come=is_to_come)
-    if not is_to_come and entry.uid not in flight.deletions_seen and _is_missed(mirror, entry):
-        mirror.report_missed(entry)
+    if reflector and flight.version and not is_to_come:
+        _note_if_skipped(mirror, reflector, flight, entry)
 
 
-def _is_missed(mirror: Mirror, entry: Entry) -> bool:
-    """Whether the mirror has passed the object's version, and has nothing by its name."""
-    key, store = entry.key, mirror.store
-    reflector = mirror.reflector(key.namespace)
-    if reflector is None or reflector.arriving or key in reflector.unreported:
-        return False
-    has_passed = is_newer(entry.version, reflector.position or "0") is False
-    is_empty = not (store.get(key) or store.watched(key))
-    return has_passed and is_empty and not reflector.is_rewound and mirror.selects(entry)
+def _note_if_skipped(mirror: Mirror, reflector: Reflector, flight: Flight, entry: Entry) -> None:
+    """For a write that the store has not taken. As a rule, its event came before its response."""
+    key, has_gone = entry.key, entry.uid in flight.deletions_seen
+    if not reflector.is_rewound:
+        has_changed = has_gone or mirror.store.get(key) is not flight.before
+        if has_changed and not flight.met_list:
+            return  # Only the watch can have brought that.
+        if _is_ahead(reflector, entry.version) is not False:
+            return
+    if has_gone and mirror.portion and flight.before and flight.before.owner == entry.owner:
+        return  # Its owner has heard, and it may have moved rather than been deleted.
+    ours = entry if mirror.selects(entry) else None
+    is_listing = reflector.is_rewound or reflector.arriving or key in reflector.unreported
+    if flight.met_list and not is_listing:
+        mirror.report_overtaken(key, ours)
+    elif ours or is_listing:
+        # With no list in sight, etcd may have been restored. Until the next, it only looks gone.
+        reflector.skip(Shown(key, ours, entry.version, flight.answered))
 
 
 def _deleted(mirror: Mirror, flight: Flight, uid: str) -> None:

@@ -1,6 +1,7 @@
 """The objects of one kind: as the watch told them, and as our own writes have left them since."""
 
 import itertools
+from typing import NamedTuple
 
 import attrs
 
@@ -20,6 +21,15 @@ class Doubt:
     """The UID whose watched deletion ends it too, if there is one."""
 
 
+class Shown(NamedTuple):
+    """A state that a response showed, so that a pass may rely on it."""
+
+    key: Key
+    entry: Entry | None
+    version: str
+    moment: int
+
+
 @attrs.define
 class _Lead:
     """A response has told us of `version`, while the watch is still at `watched`."""
@@ -27,6 +37,8 @@ class _Lead:
     watched: Entry | None
     version: str
     moment: int
+    earlier: tuple[Shown, ...] = ()
+    """What other responses showed on the way there."""
 
 
 class Store:
@@ -68,6 +80,11 @@ class Store:
         """Those that responses have told of, and the watch has yet to reach."""
         return [lead.version for lead in self._leads.values()]
 
+    def shown(self, key: Key) -> tuple[Shown, ...]:
+        """All that responses have shown ahead of the watch."""
+        lead = self._leads.get(key)
+        return (*lead.earlier, Shown(key, self.get(key), lead.version, lead.moment)) if lead else ()
+
     def apply_event(self, key: Key, entry: Entry | None, version: str) -> Entry | None:
         """Takes in what the watch said, and returns what it had said before."""
         old = self.watched(key)
@@ -93,15 +110,22 @@ class Store:
     def apply_response(self, key: Key, entry: Entry | None, version: str) -> None:
         """Takes in a state that the watch has yet to reach. No entry: gone, or out of scope."""
         lead = self._leads.get(key)
-        if lead is None or is_newer(version, lead.version):
-            self._leads[key] = _Lead(self.watched(key), version, self.moment())
+        if lead is None:
+            self._leads[key] = _Lead(self.get(key), version, self.moment())
             self._replace(key, entry)
+        elif is_newer(version, lead.version):
+            self._leads[key] = _Lead(lead.watched, version, self.moment(), self.shown(key))
+            self._replace(key, entry)
+        elif version != lead.version:
+            lead.earlier += (Shown(key, entry, version, self.moment()),)
 
     def catch_up(self, namespace: str, position: str) -> None:
         """Forgets the responses that the watch has passed. An absence may have no event."""
         for key, lead in list(self._leads.items()):
-            if namespace in ("", key.namespace) and not is_newer(lead.version, position):
-                self._settle(key, lead.watched)
+            if namespace in ("", key.namespace):
+                lead.earlier = tuple(one for one in lead.earlier if is_newer(one.version, position))
+                if not is_newer(lead.version, position):
+                    self._settle(key, lead.watched)
 
     def doubt(self, key: Key, *, ends_with: str | None = None) -> None:
         """Of two reasons for doubt, the one that is harder to end counts."""
