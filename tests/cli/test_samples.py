@@ -43,6 +43,16 @@ def test_bare_values_mean_what_they_do_to_kubectl(control_plane, tmp_path):
     assert sample.manifest["values"] == json.loads(theirs)["values"]
 
 
+def test_bare_keys_mean_what_they_do_to_kubectl(control_plane, tmp_path):
+    path = tmp_path / "sample.yaml"
+    keys = ["y", "off", "1", "0", "08", "1e3", "1.5", "0x1f", "12:30", "'2.0'"]
+    path.write_text(config_map("a") + "values:\n" + "".join(f"  {k}: {k!r}\n" for k in keys))
+    theirs = control_plane.kubectl("label", "--local", "-f", path, "a=b", "--output=json")
+    [sample] = read_samples([path])
+    assert sample.manifest["values"] == json.loads(theirs)["values"]
+    assert len(sample.manifest["values"]) == len(keys)
+
+
 def test_a_folder_gives_its_yaml_and_json_files_in_order(tmp_path):
     (tmp_path / "2.yml").write_text(config_map("b"))
     (tmp_path / "1.yaml").write_text(config_map("a"))

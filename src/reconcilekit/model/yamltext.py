@@ -33,6 +33,18 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
         has_overflowed = abs(number) == math.inf and node.value[-1].isdigit()
         return node.value if has_overflowed else number
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Makes each key text, as JSON has it. In a dict, `yes` and `1` would be one key."""
+        super().flatten_mapping(node)
+        node.value = [(self._as_text(key), value) for key, value in node.value]
+
+    def _as_text(self, key: yaml.Node) -> yaml.Node:
+        if key.tag.rpartition(":")[2] not in _NOT_TEXT:
+            return key
+        value = self.construct_object(key)
+        text = value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+        return yaml.ScalarNode("tag:yaml.org,2002:str", text)
+
 
 for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
