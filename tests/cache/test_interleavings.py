@@ -106,7 +106,8 @@ class Interleavings(RuleBasedStateMachine):
         elif old and self.mirror.follows(delta.key.namespace):
             since = [self.visible(delta.key, at) for at in range(int(old.version), self.now + 1)]
             assert None in since
-        self.heard[delta.key] = delta.new
+        if not delta.superseded:
+            self.heard[delta.key] = delta.new
         self.deltas.append(delta)
         if delta.echo_of and delta.echo_of.is_bookkeeping:
             assert int(delta.new.version) not in self.foreign

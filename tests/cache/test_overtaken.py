@@ -193,3 +193,14 @@ async def test_a_write_outside_the_selector_leaves_nothing_to_tell():
     responses.answered(world.mirror, flight, create, encoded(stamped(other, world.now)))
 
     assert not world.reflector.skipped
+
+
+async def test_states_that_the_watch_has_told_are_not_kept():
+    world = started(A)
+    write(world)
+    for _ in range(10):
+        write(world)
+        world.event(bookmark=False)
+
+    assert len(world.mirror.store.shown(A)) == 1
+    world.teardown()

@@ -60,6 +60,8 @@ class Delta(msgspec.Struct, eq=False):
     echo_of: Flight | None = None
     moved: bool = False
     """It was neither made nor deleted: it came from another replica's portion, or went to one."""
+    superseded: bool = False
+    """It went, and a successor by its name has been reported. Only its owner has yet to hear."""
 
 
 class Echoes:

@@ -249,6 +249,8 @@ class Mirror:
             return
         if ours and moved and not new:
             self.echoes.deliver(Delta(Cause.DELETE, key, ours, None, moved=True), listed=True)
+        elif ours and new and ours.uid != new.uid:
+            self.echoes.deliver(Delta(Cause.DELETE, key, ours, None, superseded=True), listed=True)
         else:
             self._report(key, ours, new, listed=True)
 

@@ -40,6 +40,9 @@ class _Lead:
     earlier: tuple[Shown, ...] = ()
     """What other responses showed on the way there."""
 
+    def forget_until(self, version: str) -> None:
+        self.earlier = tuple(one for one in self.earlier if is_newer(one.version, version))
+
 
 class Store:
     """Readers see the newest state. Triggers compare watched states, never responses."""
@@ -91,6 +94,7 @@ class Store:
         lead = self._leads.get(key)
         if lead and is_newer(lead.version, version):
             lead.watched = entry
+            lead.forget_until(version)
         else:
             self._settle(key, entry)
         return old
@@ -123,7 +127,7 @@ class Store:
         """Forgets the responses that the watch has passed. An absence may have no event."""
         for key, lead in list(self._leads.items()):
             if namespace in ("", key.namespace):
-                lead.earlier = tuple(one for one in lead.earlier if is_newer(one.version, position))
+                lead.forget_until(position)
                 if not is_newer(lead.version, position):
                     self._settle(key, lead.watched)
 

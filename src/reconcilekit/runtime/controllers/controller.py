@@ -98,6 +98,8 @@ class Controller:
     def _on_own_change(self, delta: Delta) -> None:
         if delta.cause is Cause.INITIAL:
             return  # Each gets its pass when its namespace opens.
+        if delta.superseded:
+            return
         if delta.new is None:
             assert delta.old is not None
             self._early.pop(delta.key, None)
