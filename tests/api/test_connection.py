@@ -2,6 +2,7 @@ import asyncio
 import time
 import traceback
 
+import aiohttp
 import pytest
 
 from reconcilekit.api.client import Client
@@ -99,6 +100,17 @@ async def test_the_guard_can_stop_a_later_attempt(proxy, connection):
     with pytest.raises(LookupError, match="lease is lost"):
         await connection.request("POST", "/api", body=b"{}", guard=guard)
     assert len(proxy.requests) == 1
+
+
+async def test_the_guard_needs_no_hook_in_aiohttps_request_class(proxy, connection, monkeypatch):
+    def guard():
+        raise LookupError("the lease is lost")
+
+    monkeypatch.setattr(connection._session, "_request_class", aiohttp.ClientRequest)
+    with pytest.raises(LookupError, match="lease is lost"):
+        await connection.request("POST", "/api", body=b"{}", guard=guard)
+    assert await connection.request("GET", "/api")
+    assert [request.method for request in proxy.requests] == ["GET"]
 
 
 async def test_slow_requests_never_make_another_wait(proxy, connection):

@@ -19,8 +19,8 @@ import json
 import math
 import time
 
-import aiohttp
 import attrs
+from aiohttp.http import StreamWriter
 
 _pass_id = contextvars.ContextVar("pass_id", default=None)
 
@@ -43,14 +43,14 @@ class Journal:
 
     def note_writes(self):
         """From now on, notes each write that a pass of this process sends."""
-        send = aiohttp.ClientRequest.send
+        write = StreamWriter.write
 
-        async def note_and_send(request, connection):
-            if request.method != "GET" and (number := _pass_id.get()) is not None:
+        async def note_and_write(writer, body, **options):
+            if body and (number := _pass_id.get()) is not None:
                 self.note("send", id=number)
-            return await send(request, connection)
+            await write(writer, body, **options)
 
-        aiohttp.ClientRequest.send = note_and_send
+        StreamWriter.write = note_and_write
 
     def note(self, event, **fields):
         at = time.clock_gettime(time.CLOCK_MONOTONIC)

@@ -7,13 +7,13 @@ import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Self, cast
+from typing import Self
 from urllib.parse import urlencode
 
 import aiohttp
-import aiohttp.connector
 import anyio
 import attrs
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from reconcilekit.api.credentials import Identity, credentials_for
@@ -21,6 +21,7 @@ from reconcilekit.api.errors import ApiError, Unauthorized, Unreachable
 from reconcilekit.api.proxies import proxy_for
 from reconcilekit.api.refusals import refusal
 from reconcilekit.api.settings import Settings
+from reconcilekit.api.warnings import WarningLogger
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
 from reconcilekit.scheduling.tasks import scope_class
@@ -32,6 +33,9 @@ JSON = "application/json"
 _MAX_RETRIES = 10
 # Shorter than the idle timeouts of the API server and of common load balancers.
 _IDLE_SECONDS = 30.0
+# Each warning is a header, and the server sends up to 4,096 characters of them.
+_MOST_HEADERS = 1024
+_LONGEST_HEADER = 32 * 1024
 _TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 # All the writes of a controller have the same query.
 _query = functools.lru_cache(maxsize=32)(urlencode)
@@ -41,15 +45,31 @@ class _Dropped(Unreachable):
     """The connection broke after the request may have been sent."""
 
 
-class _GuardedRequest(aiohttp.ClientRequest):
-    """Asks its guard once it has a connection, because getting one can take seconds."""
+class _GuardedBody(aiohttp.Payload):
+    """A request body that asks its guard as it is written: getting a connection can take seconds.
 
-    guard: Guard | None = None
+    The bytes have no other way out, so no version of aiohttp can send them unasked.
+    """
 
-    async def send(self, conn: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
-        if self.guard:
-            self.guard()
-        return await super().send(conn)
+    def __init__(self, body: bytes, guard: Guard) -> None:
+        super().__init__(body, content_type=JSON)
+        self.refusal: Exception | None = None
+        self._body, self._guard = body, guard
+
+    @property
+    def size(self) -> int:
+        return len(self._body)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("A guarded body can only be written.")
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        try:
+            self._guard()
+        except Exception as error:
+            self.refusal = error  # aiohttp reports it as a broken connection.
+            raise
+        await writer.write(self._body)
 
 
 @attrs.define(repr=False, eq=False)
@@ -61,6 +81,7 @@ class _Call:
     body: bytes | None = None
     content_type: str | None = None
     guard: Guard | None = None
+    warnings: list[str] | None = None
     is_watch: bool = False
 
 
@@ -83,6 +104,7 @@ class Connection:
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self._acting_as = ""
+        self._warning_logger = WarningLogger()
         url = URL(self.server)
         self._scheme, self._authority = url.scheme, url.raw_authority
         self._prefix = url.raw_path.rstrip("/")
@@ -105,7 +127,8 @@ class Connection:
             # With a limit, watches and slow writes would make other requests wait.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
-            request_class=_GuardedRequest,
+            max_headers=_MOST_HEADERS,
+            max_field_size=_LONGEST_HEADER,
             timeout=aiohttp.ClientTimeout(),
         )
         try:
@@ -138,12 +161,14 @@ class Connection:
         timeout: float | None = None,
         retry: bool = True,
         guard: Guard | None = None,
+        warnings: list[str] | None = None,
     ) -> bytes:
         """The reply's body. `path` is already escaped, and `timeout` covers all attempts.
 
         `guard` is called just before each attempt is sent, and may raise to stop it.
+        The server's warnings are logged, and added to `warnings`.
         """
-        call = _Call(method, path, params, accept, body, content_type, guard)
+        call = _Call(method, path, params, accept, body, content_type, guard, warnings)
         seconds = self._timeout if timeout is None else timeout
         retries = 0
         with scope_class()(deadline=asyncio.get_running_loop().time() + seconds) as scope:
@@ -211,13 +236,16 @@ class Connection:
             raise Unreachable(f"No credentials for {self.server}. {error}") from None
 
     async def _send(self, call: _Call, identity: Identity) -> aiohttp.ClientResponse:
+        guarded = _GuardedBody(call.body or b"{}", call.guard) if call.guard else None
+
         async def send_once(
             request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
         ) -> aiohttp.ClientResponse:
-            cast(_GuardedRequest, request).guard = call.guard
             try:
                 return await handler(request)
             except _TRANSPORT_ERRORS as error:
+                if guarded and guarded.refusal:
+                    raise guarded.refusal from None
                 # If aiohttp saw this error, it would send a PUT or DELETE a second time.
                 raise self._broken(error) from None
 
@@ -235,7 +263,7 @@ class Connection:
                 call.method,
                 self._url_of(call),
                 headers=headers,
-                data=call.body,
+                data=guarded or call.body,
                 allow_redirects=False,
                 ssl=identity.tls,
                 server_hostname=self._server_name or None,
@@ -247,6 +275,11 @@ class Connection:
             raise self._broken(error) from None
         finally:
             self.replies[code, call.method] += 1
+        if "Warning" in response.headers:
+            request = f"{call.method} {call.path}"
+            texts = self._warning_logger.handle(response.headers.getall("Warning"), request)
+            if call.warnings is not None:
+                call.warnings += texts
         if 200 <= response.status < 300:
             return response
         raise refusal(
