@@ -1,18 +1,19 @@
 """Typed reads and writes."""
 
+import base64
 import builtins
+import functools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any, Literal, Self, TypeVar, overload
-
-import msgspec
 
 from reconcilekit.api.connection import Connection, Guard
 from reconcilekit.api.discovery import ApiResource, Discovery
 from reconcilekit.api.errors import ApiError, KindNotServed, NotFound
 from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
 from reconcilekit.api.listwatch import list_pages
+from reconcilekit.api.status import StatusWriter
 from reconcilekit.api.write import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, STRATEGIC_PATCH, Write
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
 from reconcilekit.model.encoding import to_json
@@ -158,18 +159,7 @@ class Client:
         """
         codec = codec_of(obj)
         resource = await self._discovery.resolve(codec.api_version, codec.kind)
-        key, body = self._intent(resource, codec.encode(obj))
-        _require_name(resource, key.name)
-        body.pop("status", None)
-        # An older server takes `labels: {}` for a change, so each apply would start another pass.
-        body["metadata"] = {
-            name: value for name, value in body["metadata"].items() if value not in ({}, [])
-        }
-        params = {
-            "fieldManager": field_manager or self._field_manager,
-            "force": "true" if force else "false",
-        }
-        write = Write(resource, key, "apply", body, APPLY_PATCH, params=params)
+        write = self._apply_write(resource, codec.encode(obj), field_manager, force=force)
         stored: T = codec.decode(await self._write(write))
         return stored
 
@@ -231,9 +221,11 @@ class Client:
 
     async def patch_status(self, obj: T, status: Mapping[str, Any], /) -> T:
         """Merges `status` into the object's, whether or not its kind has a status subresource."""
-        _, resource, _ = await self._locate(obj, None, None)
-        subresource = "status" if resource.has_status else None
-        return await self.patch(obj, {"status": status}, subresource=subresource)
+        codec, resource, key = await self._locate(obj, None, None)
+        body = _patch_json({"status": status})
+        write = Write(resource, key, "patch", body, MERGE_PATCH)
+        stored: T = codec.decode(await self._write_status(write, body["status"]))
+        return stored
 
     @overload
     async def delete(
@@ -307,13 +299,18 @@ class Client:
                 write.method,
                 write.path,
                 params={**manager, **write.params},
-                body=msgspec.json.encode(write.body),
+                body=write.encode(),
                 content_type=write.content_type,
                 guard=self._guard,
+                warnings=write.warnings,
             )
         except KindNotServed:
             self._discovery.forget(write.resource.api_version)
             raise
+
+    async def _write_status(self, write: Write, status: Any) -> bytes:
+        read = functools.partial(self._read, live=True)
+        return await StatusWriter(self._discovery, self._write, read).write(write, status)
 
     async def _locate(
         self, target: Any, name: str | None, namespace: str | None
@@ -335,6 +332,29 @@ class Client:
     def _key(self, resource: ApiResource, namespace: str | None, name: str) -> Key:
         return Key((namespace or self._namespace) if resource.namespaced else "", name)
 
+    def _apply_write(
+        self,
+        resource: ApiResource,
+        encoded: dict[str, Any],
+        field_manager: str | None = None,
+        *,
+        force: bool = True,
+    ) -> Write:
+        key, body = self._intent(resource, encoded)
+        _require_name(resource, key.name)
+        body.pop("status", None)
+        # An older server takes `labels: {}` for a change, so each apply would start another pass.
+        body["metadata"] = {
+            name: value for name, value in body["metadata"].items() if value not in ({}, [])
+        }
+        if (resource.api_version, resource.kind) == ("v1", "Secret"):
+            _fold_string_data(body)
+        params = {
+            "fieldManager": field_manager or self._field_manager,
+            "force": "true" if force else "false",
+        }
+        return Write(resource, key, "apply", body, APPLY_PATCH, params=params)
+
     def _intent(self, resource: ApiResource, encoded: dict[str, Any]) -> tuple[Key, dict[str, Any]]:
         """A copy of an encoded object, placed in its namespace, less what the server sets."""
         given = encoded.get("metadata") or {}
@@ -343,6 +363,18 @@ class Client:
         if key.namespace:
             metadata["namespace"] = key.namespace
         return key, {**encoded, "metadata": metadata}
+
+
+def _fold_string_data(secret: dict[str, Any]) -> None:
+    """The server copies `stringData` to `data` without an owner, so a dropped key would stay."""
+    texts, data = secret.get("stringData"), secret.get("data") or {}
+    # Whatever is not text is left for the server to refuse.
+    if isinstance(texts, dict) and isinstance(data, dict):
+        for name in [name for name, text in texts.items() if isinstance(text, str)]:
+            data[name] = base64.b64encode(texts.pop(name).encode()).decode()
+            secret["data"] = data
+        if not texts:
+            del secret["stringData"]
 
 
 def _require_name(resource: ApiResource, name: object) -> str:

@@ -127,5 +127,16 @@ def _permission_advice(status: _Status, action: _Action) -> str:
             f' Bind this user to {role} with the rule {{apiGroups: ["{group}"], '
             f'resources: ["{resource}"], verbs: ["{verb}"]}}.'
         )
+    # These two are the words of the OwnerReferencesPermissionEnforcement admission plugin.
+    if "ownerRef on a resource you can't delete" in status.message:
+        return (
+            f" On this cluster, changing an object's owners takes `delete` on {action.plural}. "
+            'Grant it, as with rk.Permission(..., verbs=["delete"]) in `permissions`.'
+        )
+    if "resource you can't set finalizers on" in status.message:
+        return (
+            " On this cluster, owning an object takes `update` on the owner's `finalizers` "
+            "subresource. `reconcilekit manifests` grants it to a reconciler that has `owns`."
+        )
     # A quota, a webhook or a terminating namespace gives its own reason, and no Role would help.
     return "" if status.message else " Check this user's permissions with: kubectl auth can-i"

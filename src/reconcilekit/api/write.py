@@ -1,9 +1,11 @@
 """One change to one object, described apart from sending it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import attrs
+import msgspec
 
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.model.key import Key
@@ -14,6 +16,8 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
 _METHODS = {"create": "POST", "apply": "PATCH", "patch": "PATCH", "delete": "DELETE"}
+# The server reads an apply as YAML, which refuses these characters or takes them for line ends.
+_SPECIAL_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 @attrs.define(eq=False)
@@ -27,6 +31,14 @@ class Write:
     content_type: str = "application/json"
     subresource: str = ""
     params: Mapping[str, str] = attrs.Factory(dict)
+    warnings: list[str] = attrs.Factory(list)
+    """What the server warned of. Sending fills it in."""
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self.body)
+        if self.verb != "apply" or (body.isascii() and b"\x7f" not in body):
+            return body
+        return _SPECIAL_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", body.decode()).encode()
 
     @property
     def method(self) -> str:

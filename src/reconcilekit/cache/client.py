@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import re
 
 import msgspec
 
@@ -83,7 +84,7 @@ class CachedClient(Client):
         body = await self._connection.request(
             "GET",
             resource.path(key.namespace),
-            params={"fieldSelector": f"metadata.name={key.name}"},
+            params={"fieldSelector": f"metadata.name={_escaped(key.name)}"},
         )
         reply = decode_reply(body, _ListOfOne, self._connection.server)
         for mirror, began in () if reply.items else doubting:
@@ -136,6 +137,11 @@ class CachedClient(Client):
 
     def _mirrors_of(self, resource: ApiResource, namespace: str) -> builtins.list[Mirror]:
         return [mirror for mirror in self._mirrors.of(resource) if mirror.follows(namespace)]
+
+
+def _escaped(value: str) -> str:
+    """As a field selector needs it. The names of roles, for one, can hold these characters."""
+    return re.sub(r"[\\,=]", r"\\\g<0>", value)
 
 
 def _matching(mirror: Mirror, namespace: str, selector: Selector) -> list[bytes]:

@@ -203,7 +203,7 @@ class BatchWork:
                 key: self._conflicts.judge((call.batch, key), running.outcomes.get(key))
                 for key in (*call.jobs, *sorted(others - call.jobs.keys()))
             }
-            self.journal.end(run, None if scope.cancel_called else outcomes)
+            self.journal.end(run, None if scope.cancel_called else outcomes, ctx._warnings)
             # A conflict that is only requeued has not failed the call.
             error = running.error if running.error in outcomes.values() else None
             self._batcher.finish(call, outcomes, failed_whole=error is not None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import NotFound
+from reconcilekit.api.errors import KindNotServed, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
@@ -165,6 +165,8 @@ class BatchCall:
             try:
                 # It may only have left the scope, and then nobody else would release it.
                 live = primary.parse(await self._ctx.client._read(primary.resource, key, live=True))
+            except KindNotServed:
+                raise
             except NotFound:
                 return
             entry = live if live.uid == entry.uid else entry

@@ -175,7 +175,7 @@ class ObjectWork:
         finally:
             self._territory.release(hold)
             outcome = self._conflicts.judge(key, outcome)
-            self.journal.end(run, None if scope.cancel_called else {key: outcome})
+            self.journal.end(run, None if scope.cancel_called else {key: outcome}, ctx._warnings)
             if outcome is not None and not self._is_ours(key):
                 self._conflicts.forget(key)
             self._queue.finish(job, outcome)

@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, NotFound
+from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, KindNotServed, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
@@ -84,6 +84,8 @@ async def newest_entry(ctx: Context, key: Key) -> Entry | None:
     if key in primary.store.doubts:
         try:
             body = await ctx.client._read(primary.resource, key, live=True)
+        except KindNotServed:
+            raise
         except NotFound:
             return None
         if key in primary.store.doubts:

@@ -10,6 +10,7 @@ import attrs
 import msgspec
 
 from reconcilekit.api.client import Client
+from reconcilekit.api.errors import Invalid
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.echoes import Origin
 from reconcilekit.cache.entry import Entry
@@ -32,6 +33,8 @@ from reconcilekit.telemetry.metrics import Metrics
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_MOST_WARNINGS_REMEMBERED = 1000
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class Workplace:
@@ -50,6 +53,15 @@ class Workplace:
     metrics: Metrics
     log: Logger
     threads: anyio.CapacityLimiter
+    _warned: set[str] = attrs.field(factory=set, init=False)
+
+    def warn_once(self, event: str, **fields: str) -> None:
+        """For what would be the same in every pass on every object."""
+        if (text := f"{event} {fields}") not in self._warned:
+            if len(self._warned) >= _MOST_WARNINGS_REMEMBERED:
+                self._warned.clear()
+            self._warned.add(text)
+            self.log.warning(event, **fields)
 
 
 class Context:
@@ -68,6 +80,7 @@ class Context:
         self._subject = subject
         self._hold = hold
         self._drafts: dict[int, Draft[Any]] = {}
+        self._warnings: dict[Key, str] = {}
 
     @property
     def cause(self) -> Cause:
@@ -119,7 +132,8 @@ class Context:
         """Writes the object's changed status, labels and annotations now, and refreshes it.
 
         Raises `Conflict` if the object has changed since it was read. The end of the pass then
-        makes the same changes on its newest state.
+        makes the same changes on its newest state. Raises `Invalid` if the server did not store a
+        status field, as when the installed CRD lacks it.
         """
         self._warn_of(await self._draft_of(obj, "ctx.save", "obj").save())
 
@@ -161,8 +175,19 @@ class Context:
         """In a batch, each object's echoes take the lane of its own `job`."""
         client = self._client_for(job, entry.key.namespace) if job else self._client
         return Writer(
-            entry, self._workplace.primary, client, functools.partial(self._is_ours, entry)
+            entry,
+            self._workplace.primary,
+            client,
+            self._workplace.codec,
+            functools.partial(self._is_ours, entry),
+            functools.partial(self._report_pruned, entry),
         )
+
+    def _report_pruned(self, entry: Entry, error: Invalid) -> None:
+        if self._warnings.get(entry.key) != error.message:
+            self._warnings[entry.key] = error.message
+            self._record(entry, error.reason, error.message, True)
+            self._workplace.warn_once("a status was not stored whole", error=error.message)
 
     def _is_ours(self, given: Entry, newer: Entry) -> bool:
         territory = self._workplace.territory

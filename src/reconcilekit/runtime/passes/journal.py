@@ -97,7 +97,9 @@ class Journal:
             self._metrics.batch_size.labels(self._controller).observe(len(jobs))
         return run
 
-    def end(self, run: Run, outcomes: Mapping[Key, Outcome] | None) -> None:
+    def end(
+        self, run: Run, outcomes: Mapping[Key, Outcome] | None, warnings: Mapping[Key, str]
+    ) -> None:
         """No `outcomes`: it was cancelled, which is neither a success nor a failure."""
         now, began, history = time.monotonic(), run.began, self._history
         self.running.remove(run)
@@ -105,6 +107,8 @@ class Journal:
             cause = _CAUSE_NUMBERS[job.cause]
             past = _PACKED.pack(now, now - began, began - job._due, cause, job.lane)
             past += b"cancelled" if outcomes is None else _in_words(outcomes[key])
+            if key in warnings:
+                past += f"; warning: {warnings[key][:_ERROR_CHARACTERS]}".encode()
             history[key] = (past, *history.pop(key, ()))[:_PASSES_REMEMBERED]
         if len(history) > _OBJECTS_REMEMBERED * 1.1:
             self._history = dict(list(history.items())[-_OBJECTS_REMEMBERED:])

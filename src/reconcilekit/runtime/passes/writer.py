@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from reconcilekit.api.client import Client
-from reconcilekit.api.errors import Conflict, NotFound
+from reconcilekit.api.errors import Conflict, Invalid, KindNotServed, NotFound
+from reconcilekit.api.status import pruned_fields
 from reconcilekit.api.write import MERGE_PATCH, Write
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import Mirror
-from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.codec import Codec, decode_metadata
 from reconcilekit.model.metadata import ObjectMeta
 
 Document = dict[str, Any]
@@ -20,19 +21,28 @@ _ATTEMPTS = 5
 
 class Writer:
     def __init__(
-        self, entry: Entry, mirror: Mirror, client: Client, is_ours: Callable[[Entry], bool]
+        self,
+        entry: Entry,
+        mirror: Mirror,
+        client: Client,
+        codec: Codec[Any],
+        is_ours: Callable[[Entry], bool],
+        on_pruned: Callable[[Invalid], None],
     ) -> None:
         self.entry = entry
         self.client = client
         self.body = entry.body
         """The newest state that this writer knows."""
         self._mirror = mirror
+        self._codec = codec
         self._is_ours = is_ours
+        self._on_pruned = on_pruned
 
     async def patch(self, patch_for: Callable[[Document], Document]) -> None:
-        """Patches the state that it knows, or raises Conflict."""
+        """Patches the state that it knows. Raises Conflict, or Invalid if a field is pruned."""
         stored = msgspec.json.decode(self.body)
-        await self._send(stored, patch_for(stored))
+        if pruned := await self._send(stored, patch_for(stored)):
+            raise pruned
 
     async def rebase(self, patch_for: Callable[[Document], Document]) -> bool:
         """Patches the newest state. Returns False if the object has gone, or changed replica."""
@@ -53,6 +63,8 @@ class Writer:
                     if (attempt := attempt + 1) == _ATTEMPTS:
                         raise
                 self.body = await self.client._read(self._mirror.resource, key, live=True)
+        except KindNotServed:
+            raise  # The object may live on, in a version that is served.
         except NotFound:
             return False
 
@@ -63,12 +75,31 @@ class Writer:
         """Its new holder may have written a newer status, which a replay would undo."""
         return self.body is not self.entry.body and not self._is_ours(self._mirror.parse(self.body))
 
-    async def _send(self, stored: Document, patch: Document) -> None:
+    async def _send(self, stored: Document, patch: Document) -> Invalid | None:
+        """Returns the error that it has reported, if the server pruned a part of the status."""
         if not patch:
-            return
-        resource = self._mirror.resource
-        subresource = "status" if "status" in patch and resource.has_status else ""
+            return None
         lock = {"resourceVersion": stored["metadata"]["resourceVersion"]}
         body = {**patch, "metadata": {**patch.get("metadata", {}), **lock}}
-        write = Write(resource, self.entry.key, "patch", body, MERGE_PATCH, subresource)
-        self.body = await self.client._write(write)
+        write = Write(self._mirror.resource, self.entry.key, "patch", body, MERGE_PATCH)
+        if "status" not in patch:
+            self.body = await self.client._write(write)
+            return None
+        self.body = await self.client._write_status(write, patch["status"])
+        if fields := self._pruned(patch["status"], write.warnings):
+            error = Invalid(
+                f"The API server did not store {', '.join(fields[:10])}. The installed CRD of "
+                f"{write.resource.kind} may lack the field. Update the CRD, or correct the name.",
+                reason="StatusPruned",
+                fields=tuple(fields),
+            )
+            self._on_pruned(error)
+            return error
+        return None
+
+    def _pruned(self, sent: object, warnings: list[str]) -> list[str]:
+        stored = msgspec.json.decode(self.body).get("status")
+        if not pruned_fields(sent, stored, None, warnings):
+            return []  # As usual, so the object need not be decoded.
+        as_read = self._codec.encode(self._codec.decode(self.body)).get("status")
+        return pruned_fields(sent, stored, as_read, warnings)
