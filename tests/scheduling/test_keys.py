@@ -298,3 +298,14 @@ def test_an_agenda_works_without_a_scheduler():
     assert agenda.is_settled()
     agenda.forget("a", 6)
     assert not agenda.groups
+
+
+@pytest.mark.parametrize(("planned", "wait"), [(3600, 8), (5, 5)])
+def test_a_planned_change_never_puts_off_a_retry(clock, planned, wait):
+    queue = scheduler(clock, workers=1, backoff=Backoff(first=8, cap=8))
+    job = start(queue)
+    queue.add("a", after=planned)
+    queue.finish(job, OSError())
+    assert queue.take() is None
+    assert 0.75 * wait <= queue.next_due() - clock.now <= wait
+    assert take_when_due(queue, clock).failures == 1

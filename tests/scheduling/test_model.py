@@ -145,10 +145,13 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
         elif isinstance(outcome, TerminalError) and not changed:
             self.wishes.pop(key, None)
             self.halted.add(key)
-        elif outcome and not changed:
+        elif outcome and not (changed and self.wishes[key].due <= now):
             lane = Lane.BACKGROUND if ran.failures else max(ran.lane, Lane.CATCH_UP)
             due = now + min(2**ran.failures, 4)
-            self.wishes[key] = Wish(lane, due, False, ran.failures + 1, ran.passes)
+            if changed and self.wishes[key].due <= due:
+                self.wishes[key].failures = ran.failures + 1
+            else:
+                self.wishes[key] = Wish(lane, due, False, ran.failures + 1, ran.passes)
 
     @rule()
     def a_flood_of_changes_starves_no_lane(self):

@@ -229,10 +229,12 @@ class Agenda(Generic[K]):
             job._group.running_changes -= 1
         self.leave(job._group, now)
 
-    def has_changed(self, key: K) -> bool:
-        """Whether an outside change is waiting for this key's next run."""
+    def has_changed(self, key: K, now: float) -> bool:
+        """Whether an outside change has come for this key's next run, and is not just planned."""
         item = self.items[key]
-        return item.wanted and item.force == _OUTSIDE
+        if not (item.wanted and item.force == _OUTSIDE):
+            return False
+        return item.due <= now or item.burst_began is not None
 
     def seconds_until(self, key: K, now: float) -> float | None:
         item = self.items.get(key)
@@ -269,11 +271,14 @@ class Agenda(Generic[K]):
                 item.place = job._place
         elif isinstance(outcome, TerminalError):
             item.wanted = item.wanted and item.force >= _OTHER_PASS
-        elif not (item.wanted and item.force == _OUTSIDE):
-            item.wanted, item.failures = False, job.failures + 1
+        elif not self.has_changed(job.key, now):
+            item.failures = job.failures + 1
             lane = lane_after_failures(self.policy, job.lane, item.failures)
             due = now + backoff_delay(self.backoff, item.failures, self.rng)
-            self._merge(item, Cause.RETRY, lane, due, _ROUTINE, job._unfinished, now)
+            # A change that was asked for later cuts the backoff short, but never lengthens it.
+            if not (item.wanted and item.force == _OUTSIDE and item.due <= due):
+                item.wanted = False
+                self._merge(item, Cause.RETRY, lane, due, _ROUTINE, job._unfinished, now)
 
     def _request(
         self,

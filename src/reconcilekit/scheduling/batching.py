@@ -162,7 +162,7 @@ class Batcher(Generic[K]):
         assert isinstance(source, _Cohort)
         was_rejoined = source.is_suspect and not source.may_rejoin
         for position, (key, job) in enumerate(call.jobs.items()):
-            has_changed = self.agenda.has_changed(job.key)
+            has_changed = self.agenda.has_changed(job.key, now)
             number = _TRUSTED if has_changed else halves[2 * position // len(call.jobs)]
             self.agenda.regroup(job.key, _cohort_name(call.batch, number), now)
             if number != _TRUSTED and not was_rejoined:
