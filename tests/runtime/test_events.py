@@ -1,5 +1,6 @@
 import reconcilekit as rk
 from tests.support.gadgets import Noting, gadget
+from tests.support.waiting import eventually
 
 Event = rk.Untyped.of("events.k8s.io/v1", "Event")
 
@@ -54,3 +55,16 @@ async def test_a_refused_event_does_not_fail_the_pass(client, namespace, operate
 
     assert await events_after(act, client, namespace, operate, through=proxy) == []
     assert refused.hits == 1
+
+
+async def test_repeats_are_counted_after_a_lost_reply(client, namespace, operate, proxy):
+    lost = proxy.lose_reply(method="POST", path="events", times=1)
+
+    async def act(obj, ctx):
+        ctx.event("Waiting")
+        await eventually(lambda: client.list(Event, namespace=namespace))
+        ctx.event("Waiting")
+
+    [event] = await events_after(act, client, namespace, operate, through=proxy)
+
+    assert (lost.hits, event["series"]["count"]) == (1, 2)

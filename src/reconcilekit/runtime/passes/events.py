@@ -1,6 +1,8 @@
 """Posts Kubernetes Events, off the reconcile path and never at a pass's expense."""
 
 import collections
+import contextlib
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import msgspec
 from reconcilekit.api.client import Client
 from reconcilekit.api.connection import Guard
 from reconcilekit.api.errors import ApiError, NotFound
+from reconcilekit.api.write import MERGE_PATCH
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import micro_time_now
 from reconcilekit.scheduling.quotas import Gate, Quota
@@ -42,7 +45,7 @@ class _Series:
     name: str
     last_seen: float
     count: int = 1
-    posted: bool = False
+    was_sent: bool = False
 
 
 class Recorder:
@@ -92,7 +95,7 @@ class Recorder:
 
     def _allows(self, event: Event, series: _Series, now: float) -> bool:
         # Repeats draw on an allowance of their own, so that they cannot silence news.
-        subject = event.uid, event.type, series.posted
+        subject = event.uid, event.type, series.was_sent
         gate = self._allowances.get(subject)
         if gate is None:
             gate = Gate()
@@ -107,21 +110,18 @@ class Recorder:
         path = f"/apis/events.k8s.io/v1/namespaces/{event.key.namespace or 'default'}/events"
         now = micro_time_now()
         repeats = {"series": {"count": series.count, "lastObservedTime": now}}
-        if series.posted:
-            try:
-                await self._connection.request(
-                    "PATCH",
-                    f"{path}/{series.name}",
-                    body=msgspec.json.encode(repeats),
-                    content_type="application/merge-patch+json",
-                    guard=guard,
+        body = self._body(event, series.name, now) | (repeats if series.count > 1 else {})
+        request = functools.partial(self._connection.request, guard=guard)
+        # The reply to the first post may have been lost, and an Event that landed may have expired.
+        if series.was_sent:
+            with contextlib.suppress(NotFound):
+                patch = msgspec.json.encode(repeats)
+                await request(
+                    "PATCH", f"{path}/{series.name}", body=patch, content_type=MERGE_PATCH
                 )
                 return
-            except NotFound:
-                pass  # Events expire.
-        body = self._body(event, series.name, now) | (repeats if series.count > 1 else {})
-        await self._connection.request("POST", path, body=msgspec.json.encode(body), guard=guard)
-        series.posted = True
+        series.was_sent = True
+        await request("POST", path, body=msgspec.json.encode(body))
 
     def _body(self, event: Event, name: str, now: str) -> dict[str, Any]:
         return {
