@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 
 import pytest
-from kubernetes_asyncio.client import V1ConfigMap, V1Secret, V1Service
+from kubernetes_asyncio.client import V1ConfigMap, V1Role, V1Secret, V1Service
 
 import reconcilekit as rk
 from reconcilekit.cache.client import CachedClient
@@ -187,3 +187,32 @@ async def test_a_relist_claims_no_echo_but_spares_later_ones(caching, proxy, nam
         hold.release()
         await eventually(lambda: len(deltas) == 2)
         assert [bool(delta.echo_of) for delta in deltas] == [False, True]
+
+
+async def test_a_deletion_outside_the_selector_leaves_no_doubt(caching, client, namespace):
+    async with caching(selector=ON) as (cached, mirror, _):
+        await cached.delete(await client.create(config_map("outside", namespace)))
+        assert not mirror.store.doubts
+
+
+async def test_a_deletion_ahead_of_the_watch_is_still_read(caching, client, namespace, proxy):
+    async with caching(selector=ON) as (cached, mirror, deltas):
+        held = proxy.hold_watches()
+        made = await client.create(config_map("unseen", namespace, labels=ON))
+        await cached.delete(made)
+        held.release()
+        doubted = []
+        mirror.subscribers.append(lambda _: doubted.append(bool(mirror.store.doubts)))
+        await eventually(lambda: len(deltas) == 2)
+        assert doubted == [True, False]
+
+
+async def test_a_name_stays_text_in_a_field_selector(caching, client, namespace, proxy):
+    role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role"}
+    role["metadata"] = {"name": "a,b=c\\d", "namespace": namespace}
+    async with caching(V1Role) as (cached, mirror, _):
+        proxy.answer(503, method="POST", times=1)
+        with pytest.raises(rk.ApiError):
+            await cached.create(role)
+        assert await cached.get_or_none(V1Role, role["metadata"]["name"]) is None
+        assert not mirror.store.doubts

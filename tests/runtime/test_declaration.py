@@ -23,7 +23,7 @@ async def bare_lifespan(self):
         ({"reconcile": rk.Reconciler.reconcile}, "has no reconcile method"),
         ({"finalizer": "example.com/cleanup"}, "both or neither"),
         ({"finalize": finalize}, "both or neither"),
-        ({"finalize": finalize, "finalizer": "cleanup"}, "a domain and a name"),
+        ({"finalize": finalize, "finalizer": "orphan"}, "a domain and a name"),
         ({"finalize": finalize, "finalizer": "example..com/a"}, "a domain and a name"),
         ({"lifespan": bare_lifespan}, "asynccontextmanager"),
         ({"owns": V1ConfigMap}, "needs its comma"),

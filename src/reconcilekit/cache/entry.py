@@ -1,6 +1,8 @@
 """A cached object: its JSON bytes, beside the few fields that routing needs."""
 
+import functools
 import sys
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -17,6 +19,16 @@ class Owner(NamedTuple):
     name: str
 
 
+class ManagedFields(NamedTuple):
+    """The fields that one manager owns in an object, apart from its subresources."""
+
+    manager: str
+    operation: str
+    api_version: str
+    fields: bytes
+    """The FieldsV1 text, less the controlling owner's UID, so that like children share it."""
+
+
 class Entry:
     __slots__ = (
         "body",
@@ -24,6 +36,7 @@ class Entry:
         "generation",
         "indexed",
         "key",
+        "managed",
         "observed_generation",
         "owner",
         "slot",
@@ -39,6 +52,8 @@ class Entry:
     deleting: bool
     owner: Owner | None
     body: bytes
+    managed: tuple[ManagedFields, ...]
+    """Only of the managers that were asked for."""
     slot: int | None
     """Its shard slot, once that has been worked out."""
     indexed: "tuple[tuple[Index[Any], str], ...]"
@@ -60,6 +75,7 @@ class _Reference(msgspec.Struct, rename="camel", gc=False):
     api_version: str = ""
     kind: str = ""
     name: str = ""
+    uid: str = ""
     controller: bool | None = None
 
 
@@ -72,6 +88,14 @@ class _Metadata(msgspec.Struct, rename="camel", gc=False):
     deletion_timestamp: str | None = None
     owner_references: list[_Reference] | None = None
     managed_fields: msgspec.Raw = _NOTHING
+
+
+class _Managed(msgspec.Struct, rename="camel", gc=False):
+    manager: str = ""
+    operation: str = ""
+    api_version: str = ""
+    subresource: str = ""
+    fields_v1: msgspec.Raw = _NOTHING
 
 
 class _Object(msgspec.Struct, rename="camel", gc=False):
@@ -88,6 +112,7 @@ class _Status(msgspec.Struct, rename="camel", gc=False):
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _object = msgspec.json.Decoder(_Object).decode
 _status = msgspec.json.Decoder(_Status).decode
+_managed = msgspec.json.Decoder(list[_Managed] | None).decode
 _encode_into = msgspec.json.Encoder().encode_into
 
 
@@ -95,7 +120,13 @@ def version_of(data: bytes | msgspec.Raw) -> str:
     return _object(data).metadata.resource_version
 
 
-def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only: bool) -> Entry:
+def parse(
+    data: bytes | msgspec.Raw,
+    api_version: str,
+    kind: str,
+    metadata_only: bool,
+    field_managers: Set[str] = frozenset(),
+) -> Entry:
     """Reads an object without building its spec or status."""
     head = _object(data)
     metadata = head.metadata
@@ -108,10 +139,28 @@ def parse(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_only:
     entry.deleting = metadata.deletion_timestamp is not None
     entry.owner = _controller(metadata.owner_references) if metadata.owner_references else None
     entry.indexed, entry.slot = (), None
+    entry.managed = _managed_by(field_managers, metadata) if field_managers else ()
     is_whole = not metadata_only and head.kind == kind and head.api_version == api_version
     body = _without_managed_fields(bytes(data), metadata.managed_fields) if is_whole else None
     entry.body = body or _rebuilt(data, api_version, kind, metadata_only)
     return entry
+
+
+def _managed_by(managers: Set[str], metadata: _Metadata) -> tuple[ManagedFields, ...]:
+    listed = _managed(metadata.managed_fields) if metadata.managed_fields else None
+    uid = next((one.uid for one in metadata.owner_references or () if one.controller), "").encode()
+    return _shared(
+        tuple(
+            (one.manager, one.operation, one.api_version, bytes(one.fields_v1).replace(uid, b""))
+            for one in listed or ()
+            if one.manager in managers and not one.subresource
+        )
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _shared(found: tuple[tuple[str, str, str, bytes], ...]) -> tuple[ManagedFields, ...]:
+    return tuple(ManagedFields(*one) for one in found)
 
 
 def _without_managed_fields(text: bytes, managed: msgspec.Raw) -> bytes | None:

@@ -17,6 +17,7 @@ from reconcilekit.cache.reflector import NO_VERSION, Listing, Reflector
 from reconcilekit.cache.store import Shown, Store
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector
@@ -56,6 +57,8 @@ class Mirror:
         self.store = Store()
         self.echoes = Echoes(self._notify)
         self.indexes: list[Index[Any]] = []
+        self.field_managers: set[str] = set()
+        """Those whose `managedFields` are kept with each entry."""
         self.subscribers: list[Callable[[Delta], None]] = []
         self.reflectors: dict[str, Reflector] = {}
         self.portion: Portion | None = None
@@ -120,7 +123,7 @@ class Mirror:
         return self.reflectors.get(ALL_NAMESPACES) or self.reflectors.get(namespace)
 
     def parse(self, data: bytes | msgspec.Raw) -> Entry:
-        return parse(data, self.api_version, self.kind, self.metadata_only)
+        return parse(data, self.api_version, self.kind, self.metadata_only, self.field_managers)
 
     def selected(self, body: bytes) -> Entry | None:
         """A live read as an entry, unless it is outside the selector."""
@@ -292,19 +295,19 @@ class Mirror:
     def _tell(self, subscriber: Callable[[Delta], None], delta: Delta) -> None:
         try:
             subscriber(delta)
-        except Exception:
-            self._log.exception("a subscriber failed", key=str(delta.key))
+        except BaseException as error:
+            self._log.error("a subscriber failed", key=str(delta.key), exc_info=as_exception(error))
 
     def indexed(self, entry: Entry) -> Entry:
         for index in self.indexes:
             try:
                 values = values_of(index, entry, self.metadata_only)
-            except Exception as error:
+            except BaseException as error:
                 self._log.error(
                     "cannot index",
                     index=repr(index),
                     key=str(entry.key),
-                    error=str(error),
+                    error=text_of(as_exception(error)),
                     exc_info=not isinstance(error, DecodeError),
                 )
             else:

@@ -167,13 +167,16 @@ def _note_if_skipped(mirror: Mirror, reflector: Reflector, flight: Flight, entry
 
 def _deleted(mirror: Mirror, flight: Flight, uid: str) -> None:
     key, before = flight.key, flight.before
+    known = [one for one in (mirror.store.watched(key), mirror.store.get(key)) if one]
     if uid not in flight.deletions_seen and mirror.follows(key.namespace):
-        mirror.store.doubt(key, ends_with=uid)
+        if mirror.selector and not known and uid != ANY_UID:
+            mirror.store.doubt_if_seen(uid)
+        else:
+            mirror.store.doubt(key, ends_with=uid)
     is_repeat = before and before.uid == uid and before.deleting and not flight.to_finalizers
     if not is_repeat:
         flight.uid = uid
     # If its event came first, that was held back, and is matched as this lands.
-    known = [one for one in (mirror.store.watched(key), mirror.store.get(key)) if one]
     is_to_come = any(one.uid == uid and (flight.to_finalizers or not one.deleting) for one in known)
     mirror.echoes.land(flight, key, event_is_to_come=is_to_come)
 

@@ -10,6 +10,7 @@ from reconcilekit.cache.index import IndexTable
 from reconcilekit.model.key import Key
 
 ANY_UID = "*"
+_MOST_UNSEEN_DELETIONS = 1024
 
 
 @attrs.frozen
@@ -52,6 +53,7 @@ class Store:
         self.doubts: dict[Key, Doubt] = {}
         self._newest: dict[str, dict[str, Entry]] = {}
         self._leads: dict[Key, _Lead] = {}
+        self._unseen_deletions: dict[str, None] = {}
         self._moment = 0
 
     def __len__(self) -> int:
@@ -137,6 +139,15 @@ class Store:
             ends_with = earlier.ends_with if ends_with == ANY_UID else None
         self.doubts[key] = Doubt(self.moment(), ends_with)
 
+    def doubt_if_seen(self, uid: str) -> None:
+        """For a deletion outside the selector, as far as we know, which no event would confirm.
+
+        If the object turns up after all, the watch was behind, and only then is it in doubt.
+        """
+        self._unseen_deletions[uid] = None
+        if len(self._unseen_deletions) > _MOST_UNSEEN_DELETIONS:
+            del self._unseen_deletions[next(iter(self._unseen_deletions))]
+
     def end_doubt(self, key: Key, read_began: int) -> None:
         if (doubt := self.doubts.get(key)) and doubt.moment < read_began:
             del self.doubts[key]
@@ -162,6 +173,9 @@ class Store:
             self.indexes.remove(old)
         if entry:
             self._newest.setdefault(namespace, {})[name] = entry
+            if entry.uid in self._unseen_deletions and not entry.deleting:
+                del self._unseen_deletions[entry.uid]
+                self.doubt(key, ends_with=entry.uid)
             if entry.indexed:
                 self.indexes.add(entry)
         elif old:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from reconcilekit.model.failures import encodable
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.authoring.reconciler import BaseReconciler
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler, check_key
 from reconcilekit.runtime.passes.context import Context
-from reconcilekit.scheduling.checks import instance_of
 from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.results import Outcome
 
@@ -66,6 +66,4 @@ class BatchReconciler(BaseReconciler[T]):
 
     def enqueue(self, key: Key | str, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
         """Makes one object due, or all the members of a batch key. Any thread may call it."""
-        if not isinstance(key, str):
-            instance_of(Key)("key", key)
-        self._rk_request(key, lane, after)
+        self._rk_request(encodable(key) if isinstance(key, str) else check_key(key), lane, after)

@@ -2,12 +2,13 @@
 
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from reconcilekit.cache.index import Index
+from reconcilekit.model.builtin import builtin_scopes
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import LABEL_KEY
@@ -17,6 +18,7 @@ from reconcilekit.runtime.authoring.predicates import Predicate, check_function,
 from reconcilekit.runtime.authoring.reconciler import BaseReconciler, Reconciler
 from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.scheduling.checks import not_negative, optional, whole
+from reconcilekit.telemetry.logs import get_logger
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +30,7 @@ class Declaration:
     """Children too: those have no `to`."""
     indexes: tuple[Index[Any], ...]
     finalizer: str | None
+    takes_over: frozenset[str]
     permissions: tuple[Permission, ...]
 
     def codecs(self) -> list[Codec[Any]]:
@@ -63,6 +66,7 @@ def declaration_of(reconciler: object) -> Declaration:
         watches=(*_children(reconciler, title), *_watches(reconciler, title)),
         indexes=tuple(_items(reconciler.indexes, f"{title}.indexes", Index)),
         finalizer=reconciler.finalizer,
+        takes_over=frozenset(_items_if_meant(reconciler, "takes_over", str)),
         permissions=tuple(_items(reconciler.permissions, f"{title}.permissions", Permission)),
     )
     _check_names(declaration, title)
@@ -166,6 +170,18 @@ def _items(value: Any, name: str, *kinds: type) -> Iterator[Any]:
         yield item
 
 
+def _items_if_meant(reconciler: object, name: str, kind: type) -> Sequence[Any]:
+    """For a name that a subclass may have used for something else, before it had a meaning here."""
+    value = getattr(reconciler, name, None)
+    if isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value):
+        return value
+    get_logger().warning(
+        f"{type(reconciler).__name__}.{name} is ignored",
+        hint=f"It takes a tuple of {kind.__name__}. One item needs its comma: (item,).",
+    )
+    return ()
+
+
 def _children(reconciler: BaseReconciler[Any], title: str) -> Iterator[Watch[Any]]:
     for item in _items(reconciler.owns, f"{title}.owns", Watch, type):
         watch = item if isinstance(item, Watch) else Watch(item)
@@ -190,7 +206,13 @@ def _check_names(declaration: Declaration, title: str) -> None:
             f"{title}.name is {declaration.name!r}. Use up to 63 letters, digits, '-', '_' and '.'."
         )
     finalizer = declaration.finalizer
-    if finalizer is not None and not _is_name(finalizer, with_domain=True):
+    # For a custom kind the server only warns of a bare name, and a predecessor may have used one.
+    is_builtin = builtin_scopes(declaration.codec.api_version.rpartition("/")[0])
+    may_be_bare = not is_builtin and finalizer not in ("orphan", "foregroundDeletion")
+    is_valid = _is_name(finalizer, with_domain=True) or (
+        may_be_bare and _is_name(finalizer, with_domain=False)
+    )
+    if finalizer is not None and not is_valid:
         raise SetupError(
             f"{title}.finalizer is {finalizer!r}. Use a domain and a name: 'example.com/cleanup'."
         )

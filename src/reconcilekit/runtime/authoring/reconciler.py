@@ -1,11 +1,13 @@
 """What a user subclasses."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar
 
 from reconcilekit.cache.index import Index
+from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.permissions import Permission
 from reconcilekit.runtime.authoring.predicates import When
@@ -16,6 +18,25 @@ from reconcilekit.scheduling.lanes import Lane
 from reconcilekit.scheduling.results import Result
 
 T = TypeVar("T")
+Enqueue = Callable[[Any, Lane, float], None]
+
+# By the `id` of each running reconciler. One may be frozen or unhashable, and in several Managers.
+_enqueuers: dict[int, list[Enqueue]] = {}
+_enqueuers_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def receiving_enqueues(reconciler: object, enqueue: Enqueue) -> Iterator[None]:
+    """Passes the reconciler's calls of `enqueue` on, for the length of the block."""
+    with _enqueuers_lock:
+        (receivers := _enqueuers.setdefault(id(reconciler), [])).append(enqueue)
+    try:
+        yield
+    finally:
+        with _enqueuers_lock:
+            receivers.remove(enqueue)
+            if not receivers:
+                del _enqueuers[id(reconciler)]
 
 
 class BaseReconciler(Generic[T]):
@@ -33,11 +54,10 @@ class BaseReconciler(Generic[T]):
     """If given, an update of the object itself wakes it only when one of these is true."""
     finalizer: str | None = None
     """A name such as `"example.com/cleanup"`. It is stored on objects, so never change it."""
+    takes_over: Sequence[str] = ()
+    """Earlier field managers, whose fields on a child become ours when `ctx.apply` meets them."""
     permissions: Sequence[Permission] = ()
     """What else it does through `ctx.client`, for the RBAC of `reconcilekit manifests`."""
-
-    # Set while a Manager runs this reconciler.
-    _rk_enqueue: Callable[[Any, Lane, float], None] | None = None
 
     def lifespan(self) -> AbstractAsyncContextManager[Any]:
         """A context for connections and event sources: from before the first pass to the last."""
@@ -47,8 +67,18 @@ class BaseReconciler(Generic[T]):
         instance_of(Lane)("lane", lane)
         not_negative("after", after)
         # Before the start there is nothing to do: every object is about to get a pass.
-        if enqueue := self._rk_enqueue:
+        for enqueue in tuple(_enqueuers.get(id(self), ())):
             enqueue(key, lane, after)
+
+
+def check_key(key: object) -> Key:
+    if not (
+        isinstance(key, Key)
+        and isinstance(key.namespace or "", str)
+        and isinstance(key.name or "", str)
+    ):
+        raise SetupError(f"key must be an rk.Key of two strings, not {key!r}.")
+    return key
 
 
 class Reconciler(BaseReconciler[T]):
@@ -76,5 +106,5 @@ class Reconciler(BaseReconciler[T]):
 
     def enqueue(self, key: Key, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
         """Asks for a pass, from a webhook, a queue or any thread. An unknown key is ignored."""
-        instance_of(Key)("key", key)
+        check_key(key)
         self._rk_request(key, lane, after)

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from reconcilekit.cache.entry import Entry
+from reconcilekit.model.failures import as_exception
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.batch import BatchReconciler
 from reconcilekit.runtime.authoring.declaration import Declaration
@@ -17,7 +18,13 @@ from reconcilekit.runtime.controllers.dispatcher import Dispatcher
 from reconcilekit.runtime.controllers.options import Options
 from reconcilekit.runtime.controllers.record import Record
 from reconcilekit.runtime.controllers.roster import NO_BATCH, Roster
-from reconcilekit.runtime.passes.attempts import Conflicts, call_hook, describe, log_failure
+from reconcilekit.runtime.passes.attempts import (
+    Conflicts,
+    call_hook,
+    describe,
+    failure_from,
+    log_failure,
+)
 from reconcilekit.runtime.passes.context import Context, Workplace
 from reconcilekit.runtime.passes.journal import Journal
 from reconcilekit.scheduling.agenda import Job
@@ -146,8 +153,8 @@ class BatchWork:
 
     async def release_slots(self, slots: set[int]) -> None:
         if batches := sorted(one for slot in slots for one in self._unreleased.pop(slot, ())):
-            hook = self._reconciler.released
-            await call_hook(self._workplace.log, hook, batches, timeout=self._timeout)
+            log = self._workplace.log
+            await call_hook(log, self._reconciler, "released", batches, timeout=self._timeout)
 
     def close(self) -> None:
         self._calls.close()
@@ -160,7 +167,8 @@ class BatchWork:
         self._leave_to_others(entry.key, entry)
         try:
             self._roster.place(entry)
-        except Exception as error:
+        except BaseException as raised:
+            error = as_exception(raised)
             if self._unplaceable.get(entry.key) != describe(error):
                 self._unplaceable[entry.key] = describe(error)
                 log = self._workplace.log.bind(key=str(entry.key))
@@ -197,6 +205,8 @@ class BatchWork:
         running = BatchCall(call, ctx, self._roster, self._record, self.reclassify)
         try:
             await running.run(self._reconciler, self._timeout)
+        except BaseException as raised:
+            running.fail(failure_from(raised))
         finally:
             others = {k for k, outcome in running.outcomes.items() if outcome is not None}
             outcomes = {
@@ -205,9 +215,10 @@ class BatchWork:
             }
             self.journal.end(run, None if scope.cancel_called else outcomes, ctx._warnings)
             # A conflict that is only requeued has not failed the call.
-            error = running.error if running.error in outcomes.values() else None
+            has_failed = any(outcome is running.error for outcome in outcomes.values())
+            error = running.error if has_failed else None
             self._batcher.finish(call, outcomes, failed_whole=error is not None)
-        if error:
+        if error is not None:
             wait = self._batcher.seconds_until(call.batch, next(iter(call.jobs)))
             log_failure(ctx.log.bind(objects=len(call.jobs)), "call failed", error, wait)
         for key, outcome in outcomes.items():

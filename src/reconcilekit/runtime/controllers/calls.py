@@ -9,6 +9,7 @@ import anyio
 from reconcilekit.api.errors import KindNotServed, NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.failures import as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
 from reconcilekit.runtime.controllers.record import Record
@@ -17,6 +18,7 @@ from reconcilekit.runtime.passes.attempts import (
     UnattributedError,
     attempt,
     checked_outcome,
+    failure_from,
     newest_entry,
     save_status,
 )
@@ -102,22 +104,47 @@ class BatchCall:
             key: roster.placements[key].entry
             for key in sorted(roster.members.get(name, set()) - self._unheld)
         }
-        for key, job in self._call.jobs.items():
-            if entry := roster.leavers.get(key, {}).get(name):
-                self._removed[key] = self._ctx._check_out(entry, job)
+        unreadable = {key for key, batch in roster.unreadable.items() if batch == name}
 
-        def member(key: Key) -> Any:
-            if key not in self._drafts:
-                self._drafts[key] = self._ctx._check_out(members[key], self._call.jobs.get(key))
-            return self._drafts[key].obj
+        def check_out(key: Key, entry: Entry, drafts: dict[Key, Draft[Any]]) -> bool:
+            """A validator can refuse a state that it took before. That fails only its object."""
+            try:
+                if key not in drafts and key not in unreadable:
+                    drafts[key] = self._ctx._check_out(entry, self._call.jobs.get(key))
+            except BaseException as error:
+                self.outcomes[key] = as_exception(error)
+                if key in members:
+                    unreadable.add(key)
+                    batch.unreadable[:] = sorted(unreadable)
+            return key in drafts
 
-        return Batch(
+        def read(keys: Iterable[Key]) -> list[Any]:
+            drafts = self._drafts
+            return [drafts[key].obj for key in keys if check_out(key, members[key], drafts)]
+
+        batch: Batch[Any] = Batch(
             key=name,
-            due=[member(k) for k in self._call.jobs if k in members and k not in self.outcomes],
-            removed=[draft.obj for draft in self._removed.values()],
-            members=lambda: [member(key) for key in members],
-            unreadable=sorted(key for key, batch in roster.unreadable.items() if batch == name),
+            due=[],
+            removed=[],
+            members=lambda: read(members),
+            unreadable=sorted(unreadable),
         )
+        batch.due += read(k for k in self._call.jobs if k in members and k not in self.outcomes)
+        for key in self._call.jobs:
+            entry = roster.leavers.get(key, {}).get(name)
+            if entry and check_out(key, entry, self._removed):
+                batch.removed.append(self._removed[key].obj)
+        return batch
+
+    def fail(self, error: Exception) -> None:
+        """Fails the call as a whole."""
+        involved = self._call.jobs.keys() | self._drafts.keys()
+        if isinstance(error, TerminalError) and len(involved) > 1:
+            error = UnattributedError(text_of(error))
+        self.error = error
+        for key in self._call.jobs:
+            if self.outcomes.get(key) is None:
+                self.outcomes[key] = error
 
     def _note(self, returned: object) -> None:
         if isinstance(returned, Mapping) and all(isinstance(key, Key) for key in returned):
@@ -126,20 +153,15 @@ class BatchCall:
                 self.outcomes.setdefault(key, checked_outcome(returned[key]))
             if strangers := [str(key) for key in returned if key not in known]:
                 self._ctx.log.warning("results name objects outside the call", keys=strangers[:5])
+        elif isinstance(returned, Exception):
+            self.fail(returned)
         elif returned is not None:
-            self.error = (
-                returned
-                if isinstance(returned, Exception)
-                else TypeError(
+            self.fail(
+                TypeError(
                     "reconcile_batch returns None, or a mapping from rk.Key to a result or an "
                     f"exception; not this {type(returned).__name__}."
                 )
             )
-            involved = self._call.jobs.keys() | self._drafts.keys()
-            if isinstance(self.error, TerminalError) and len(involved) > 1:
-                self.error = UnattributedError(str(self.error))
-            for key in self._call.jobs:
-                self.outcomes.setdefault(key, self.error)
 
     async def _save_statuses(self) -> None:
         # The status of one that has moved is its new batch's to write.
@@ -188,8 +210,8 @@ class BatchCall:
                 key = pending.pop()
                 try:
                     await step(key)
-                except Exception as error:
-                    self.outcomes[key] = error
+                except BaseException as error:
+                    self.outcomes[key] = failure_from(error)
 
         async with anyio.create_task_group() as tasks:
             for _ in range(min(_WRITES_AT_ONCE, len(pending))):

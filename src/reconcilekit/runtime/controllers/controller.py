@@ -1,6 +1,7 @@
 """Feeds one reconciler: from watched changes, through its queue, to its workers."""
 
 import asyncio
+import contextlib
 import functools
 import random
 import threading
@@ -16,7 +17,7 @@ from reconcilekit.cache.pacing import paced
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.declaration import Declaration
-from reconcilekit.runtime.authoring.reconciler import BaseReconciler
+from reconcilekit.runtime.authoring.reconciler import BaseReconciler, receiving_enqueues
 from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.runtime.controllers.batches import BatchWork
 from reconcilekit.runtime.controllers.options import Options
@@ -55,7 +56,7 @@ class Controller:
         self._open: dict[str, Reflector] = {}
         # Live changes to keys whose caches were still filling.
         self._early: dict[Key, Cause] = {}
-        # Asked for by hand before then, as from `lifespan`. Kept for slots that come later.
+        # Asked for by hand before then, as from `lifespan`.
         self._early_requests: dict[Key | str, tuple[Lane, float]] = {}
 
         self._primary.subscribers.append(self._on_own_change)
@@ -64,8 +65,7 @@ class Controller:
 
     async def run(self) -> None:
         """Dispatches until its work is closed, and returns when the last pass has ended."""
-        self._reconciler._rk_enqueue = self._enqueuer()
-        try:
+        with receiving_enqueues(self._reconciler, self._enqueuer()), contextlib.closing(self.work):
             async with self._reconciler.lifespan(), background_tasks() as chores:
                 await self._open_filled_namespaces()
                 chores.start_soon(self._follow_namespaces)
@@ -74,17 +74,12 @@ class Controller:
                 self.is_started = True
                 self.workplace.mirrors.progress.fire()
                 await self.work.dispatcher.run()
-        finally:
-            self._reconciler._rk_enqueue = None
-            self.work.close()
 
     async def open_slots(self, slots: set[int]) -> None:
         """Enqueues their objects as an initial list does."""
         with self.work.gathering():
             await self._open_filled_namespaces()
-            for batch, (lane, after) in self._early_requests.items():
-                if isinstance(batch, str) and self._partition.slot_of_batch(batch) in slots:
-                    self._wake_batch(batch, Cause.EXTERNAL, lane, after=after)
+            self._replay_early_requests()
             async for key in self._stored_keys(ALL_NAMESPACES):
                 if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
                     self.work.gain(entry, self._initial_lane(entry), slots)
@@ -178,14 +173,16 @@ class Controller:
 
         def enqueue(key: Key | str, lane: Lane, after: float) -> None:
             if threading.get_ident() != thread:
-                loop.call_soon_threadsafe(enqueue, key, lane, after)
+                with contextlib.suppress(RuntimeError):  # The Manager has just ended.
+                    loop.call_soon_threadsafe(enqueue, key, lane, after)
             else:
                 self._enqueue(key, lane, after)
 
         return enqueue
 
     def _enqueue(self, key: Key | str, lane: Lane, after: float) -> None:
-        if not self._open:
+        # Once started with no namespace to serve, an object's first pass will do for its requests.
+        if not self._open and (isinstance(key, str) or not self.is_started):
             self._early_requests[key] = min(
                 self._early_requests.get(key, (lane, after)), (lane, after)
             )
@@ -216,7 +213,7 @@ class Controller:
         filled = self._filled_namespaces()
         # One that has left the scope and come back has a new reflector.
         opening = [name for name in filled if filled[name] is not self._open.get(name)]
-        is_first, self._open = bool(filled) and not self._open, filled
+        self._open = filled
         store = self._primary.store
         with self.work.gathering():
             async for key in self._stored_keys(*opening):
@@ -224,8 +221,14 @@ class Controller:
                     self._request(key, cause, Lane.CHANGE)
                 elif entry := store.get(key):
                     self._request(key, Cause.INITIAL, self._initial_lane(entry))
-            for asked, (lane, after) in list(self._early_requests.items()) if is_first else ():
-                self._enqueue(asked, lane, after)
+            self._replay_early_requests()
+
+    def _replay_early_requests(self) -> None:
+        """A batch may have no members to bring it back, so its request waits for its slot."""
+        serves = self.workplace.territory.serves_batch
+        for asked in list(self._early_requests) if self._open else ():
+            if isinstance(asked, Key) or serves(asked):
+                self._enqueue(asked, *self._early_requests.pop(asked))
 
     def _initial_lane(self, entry: Entry) -> Lane:
         """What changed while nobody was looking goes ahead of what did not."""

@@ -8,8 +8,10 @@ from typing import Any
 
 import anyio
 
+from reconcilekit.api.errors import NotFound
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.failures import as_exception, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.declaration import Declaration
 from reconcilekit.runtime.authoring.reconciler import Reconciler
@@ -22,6 +24,7 @@ from reconcilekit.runtime.passes.attempts import (
     check_out,
     checked_outcome,
     describe,
+    failure_from,
     log_failure,
     newest_entry,
     save_status,
@@ -146,7 +149,8 @@ class ObjectWork:
         """An object that cannot be grouped waits in `""`, and its pass fails with the reason."""
         try:
             return self._checked_group(entry)
-        except Exception:
+        except BaseException as error:
+            as_exception(error)
             return ""
 
     def _checked_group(self, entry: Entry) -> str:
@@ -155,7 +159,7 @@ class ObjectWork:
         group: object = self._group_by(decode_metadata(entry.body))
         if not isinstance(group, str):
             raise TypeError(f"Fairness(by=) must give a str, not {type(group).__name__}.")
-        return group
+        return encodable(group)
 
     async def _run(self, job: Job[Key], scope: anyio.CancelScope) -> None:
         key = job.key
@@ -170,8 +174,8 @@ class ObjectWork:
         outcome: Outcome = None
         try:
             outcome = await self._pass(key, ctx, slot)
-        except Exception as error:
-            outcome = error
+        except BaseException as error:
+            outcome = failure_from(error)
         finally:
             self._territory.release(hold)
             outcome = self._conflicts.judge(key, outcome)
@@ -220,4 +224,10 @@ class ObjectWork:
             return
         if self._is_ours(job.key):
             self._failures[job.key] = describe(outcome)
-        log_failure(ctx.log, "pass failed", outcome, self._queue._seconds_until(job.key))
+        entry = self._workplace.primary.store.get(job.key)
+        if entry is None and isinstance(outcome, NotFound):
+            ctx.log.info("the object went during its pass", error=describe(outcome))
+            return
+        wait = self._queue._seconds_until(job.key)
+        is_stuck = entry is not None and entry.deleting and self._partings.is_held(entry)
+        log_failure(ctx.log, "pass failed", outcome, wait, is_stuck=is_stuck)

@@ -46,13 +46,13 @@ class Partings:
         if parting.has_moved:
             await self.release([key])
         else:
-            await call_hook(ctx.log, self._reconciler.deleted, key, ctx, timeout=self._timeout)
+            await call_hook(ctx.log, self._reconciler, "deleted", key, ctx, timeout=self._timeout)
         if parting.may_be_stranded:
             await self._warn_if_stranded(key, ctx)
 
     async def release(self, keys: Sequence[Key]) -> None:
-        hook = self._reconciler.released
-        await call_hook(self._workplace.log, hook, keys, timeout=self._timeout)
+        log = self._workplace.log
+        await call_hook(log, self._reconciler, "released", keys, timeout=self._timeout)
 
     def is_held(self, entry: Entry) -> bool:
         finalizer = self._reconciler.finalizer

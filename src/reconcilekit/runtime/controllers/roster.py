@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import Codec, decode_metadata
-from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.controllers.record import Record
 
@@ -41,12 +41,12 @@ class Roster:
         self.unreadable.pop(entry.key, None)
         try:
             obj = self._codec.decode(entry.body)
-        except DecodeError:
+        except BaseException:
             self._place_unreadable(entry)
             raise
         try:
             batch = self._batch_of(obj)
-        except Exception:
+        except BaseException:
             self._place_by_record(entry)
             raise
         wanted = None if entry.deleting else batch
@@ -101,8 +101,10 @@ class Roster:
 
     def _batch_of(self, obj: object) -> str | None:
         batch: object = self._batch_key(obj)
-        if batch is None or (isinstance(batch, str) and batch):
-            return batch
+        if batch is None:
+            return None
+        if isinstance(batch, str) and batch:
+            return encodable(batch)
         raise TypeError(f"batch_key must give a str that is not empty, or None; not {batch!r:.40}.")
 
     def _recorded(self, entry: Entry) -> list[str] | None:

@@ -12,8 +12,10 @@ from reconcilekit.cache.index import decode
 from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import as_exception, encodable, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.authoring.predicates import MetadataChanged, Predicate
+from reconcilekit.runtime.authoring.reconciler import check_key
 from reconcilekit.runtime.authoring.watch import Watch
 from reconcilekit.telemetry.logs import Logger
 
@@ -42,8 +44,9 @@ class Triggers:
             )
         except DecodeError:
             return True
-        except Exception:
-            self.log.exception("a predicate failed; running a pass", changed=_named(codec, new))
+        except BaseException as error:
+            changed, trace = _named(codec, new), as_exception(error)
+            self.log.error("a predicate failed; running a pass", changed=changed, exc_info=trace)
             return True
 
     def keys_for(self, delta: Delta, watch: Watch[Any]) -> list[Key | str]:
@@ -63,20 +66,21 @@ class Triggers:
             found = watch._to(decode(watch._codec, entry, watch._metadata_only), self.cache)
             keys = [found] if isinstance(found, Key | str) else list(found or ())
             return [self._checked(key) for key in keys]
-        except Exception as error:
+        except BaseException as error:
             self.log.error(
                 "a watch's `to` failed",
                 changed=_named(watch._codec, entry),
-                error=str(error),
+                error=text_of(as_exception(error)),
                 exc_info=not isinstance(error, DecodeError),
             )
             return []
 
     def _checked(self, key: object) -> Key | str:
         if isinstance(key, str) and self.takes_batch_keys:
-            return key
+            return encodable(key)
         if not isinstance(key, Key):
             raise TypeError(f"It must give rk.Key(namespace, name), not a {type(key).__name__}.")
+        check_key(key)
         return key if self.primary.namespaced else Key("", key.name)
 
 

@@ -61,6 +61,9 @@ async def build_controller(
         for watch in declaration.watches
     ]
     used = list(dict.fromkeys([primary, *(mirror for _, mirror in watched)]))
+    for watch, mirror in watched:
+        if watch._to is None:
+            mirror.field_managers |= {declaration.name, *declaration.takes_over}
     for index in declaration.indexes:
         kind = index._codec.api_version, index._codec.kind
         for mirror in used:
@@ -70,6 +73,7 @@ async def build_controller(
     workplace = Workplace(
         name=declaration.name,
         codec=declaration.codec,
+        takes_over=declaration.takes_over,
         client=client,
         mirrors=mirrors,
         primary=primary,

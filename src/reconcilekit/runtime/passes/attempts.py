@@ -2,14 +2,23 @@
 
 import asyncio
 import math
+import reprlib
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import anyio
 
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, KindNotServed, NotFound
+from reconcilekit.api.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Forbidden,
+    KindNotServed,
+    NotFound,
+)
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.draft import Draft
@@ -36,36 +45,33 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
     try:
         with scope_class()(deadline=deadline):
             return await call()
-    except Exception as error:
-        return _unwrapped(error)
-    except (SystemExit, asyncio.CancelledError, BaseExceptionGroup) as error:
-        if is_cancelled():
-            raise
-        # sys.exit(), or a cancelled future that it awaited, would take the controller down.
-        wrapped = RuntimeError(f"The pass raised {type(error).__name__}.")
-        wrapped.__cause__ = error
-        return wrapped
+    except BaseException as error:
+        return failure_from(error)
     return PassTimeout(
         f"The pass took more than {timeout:g} s and was cancelled. "
         "Wait by returning rk.Requeue, or raise manager.add(timeout=)."
     )
 
 
+def failure_from(error: BaseException) -> Exception:
+    """For an `except BaseException` around an `await`. What is ending the task is raised again."""
+    # Closing a coroutine raises GeneratorExit in the frame that catches it, not in one below.
+    is_closing = isinstance(error, GeneratorExit) and not getattr(
+        error.__traceback__, "tb_next", None
+    )
+    if is_closing or (not isinstance(error, Exception) and is_cancelled()):
+        raise error
+    return as_exception(error)
+
+
 async def call_hook(
-    log: Logger, hook: Callable[..., Awaitable[None]], *args: object, timeout: float | None
+    log: Logger, reconciler: object, hook: str, *args: object, timeout: float | None
 ) -> None:
     """A hook is best effort: its failure is logged, and not retried."""
-    error = await attempt(lambda: hook(*args), timeout)
+    error = await attempt(lambda: getattr(reconciler, hook)(*args), timeout)
     if isinstance(error, Exception):
         trace = None if speaks_for_itself(error) else error
-        log.error(f"`{hook.__name__}` failed", error=describe(error), exc_info=trace)
-
-
-def _unwrapped(error: Exception) -> Exception:
-    """A task group wraps even a lone exception, which would hide what it asks for."""
-    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
+        log.error(f"`{hook}` failed", error=describe(error), exc_info=trace)
 
 
 def is_cancelled() -> bool:
@@ -75,7 +81,8 @@ def is_cancelled() -> bool:
 def checked_outcome(value: object) -> Outcome:
     if value is None or isinstance(value, Requeue | Poll | Exception):
         return value
-    return TypeError(f"A pass returns None, rk.Requeue(...) or rk.Poll(...), not {value!r:.40}.")
+    shown = reprlib.repr(value)
+    return TypeError(f"A pass returns None, rk.Requeue(...) or rk.Poll(...), not {shown}.")
 
 
 async def newest_entry(ctx: Context, key: Key) -> Entry | None:
@@ -112,7 +119,8 @@ async def save_status(ctx: Context, draft: Draft[Any], outcome: Outcome) -> Outc
             ctx._warn_of(await draft.save_at_end())
             return outcome
         raise PassTimeout(f"No answer within {SAVE_GRACE_SECONDS:g} s.")
-    except Exception as error:
+    except BaseException as raised:
+        error = failure_from(raised)
         if isinstance(outcome, Exception) or is_cancelled():
             ctx.log.error("cannot save the status", error=describe(error))
         # Even after a terminal error: without a retry, its status would never tell of it.
@@ -125,8 +133,18 @@ def is_write_conflict(outcome: Outcome) -> bool:
     return (
         isinstance(outcome, Conflict)
         and not isinstance(outcome, AlreadyExists)
-        and "FieldManagerConflict" not in outcome.causes
+        and "FieldManagerConflict" not in _causes_of(outcome)
     )
+
+
+def is_namespace_terminating(outcome: Outcome) -> bool:
+    return isinstance(outcome, Forbidden) and "NamespaceTerminating" in _causes_of(outcome)
+
+
+def _causes_of(error: ApiError) -> tuple[str, ...]:
+    """A user's subclass may have set none."""
+    causes = getattr(error, "causes", ())
+    return tuple(causes) if isinstance(causes, tuple | list) else ()
 
 
 class Conflicts:
@@ -147,8 +165,13 @@ class Conflicts:
         self._counts.pop(key, None)
 
 
-def log_failure(log: Logger, event: str, error: Exception, retry_in: float | None) -> None:
-    log.error(
+def log_failure(
+    log: Logger, event: str, error: Exception, retry_in: float | None, *, is_stuck: bool = False
+) -> None:
+    """`is_stuck` says that a deletion waits for this pass to succeed."""
+    # A namespace that is being deleted refuses new children until their owners have gone too.
+    is_routine = is_namespace_terminating(error) and not is_stuck
+    (log.info if is_routine else log.error)(
         event,
         error=describe(error),
         retry="after a change" if retry_in is None else f"in {retry_in:.1f} s",
@@ -165,4 +188,5 @@ def speaks_for_itself(error: Exception) -> bool:
 
 
 def describe(error: Exception) -> str:
-    return str(error) if speaks_for_itself(error) else f"{type(error).__name__}: {error}"
+    text = text_of(error)
+    return text if speaks_for_itself(error) else f"{type(error).__name__}: {text}"

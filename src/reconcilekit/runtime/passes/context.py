@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import anyio
 import anyio.to_thread
 import attrs
-import msgspec
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Invalid
@@ -20,9 +19,9 @@ from reconcilekit.cache.reader import Cache
 from reconcilekit.model.codec import Codec, codec_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.passes.children import Children
 from reconcilekit.runtime.passes.draft import Draft
 from reconcilekit.runtime.passes.events import Event, Recorder
-from reconcilekit.runtime.passes.ownership import adopt
 from reconcilekit.runtime.passes.territory import Hold, Territory
 from reconcilekit.runtime.passes.writer import Writer
 from reconcilekit.scheduling.agenda import Job
@@ -42,6 +41,7 @@ class Workplace:
 
     name: str
     codec: Codec[Any]
+    takes_over: frozenset[str]
     client: Client
     mirrors: Mirrors
     primary: Mirror
@@ -119,14 +119,17 @@ class Context:
         """Applies a child of the object on the server side, and returns it as stored.
 
         It goes in the object's namespace, and is garbage-collected with the object. In a batch,
-        `owner` says which object that is.
+        `owner` says which object that is. Raises `AlreadyExists` if the child has another owner,
+        and `Conflict` if the object has been deleted meanwhile.
         """
         workplace, codec = self._workplace, codec_of(child)
         draft = self._draft_of(owner, "ctx.apply", "owner")
         resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
-        document = codec.encode(child)
-        await adopt(document, resource, self._client, draft.entry, workplace.primary.resource)
-        return codec.decode(msgspec.json.encode(await draft.writer.client.apply(document)))
+        client = cast(CachedClient, draft.writer.client)
+        children = Children(
+            client, draft.entry, workplace.primary, workplace.name, workplace.takes_over
+        )
+        return codec.decode(await children.apply(resource, codec.encode(child)))
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.

@@ -9,6 +9,7 @@ from reconcilekit.cache.mirror import Mirror
 from reconcilekit.coordination.sharding import Sharding, by_object
 from reconcilekit.coordination.slots import slot_of
 from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.failures import as_exception, encodable, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.scheduling.grouping import by_namespace
 from reconcilekit.telemetry.logs import get_logger
@@ -84,15 +85,15 @@ class Partition:
             given: object = self._by(decode_metadata(entry.body))
             if not isinstance(given, str):
                 raise TypeError(f"It must give a str, not {type(given).__name__}.")
-        except Exception as error:
+        except BaseException as error:
             # Every replica comes to the same answer, so the object still has one owner.
             get_logger().error(
                 'Sharding(by=) failed; using the shard key ""',
                 key=str(entry.key),
-                error=f"{type(error).__name__}: {error}",
+                error=f"{type(error).__name__}: {text_of(as_exception(error))}",
             )
             return ""
-        return given
+        return encodable(given)
 
 
 @attrs.define

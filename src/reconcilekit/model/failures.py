@@ -1,0 +1,33 @@
+"""Makes whatever a user's code raises, or gives as a name, safe to keep and to show."""
+
+_LONGEST_TEXT = 32 * 1024
+
+
+def as_exception(error: BaseException) -> Exception:
+    """For an `except BaseException` around a user's code. KeyboardInterrupt is raised again.
+
+    `sys.exit()`, a stray cancellation and the like become ordinary failures.
+    """
+    # A task group wraps even a lone exception, which would hide what it asks for.
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, Exception):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        raise error
+    wrapped = RuntimeError(f"The operator's code raised {type(error).__name__}.")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def text_of(error: BaseException) -> str:
+    """`str(error)`, which cannot fail, can be encoded and is of a bounded length."""
+    try:
+        return encodable(str(error)[:_LONGEST_TEXT])
+    except BaseException as failure:
+        return f"<its str() raised {type(as_exception(failure)).__name__}>"
+
+
+def encodable(text: str) -> str:
+    """A plain `str`, with lone surrogates spelt out: UTF-8 has no bytes for them."""
+    return str.encode(text, errors="backslashreplace").decode()

@@ -1,0 +1,49 @@
+"""Hands the fields that earlier managers own to our own, as client-go's csaupgrade does."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from reconcilekit.cache.entry import ManagedFields
+
+Document = dict[str, Any]
+
+
+def has_fields_to_take(
+    managed: Iterable[ManagedFields], manager: str, earlier: Collection[str]
+) -> bool:
+    return any(
+        b'"f:stringData"' in one.fields
+        if (one.manager, one.operation) == (manager, "Apply")
+        else one.manager in earlier
+        for one in managed
+    )
+
+
+def taken_over(child: Document, manager: str, earlier: Collection[str]) -> list[Document]:
+    """The child's new `managedFields`. The next apply then removes what it does not send."""
+    entries: list[Document] = child["metadata"].get("managedFields") or []
+    own = [one for one in entries if not one.get("subresource")]
+    ours = [one for one in own if (one.get("manager"), one["operation"]) == (manager, "Apply")]
+    theirs = [one for one in own if one.get("manager") in earlier and one not in ours]
+    if not (ours or theirs):
+        return entries
+    # An entry has the paths of one API version. Those of another wait for the next apply.
+    base = (theirs or ours)[0]
+    merged = [one for one in ours + theirs if one["apiVersion"] == base["apiVersion"]]
+    fields: Document = {}
+    for one in merged:
+        _add(fields, one.get("fieldsV1") or {})
+    fields.pop("f:status", None)  # An apply never sends it, and so would remove it.
+    if (child["apiVersion"], child["kind"]) == ("v1", "Secret"):
+        # The server stores these keys in `data`, where an apply leaves them without an owner.
+        _add(fields, {"f:data": keys} if (keys := fields.pop("f:stringData", None)) else {})
+    rest = [one for one in entries if one not in merged and one not in ours]
+    return [*rest, {**base, "manager": manager, "operation": "Apply", "fieldsV1": fields}]
+
+
+def _add(fields: Document, more: Document) -> None:
+    for name, inner in more.items():
+        # A name with nothing under it is owned itself. Beside others, that is spelt ".".
+        if name in fields and bool(fields[name]) != bool(inner):
+            fields[name]["."] = {}
+        _add(fields.setdefault(name, {}), inner)
