@@ -2,7 +2,7 @@
 
 import attrs
 
-from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Swap
+from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
 from reconcilekit.coordination.transport import Transport
 from tests.coordination.simulation.store import Store
 
@@ -35,7 +35,9 @@ async def replies_of(send):
             request = script.send(replies[-1])
         except StopIteration:
             return list(map(comparable, replies[1:]))
-        replies.append(await send(request))
+        reply = await send(request)
+        is_missed_swap = isinstance(request, Swap) and reply is Miss.ABSENT
+        replies.append(Miss.CONFLICT if is_missed_swap else reply)  # They mean the same.
 
 
 def comparable(reply):

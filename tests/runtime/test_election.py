@@ -146,7 +146,7 @@ async def test_one_swallowed_renewal_does_not_cost_the_lease(
     async with election(duration=5) as replicas:
         leader = await replicas.start(Noting(), kubeconfig=proxy.kubeconfig)
         await eventually(lambda: leader.reconciler.passes)
-        swallowed = proxy.stall(method="PATCH", path="/leases/", times=1)
+        swallowed = proxy.stall(method="PUT", path="/leases/", times=1)
         await eventually(lambda: swallowed.hits)
         await has_passed(3.5, since=time.monotonic())
         assert leader.slots
@@ -259,7 +259,7 @@ async def test_after_a_lapse_a_thread_holds_up_only_its_own_object(
         try:
             leader = await replicas.start(Noting(block), kubeconfig=proxy.kubeconfig)
             await eventually(lambda: leader.reconciler.passes)
-            outage = proxy.answer(503, method="PATCH", path="/leases")
+            outage = proxy.answer(503, method="PUT", path="/leases")
             await eventually(lambda: not leader.slots)
             outage.release()
             await client.create(gadget(namespace, "two"))

@@ -6,6 +6,7 @@ pass that blocks the main loop can delay a heartbeat.
 
 import asyncio
 import contextlib
+import math
 import random
 import secrets
 import threading
@@ -25,6 +26,7 @@ from reconcilekit.coordination.replica import Replica
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.coordination.standing import Participant, Standing, Timings
 from reconcilekit.coordination.transport import Transport
+from reconcilekit.model.errors import SetupError
 from reconcilekit.scheduling.signal import Signal
 from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
@@ -58,7 +60,9 @@ class Coordinator:
         self._news = Signal()
         self._tell_main: Callable[[Standing], object] = lambda _: None
         self._participant: Participant | None = None
-        self._is_leaving = self._is_stopped = self._has_been_in_touch = False
+        self._is_leaving = self._is_stopped = False
+        # Until then a refusal is a mistake in the set-up, and ends the start. Later, it may pass.
+        self._starting_until = math.inf
         self._complained_at: dict[str, float] = {}
         self._log = get_logger(identity=membership.identity, lease=membership.name)
 
@@ -127,7 +131,23 @@ class Coordinator:
                 timeout=membership.timings.request_timeout,
             )
             while not (self._is_leaving or self._is_stopped):
-                await self._live_one_incarnation(transport)
+                try:
+                    await self._live_one_incarnation(transport)
+                except Exception as error:
+                    if self._is_starting():
+                        raise
+                    await self._sit_out(error)
+
+    async def _sit_out(self, error: Exception) -> None:
+        """Gives everything up for a while, as when somebody has spoilt the shard table."""
+        self._participant = None
+        self._publish(Standing())
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        cause = str(error) if isinstance(error, SetupError) else repr(error)
+        self._complain(f"Cannot work with the Leases as they are; serving nothing. {cause}")
+        with anyio.move_on_after(self._membership.timings.renew_every):
+            await self._news.until(lambda: self._is_leaving or self._is_stopped)
 
     async def _live_one_incarnation(self, transport: Transport) -> None:
         self._participant = participant = self._new_participant()
@@ -202,9 +222,22 @@ class Coordinator:
                 self._failed(error)
                 reply = Miss.LOST
 
+    def _is_starting(self) -> bool:
+        return time.monotonic() < self._starting_until
+
+    def _note_start(self, standing: Standing) -> None:
+        """The start is over once it knows who holds what, or has been in touch for a duration.
+
+        A read alone is not enough: if nobody leads, the write that follows may be refused.
+        """
+        if standing.in_touch_until == -math.inf:
+            return
+        has_place = standing.epoch if self._membership.sharding else any(standing.holders)
+        left = 0 if has_place else self._membership.timings.duration
+        self._starting_until = min(self._starting_until, time.monotonic() + left)
+
     def _failed(self, error: ApiError) -> None:
-        # At the start, a refusal is a mistake in the set-up. Later, it may pass.
-        if error.status in (401, 403, 404, 422) and not self._has_been_in_touch:
+        if error.status in (401, 403, 404, 422) and self._is_starting():
             raise error
         if error.status != 410:
             self._complain(f"Cannot read or write the Leases. {error}")
@@ -231,5 +264,5 @@ class Coordinator:
     def _publish(self, standing: Standing) -> None:
         if standing != self.standing:
             self.standing = standing
-            self._has_been_in_touch |= standing.valid_until > 0
+            self._note_start(standing)
             self._tell_main(standing)

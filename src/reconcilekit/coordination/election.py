@@ -11,6 +11,8 @@ from reconcilekit.coordination.tenure import Tenure
 from reconcilekit.coordination.view import View
 
 _THE_SLOT = frozenset({0})
+# The field is an int32. After that it goes on from 1, because 0 marks a new Lease.
+_MOST_TRANSITIONS = 2**31 - 1
 
 
 class Candidate:
@@ -123,7 +125,7 @@ class Candidate:
         edit = Edit(
             holder=self._holder,
             duration=self._timings.duration,
-            transitions=lease.transitions + 1 if lease else 0,
+            transitions=lease.transitions % _MOST_TRANSITIONS + 1 if lease else 0,
             note="",
             acquire=True,
             renew=True,

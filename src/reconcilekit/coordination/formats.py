@@ -118,7 +118,7 @@ def decode_table(note: str, lease_name: str) -> Table:
         if slots == len(fields["wanted"]) == len(fields["holders"]):
             del fields["v"]
             return Table(**fields)
-    except (msgspec.MsgspecError, IndexError):
+    except (msgspec.MsgspecError, IndexError, RecursionError):
         pass
     raise SetupError(
         f"Lease {lease_name} does not hold a shard table that can be read. "
@@ -138,5 +138,5 @@ def _decode(note: str, cls: type[T]) -> T | None:
     try:
         is_known = msgspec.json.decode(note, type=_Versioned).v == VERSION
         return msgspec.json.decode(note, type=cls) if is_known else None
-    except msgspec.MsgspecError:
+    except (msgspec.MsgspecError, RecursionError):
         return None

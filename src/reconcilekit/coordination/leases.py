@@ -28,6 +28,8 @@ class Lease:
     transitions: int = 0
     note: str = ""
     """Our annotation."""
+    stored: bytes = attrs.field(default=b"", eq=False, repr=False)
+    """The whole object as JSON, because an update must send back what others wrote."""
 
     @functools.cached_property
     def heartbeat(self) -> Heartbeat | None:
@@ -64,7 +66,10 @@ class Create:
 
 @attrs.frozen
 class Swap:
-    """Edits a Lease if it is still as it was seen. It never creates one."""
+    """Edits a Lease if it is still as it was seen. It never creates one.
+
+    One that was deleted gives `CONFLICT` or `ABSENT`, so only a read tells which it is.
+    """
 
     seen: Lease
     edit: Edit

@@ -136,7 +136,7 @@ class Planner:
         # A slot that has just moved keeps the load that its last holder measured.
         for member in members:
             for slot, load in member.heartbeat.loads.items() if member.heartbeat else ():
-                if slot < len(table.holders) and table.holders[slot] == member.incarnation:
+                if 0 <= slot < len(table.holders) and table.holders[slot] == member.incarnation:
                     self._loads[slot] = load
 
         is_review_due = table.wanted == table.holders and self._has_come(self._review_at)

@@ -1,13 +1,15 @@
 """Carries a protocol's requests to the API server."""
 
+import math
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Conflict, NotFound
+from reconcilekit.api.errors import ApiError, Conflict, Forbidden, NotFound
 from reconcilekit.api.listwatch import watch
 from reconcilekit.api.replies import decode_reply
 from reconcilekit.api.write import MERGE_PATCH
@@ -20,12 +22,14 @@ LEASES = ApiResource("coordination.k8s.io/v1", "Lease", "leases", True, False)
 NOTE = "reconcilekit/state"
 GROUP_LABEL = "reconcilekit/shard-group"
 _WATCH_SECONDS = 60
+# How long a refused update is not tried again. The role may gain the verb while we run.
+_PATCH_SECONDS = 600.0
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
     name: str
     uid: str
-    resource_version: str
+    resource_version: Annotated[str, msgspec.Meta(pattern="^[0-9]{1,20}$")]
     creation_timestamp: str = ""
     annotations: dict[str, str] | None = None
 
@@ -40,7 +44,7 @@ class _Lease(msgspec.Struct):
     metadata: _Metadata
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
-    def plain(self) -> Lease:
+    def plain(self, stored: bytes) -> Lease:
         return Lease(
             name=self.metadata.name,
             uid=self.metadata.uid,
@@ -50,6 +54,7 @@ class _Lease(msgspec.Struct):
             duration=self.spec.lease_duration_seconds or 0,
             transitions=self.spec.lease_transitions or 0,
             note=(self.metadata.annotations or {}).get(NOTE, ""),
+            stored=stored,
         )
 
 
@@ -59,7 +64,7 @@ class _ListMetadata(msgspec.Struct, rename="camel"):
 
 class _Leases(msgspec.Struct):
     metadata: _ListMetadata
-    items: list[_Lease] | None = None
+    items: list[msgspec.Raw] | None = None
 
 
 class Transport:
@@ -73,6 +78,7 @@ class Transport:
         self._labels = {GROUP_LABEL: name} if is_group else {}
         self._fields = "" if is_group else f"metadata.name={name}"
         self._timeout = timeout
+        self._patch_until = -math.inf
 
     async def follow(self, view: View, on_news: Callable[[], None]) -> None:
         """Lists, and then feeds `view` until the server ends the watch."""
@@ -124,10 +130,11 @@ class Transport:
         query = {"labelSelector": str(Selector.parse(self._labels)), "fieldSelector": self._fields}
         body = await self._request("GET", "", params=query)
         reply = decode_reply(body, _Leases, self._connection.server)
-        return reply.metadata.resource_version, [item.plain() for item in reply.items or ()]
+        leases = [self._parse(bytes(item)) for item in reply.items or ()]
+        return reply.metadata.resource_version, leases
 
     def _parse(self, body: bytes) -> Lease:
-        return decode_reply(body, _Lease, self._connection.server).plain()
+        return decode_reply(body, _Lease, self._connection.server).plain(body)
 
     async def _send(self, request: Get | Create | Swap | Delete) -> bytes:
         match request:
@@ -136,12 +143,25 @@ class Transport:
             case Create(name, edit):
                 return await self._request("POST", "", _body(edit, name=name, labels=self._labels))
             case Swap(seen, edit):
-                # A patch, because a PUT would bring a deleted Lease back.
-                body = _body(edit, resourceVersion=str(seen.version), uid=seen.uid)
-                return await self._request("PATCH", seen.name, body)
+                return await self._swap(seen, edit)
             case Delete(seen):
                 lock = {"resourceVersion": str(seen.version), "uid": seen.uid}
                 return await self._request("DELETE", seen.name, {"preconditions": lock})
+
+    async def _swap(self, seen: Lease, edit: Edit) -> bytes:
+        """By update, which the flow schemas for leader election cover; or else by patch."""
+        # Without the UID, an update would bring a deleted Lease back.
+        patch = _body(edit, resourceVersion=str(seen.version), uid=seen.uid)
+        if time.monotonic() >= self._patch_until:
+            try:
+                return await self._request("PUT", seen.name, _patched(seen, patch))
+            except Forbidden:
+                self._patch_until = time.monotonic() + _PATCH_SECONDS
+        try:
+            return await self._request("PATCH", seen.name, patch)
+        except Forbidden:
+            self._patch_until = -math.inf  # So it was not the verb that was refused.
+            raise
 
     async def _request(
         self, method: str, name: str, body: object = None, params: dict[str, str] | None = None
@@ -155,6 +175,16 @@ class Transport:
             timeout=self._timeout,
             retry=False,
         )
+
+
+def _patched(seen: Lease, patch: dict[str, Any]) -> dict[str, Any]:
+    lease: dict[str, Any] = msgspec.json.decode(seen.stored)
+    metadata = lease["metadata"] | patch["metadata"]
+    if "annotations" in patch["metadata"]:
+        theirs = lease["metadata"].get("annotations") or {}
+        metadata["annotations"] = theirs | patch["metadata"]["annotations"]
+    metadata.pop("managedFields", None)  # The server keeps its own.
+    return lease | {"metadata": metadata, "spec": lease.get("spec", {}) | patch["spec"]}
 
 
 def _body(edit: Edit, **metadata: Any) -> dict[str, Any]:
