@@ -1,5 +1,6 @@
 """Kinds that are missing, installed, removed and installed again."""
 
+import anyio
 import pytest
 import structlog
 
@@ -155,3 +156,98 @@ async def test_a_reconciled_kind_is_finalized_with_its_crd_and_served_again_afte
         await client.create(named(group, "second", namespace))
         await eventually(lambda: is_seen("second"))
         assert not manager.failures()
+
+
+OUTAGES = {
+    "all fails": lambda proxy, group: proxy.answer(503, path=group),
+    "all hangs": lambda proxy, group: proxy.stall(path=group),
+    "lists fail": lambda proxy, group: proxy.answer(503, path="/extras"),
+    "lists hang": lambda proxy, group: proxy.stall(path="/extras"),
+}
+
+
+@pytest.fixture
+def _little_patience(monkeypatch):
+    monkeypatch.setattr("reconcilekit.cache.reflector.SILENCE_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr("reconcilekit.cache.mirrors.DISCOVERY_SECONDS", 0.5, raising=False)
+
+
+@pytest.mark.usefixtures("_little_patience")
+@pytest.mark.parametrize("outage", OUTAGES.values(), ids=OUTAGES)
+async def test_an_optional_api_that_is_down_holds_up_nothing_and_loses_nothing(
+    client, namespace, group, extra, new_manager, proxy, outage
+):
+    await install_crd(client, group, "Extra")
+    await client.create(named(group, "first", namespace))
+    await client.create(gadget(namespace))
+    reconciler, seen = watching(extra, namespace, optional=True)
+    outage(proxy, group)
+    with anyio.fail_after(25):
+        async with running(new_manager(reconciler, kubeconfig=proxy.kubeconfig)) as manager:
+            await manager.wait_settled()
+            assert seen == [[]]
+            assert watches(manager, group, "down") == 1
+            assert not any(manager._operation.readiness().values())
+
+            proxy.heal()
+            await eventually(lambda: seen[-1] == ["first"] and watches(manager, group, "up"))
+
+            passes = len(seen)
+            outage(proxy, group)
+            proxy.cut_watches(path=group)
+            await eventually(lambda: watches(manager, group, "down"))
+            await manager.wait_settled()
+            assert len(seen) == passes
+            await client.patch(gadget(namespace), {"spec": {"size": 7}})
+            assert await eventually(lambda: seen[passes:]) == [["first"]]
+
+
+@pytest.mark.usefixtures("_little_patience")
+@pytest.mark.parametrize("outage", ["lists fail", "lists hang"])
+async def test_an_optional_api_that_is_down_holds_up_no_new_leader(
+    client, namespace, group, extra, new_manager, proxy, outage
+):
+    await install_crd(client, group, "Extra")
+    await client.create(named(group, "first", namespace))
+    await client.create(gadget(namespace))
+    metadata = {"name": "leader", "namespace": namespace}
+    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
+    await client.create(lease | {"spec": {"holderIdentity": "other", "leaseDurationSeconds": 600}})
+    reconciler, seen = watching(extra, namespace, optional=True)
+    options = {"lease_namespace": namespace, "leader_election": "leader"}
+    async with running(new_manager(reconciler, kubeconfig=proxy.kubeconfig, **options)) as manager:
+        await eventually(lambda: watches(manager, group, "up"))
+        OUTAGES[outage](proxy, group)
+        await client.patch(lease, {"spec": {"holderIdentity": ""}})
+        assert await eventually(lambda: seen, timeout=20) == [["first"]]
+
+
+async def test_a_refused_optional_watch_ends_the_start(namespace, group, extra, new_manager, proxy):
+    proxy.answer(403, path=group)
+    reconciler, _ = watching(extra, namespace, optional=True)
+    with pytest.raises(rk.Forbidden):
+        await new_manager(reconciler, kubeconfig=proxy.kubeconfig).serve()
+
+
+async def test_an_aggregated_api_without_its_service_is_down_and_not_fatal(
+    client, namespace, group, extra, new_manager
+):
+    async def is_unavailable():
+        with pytest.raises(rk.ApiError) as raised:
+            await client.list(extra, namespace=namespace)
+        return raised.value.status == 503
+
+    spec = {"group": group, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1}
+    spec |= {"service": {"namespace": namespace, "name": "missing"}, "insecureSkipTLSVerify": True}
+    head = {"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService"}
+    service = await client.create(head | {"metadata": {"name": f"v1.{group}"}, "spec": spec})
+    try:
+        await eventually(is_unavailable)
+        await client.create(gadget(namespace))
+        reconciler, seen = watching(extra, namespace, optional=True)
+        async with running(new_manager(reconciler)) as manager:
+            await manager.wait_settled()
+            assert (seen, watches(manager, group, "down")) == ([[]], 1)
+    finally:
+        # While it is there, no namespace can finish terminating.
+        await client.delete(service)

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import anyio
 from anyio.abc import TaskGroup
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import KindNotServed
+from reconcilekit.api.errors import ApiError
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.resource import plural_of
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.signal import Signal
+
+# How long the start waits to learn where an optional kind is served. Its watch asks again.
+DISCOVERY_SECONDS = 5.0
 
 
 class Mirrors:
@@ -31,14 +35,7 @@ class Mirrors:
     async def get(
         self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
     ) -> Mirror:
-        try:
-            resource = await self._client._discovery.resolve(codec.api_version, codec.kind)
-        except KindNotServed:
-            if not optional:
-                raise
-            resource = ApiResource(
-                codec.api_version, codec.kind, plural_of(codec.kind), True, has_status=False
-            )
+        resource = await self._resolve(codec, optional=optional)
         for mirror in self.of(resource):
             if (mirror.selector, mirror.metadata_only) == (selector, metadata_only):
                 mirror.is_optional &= optional
@@ -47,6 +44,17 @@ class Mirrors:
         mirror.is_optional = optional
         self._by_kind.setdefault((resource.api_version, resource.kind), []).append(mirror)
         return mirror
+
+    async def _resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:
+        """Guesses for an optional kind that cannot be found. Its watch reports a refusal."""
+        with anyio.move_on_after(DISCOVERY_SECONDS if optional else None):
+            try:
+                return await self._client._discovery.resolve(codec.api_version, codec.kind)
+            except ApiError:
+                if not optional:
+                    raise
+        plural = plural_of(codec.kind)
+        return ApiResource(codec.api_version, codec.kind, plural, True, has_status=False)
 
     def follow(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
         for mirror in self:
@@ -60,7 +68,8 @@ class Mirrors:
     async def relist(self) -> None:
         """Returns once the mirrors hold everything that was written before the call.
 
-        It does not wait for a namespace that may not be listed.
+        It does not wait for a namespace that may not be listed, nor for an optional kind whose API
+        is down.
         """
         await self._list_anew(self, may_skip=lambda _: True)
 
@@ -85,13 +94,26 @@ class Mirrors:
         asked = [
             (mirror, one, one.relist()) for mirror in chosen for one in mirror.reflectors.values()
         ]
-        await self.progress.until(
-            lambda: all(
-                one.has_listed(wanted) or (one.is_refused and may_skip(mirror))
+
+        def is_over() -> bool:
+            return all(
+                one.has_listed(wanted)
+                or one.has_given_up(wanted)
+                or (one.is_refused and may_skip(mirror))
                 for mirror, one, wanted in asked
             )
-        )
-        return [one for _, one, wanted in asked if not one.has_listed(wanted)]
+
+        await self.progress.until(is_over)
+        # The whole server may have been away. It is back, so the optional kinds get another try.
+        for at, (mirror, one, wanted) in enumerate(asked):
+            if one.has_given_up(wanted) and not one.has_listed(wanted):
+                asked[at] = mirror, one, one.relist()
+        await self.progress.until(is_over)
+        return [
+            one
+            for _, one, wanted in asked
+            if not (one.has_listed(wanted) or one.has_given_up(wanted))
+        ]
 
     async def wait_filled(self) -> None:
         await self.progress.until(

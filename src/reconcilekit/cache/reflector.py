@@ -1,5 +1,6 @@
 """Lists and watches one kind in one namespace, or in all, for ever."""
 
+import asyncio
 import contextlib
 import math
 import random
@@ -12,7 +13,7 @@ import msgspec
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound
+from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound, Unreachable
 from reconcilekit.api.listwatch import list_pages, watch
 from reconcilekit.cache.entry import Entry, is_newer, version_of
 from reconcilekit.cache.pacing import paced
@@ -36,6 +37,8 @@ _HEALTHY_WATCH_SECONDS = 1.0
 _EVENTS_WITHOUT_PAUSE = 16
 # Longer than any one request or pause, so that an API server that is away never gets it there.
 STUCK_SECONDS = 600.0
+# An optional kind whose API has said nothing for so long is not waited for.
+SILENCE_SECONDS = 10.0
 # The position of a kind that is not served: older than any object.
 NO_VERSION = "0"
 
@@ -89,7 +92,7 @@ class Reflector:
         self.skipped: dict[tuple[Key, str], Shown] = {}
         # Listed once, and allowed to watch.
         self.filled = False
-        # The kind is optional, and the cluster did not serve it when last listed.
+        # The kind is optional, and the cluster did not serve it when last listed, or never has.
         self.is_absent = False
         self.error: ApiError | None = None
         self.scope = anyio.CancelScope()
@@ -100,6 +103,9 @@ class Reflector:
         self._failures = 0
         self._relist_at = math.inf
         self._trusted_from_list = 0
+        # For an optional kind whose API is down: the last list that is not worth waiting for.
+        self._given_up_list: float = 0
+        self._silence: asyncio.TimerHandle | None = None
         self._log = get_logger(kind=sink.kind, **({"namespace": namespace} if namespace else {}))
 
     def relist(self) -> int:
@@ -114,6 +120,10 @@ class Reflector:
     def has_listed(self, wanted: int) -> bool:
         """Whether the list that `relist` promised is in, or is no longer needed."""
         return (self.filled and self.lists_done >= wanted) or self.scope.cancel_called
+
+    def has_given_up(self, wanted: int) -> bool:
+        """Whether the kind is optional, and its API has been down since that list was asked for."""
+        return self._given_up_list >= wanted
 
     @property
     def is_listed(self) -> bool:
@@ -157,6 +167,7 @@ class Reflector:
         """Returns how long the server asked us to wait."""
         asked = 0.0
         try:
+            self._expect_answer()
             await self._list_and_watch(rng)
         except ApiError as error:
             self._failed(error)
@@ -166,7 +177,39 @@ class Reflector:
             self._failures += 1
             self._sink.errors += 1
             self.relist()
+            if self._sink.is_optional and self._failures > 1:
+                self.error = Unreachable(f"Cannot read a list of {self._sink.kind}: {error}")
+                self._give_up(self._lists_wanted)
+        finally:
+            self._stop_expecting()
+        if asked > SILENCE_SECONDS and self._sink.is_optional and not self.is_refused:
+            self._give_up(math.inf)
         return asked
+
+    def _expect_answer(self) -> None:
+        """The request is left to run when the time is up, so a slow API still fills the cache."""
+        self._stop_expecting()
+        if self._sink.is_optional:
+            loop = asyncio.get_running_loop()
+            self._silence = loop.call_later(SILENCE_SECONDS, self._heard_nothing)
+
+    def _stop_expecting(self) -> None:
+        self._given_up_list = min(self._given_up_list, self._lists_wanted)
+        if self._silence:
+            self._silence.cancel()
+
+    def _heard_nothing(self) -> None:
+        if not self.error:
+            self._log.warning("the API of this optional kind does not answer; going on without it")
+        self.error = Unreachable(f"No answer about {self._sink.kind} in {SILENCE_SECONDS:g} s.")
+        self._give_up(math.inf)
+
+    def _give_up(self, last_list: float) -> None:
+        """Lets those who wait go on with what is stored, which at the start is nothing."""
+        self._given_up_list = last_list
+        self.is_absent |= not self.position
+        self.filled = True
+        self._sink.progressed()
 
     async def _back_off(self, asked: float, delay: float) -> None:
         """Whoever asks for a list ends the pause, but for the part that the server asked for."""
@@ -199,6 +242,7 @@ class Reflector:
             await self._watch(resource, rng.randint(*WATCH_SECONDS))
 
     async def _list_nothing(self, wanted: int, nothing: Listing) -> None:
+        self._stop_expecting()
         if not self.is_absent:
             self._log.info("the cluster does not serve this optional kind; waiting for its CRD")
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -224,16 +268,20 @@ class Reflector:
                 if page.first:
                     listing = Listing(began=listing.began, version=page.resource_version)
                 self._show_life()
+                self._stop_expecting()
                 if sink.stores_nothing():
                     break
                 async for item in paced(page.items):
                     sink.read_listed(listing, item)
+                self._expect_answer()
+        self._stop_expecting()
         await anyio.lowlevel.checkpoint_if_cancelled()
         await sink.commit_list(self, listing)
         if self.is_absent:
             self._log.info("the cluster now serves this optional kind")
             self._failures = 0
         self.lists_done, self.is_absent = wanted, False
+        self._expect_answer()
         sink.progressed()
 
     async def _watch(self, resource: ApiResource, seconds: int) -> None:
@@ -272,6 +320,7 @@ class Reflector:
         self._failures += not healthy
 
     def _opened(self) -> None:
+        self._stop_expecting()
         if self.error and self._is_reported():
             self._log.info("watching again")
         self.error, self.filled = None, True
@@ -302,4 +351,6 @@ class Reflector:
         self._sink.errors += 1
         if self._is_reported():
             self._log.warning("cannot list or watch; retrying", error=str(error))
+        if self._sink.is_optional and self._failures > 1 and not self.is_refused:
+            self._give_up(self._lists_wanted)
         self._sink.progressed()

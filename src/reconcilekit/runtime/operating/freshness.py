@@ -17,6 +17,8 @@ from reconcilekit.scheduling.tasks import background_tasks
 # Checks are counted, not timed: a process that is starved of CPU is the one least able to list.
 _CHECKS_IN_VAIN = 40
 _CHECK_SECONDS = 0.008
+# The API of an optional kind may hang. A list knows when to give up on it.
+_OPTIONAL_VERSION_SECONDS = 2.0
 
 
 @attrs.frozen
@@ -58,7 +60,10 @@ class Freshness:
         """A busy watch gets there much sooner than a list would."""
 
         async def reach_one(mirror: Mirror) -> None:
-            await self._reach(mirror, await _present_version(mirror))
+            version = None
+            with anyio.move_on_after(_OPTIONAL_VERSION_SECONDS if mirror.is_optional else None):
+                version = await _present_version(mirror)
+            await self._reach(mirror, version)
 
         async with background_tasks(wait=True) as tasks:
             for mirror in self.mirrors:
