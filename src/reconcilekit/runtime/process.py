@@ -1,7 +1,8 @@
 """Runs a Manager as the whole process: variables, logs, collector, signals and the exit code."""
 
+import asyncio
+import contextlib
 import os
-import signal
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
@@ -12,10 +13,14 @@ from reconcilekit.api.errors import ApiError
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.operating.collector import shorten_collections
 from reconcilekit.runtime.operating.settings import Settings, from_environment
+from reconcilekit.runtime.operating.signals import obeying_signals
 from reconcilekit.scheduling.tasks import background_tasks
-from reconcilekit.telemetry.logs import configure_process, get_logger, printable
+from reconcilekit.telemetry.logs import STDERR, configure_process, get_logger, printable
 
 Companion = Callable[[], Coroutine[Any, Any, None]]
+
+# Never closed: an error's message, and whatever runs at exit, write to stderr too.
+_until_exit = contextlib.ExitStack()
 
 
 class Service(Protocol):
@@ -28,11 +33,13 @@ class Service(Protocol):
 def run_process(
     manager: Service, flags: Settings, *, alongside: Companion | None = None
 ) -> NoReturn:
+    _until_exit.enter_context(STDERR.guarding())
     try:
         settings = flags.over(from_environment(os.environ)).over(manager._settings)
         configure_process(settings.log_level or "info")
         shorten_collections()
-        anyio.run(_run, manager, settings, alongside)
+        with contextlib.ExitStack() as signals:
+            anyio.run(_run, manager, settings, alongside, signals)
     except (SetupError, ApiError) as error:
         sys.exit(f"Error: {printable(str(error))}")
     except Exception:
@@ -42,21 +49,12 @@ def run_process(
     sys.exit(0)
 
 
-async def _run(manager: Service, settings: Settings, alongside: Companion | None) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-
-        async def obey_signals() -> None:
-            log = get_logger()
-            first = await anext(signals)
-            log.info("stopping once running passes end; repeat to stop now", signal=first.name)
-            manager.stop()
-            second = await anext(signals)
-            log.warning("stopping now", signal=second.name)
-            # A pass in a blocking call can be neither cancelled nor left behind.
-            os._exit(128 + second)
-
-        async with background_tasks() as tasks:
-            tasks.start_soon(obey_signals)
-            if alongside:
-                tasks.start_soon(alongside)
-            await manager._serve(settings)
+async def _run(
+    manager: Service, settings: Settings, alongside: Companion | None, signals: contextlib.ExitStack
+) -> None:
+    # They outlast this task, because closing the loop can wait for a pass's thread.
+    signals.enter_context(obeying_signals(asyncio.get_running_loop(), manager.stop))
+    async with background_tasks() as tasks:
+        if alongside:
+            tasks.start_soon(alongside)
+        await manager._serve(settings)

@@ -1,23 +1,19 @@
 """Logs on stderr: readable on a terminal, one JSON object a line otherwise."""
 
+import contextlib
 import logging
-import sys
 from typing import Any, cast
 
 import structlog
-from structlog.typing import EventDict, FilteringBoundLogger, Processor
+from structlog.typing import FilteringBoundLogger
+
+from reconcilekit.telemetry.rendering import printable as printable
+from reconcilekit.telemetry.rendering import processors
+from reconcilekit.telemetry.safelogger import SafeLogger
+from reconcilekit.telemetry.stderr import Stderr
 
 Logger = FilteringBoundLogger
 LEVELS = ("debug", "info", "warning", "error")
-
-# C0 and C1 controls, which would let an object's text drive the terminal.
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
-_ESCAPES_BUT_NEWLINE = {code: text for code, text in _ESCAPES.items() if code != ord("\n")}
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, other than line ends."""
-    return text.translate(_ESCAPES_BUT_NEWLINE)
 
 
 def one_line(text: str) -> str:
@@ -26,63 +22,69 @@ def one_line(text: str) -> str:
 
 
 def get_logger(**fields: Any) -> Logger:
-    """A logger that follows the program's structlog configuration, if it has one."""
+    """A logger that never raises, and follows the program's structlog configuration, if any."""
     if structlog.is_configured():
-        return cast(Logger, structlog.get_logger().bind(**fields))
-    return cast(Logger, structlog.wrap_logger(_Stderr(), **_settings("info")).bind(**fields))
+        try:
+            return cast(Logger, SafeLogger(structlog.get_logger().bind(**fields), _tell_failure))
+        except Exception as error:
+            _tell_failure(error)
+    own = structlog.wrap_logger(_Lines(), **_settings("info"))
+    return cast(Logger, SafeLogger(own.bind(**fields), _tell_failure))
 
 
 def configure_process(level: str) -> None:
     """Sends structlog and `logging` to stderr, unless the program has set them up itself."""
     if not structlog.is_configured():
-        structlog.configure(logger_factory=lambda *_: _Stderr(), **_settings(level))
-    handler = logging.StreamHandler()
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=_foreign_processors()))
+        structlog.configure(logger_factory=lambda *_: _Lines(), **_settings(level))
+    formatter = structlog.stdlib.ProcessorFormatter
+    handler = _Handler()
+    handler.setFormatter(formatter(processors=[formatter.remove_processors_meta, *processors()]))
     logging.basicConfig(handlers=[handler], level=level.upper())
 
 
-class _Stderr:
-    """Looks `sys.stderr` up for each line, because programs and test runners replace it."""
+class _Lines:
+    """What structlog hands its finished lines to."""
 
     def msg(self, line: str) -> None:
-        sys.stderr.write(line + "\n")
+        STDERR.write_line(line)
 
     debug = info = warning = error = critical = msg
 
 
+class _Handler(logging.Handler):
+    """Writes the records of the `logging` module among our own lines."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            STDERR.write_line(self.format(record))
+        except Exception as error:
+            _tell_failure_at(f"{record.pathname}:{record.lineno}", error)
+
+
 def _settings(level: str) -> dict[str, Any]:
     return {
-        "processors": _processors(),
+        "processors": processors(),
         "wrapper_class": structlog.make_filtering_bound_logger(level),
     }
 
 
-def _foreign_processors() -> list[Processor]:
-    return [structlog.stdlib.ProcessorFormatter.remove_processors_meta, *_processors()]
+def _warning(event: str, **fields: Any) -> str:
+    """A line that does not depend on the program's configuration."""
+    line: Any = {**fields, "event": event}
+    for processor in processors():
+        line = processor(None, "warning", line)
+    return cast(str, line)
 
 
-def _processors() -> list[Processor]:
-    # format_exc_info prints no local variables, which may hold secrets.
-    common: list[Processor] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        structlog.processors.format_exc_info,
-    ]
-    if not sys.stderr.isatty():
-        timestamp = structlog.processors.TimeStamper(fmt="iso")
-        return [*common, timestamp, structlog.processors.JSONRenderer(default=str)]
-    return [
-        *common,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-        _escape_controls,
-        structlog.dev.ConsoleRenderer(
-            sort_keys=False, exception_formatter=structlog.dev.plain_traceback
-        ),
-    ]
+def _tell_failure(error: BaseException) -> None:
+    caller = error.__traceback__ and error.__traceback__.tb_frame.f_back
+    _tell_failure_at(f"{caller.f_code.co_filename}:{caller.f_lineno}" if caller else "", error)
 
 
-def _escape_controls(_logger: object, _method: str, event: EventDict) -> EventDict:
-    return {
-        name: printable(value) if name == "exception" else str(value).translate(_ESCAPES)
-        for name, value in event.items()
-    }
+def _tell_failure_at(place: str, error: BaseException) -> None:
+    """Shows nothing of the line: the processor that failed may be the one that hides secrets."""
+    with contextlib.suppress(Exception):
+        STDERR.write_line(_warning("a log call failed", at=place, error=type(error).__name__))
+
+
+STDERR = Stderr(lambda lost: _warning("dropped log lines that stderr did not take", lines=lost))
