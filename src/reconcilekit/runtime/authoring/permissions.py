@@ -15,6 +15,14 @@ VERBS = (
 )
 _WORD = r"[a-z]([-a-z0-9]*[a-z0-9])?"
 _RESOURCE = re.compile(rf"((?P<group>\*|[a-z0-9][-a-z0-9.]*)/)?(?P<plural>\*|{_WORD})")
+# Resources that no API serves. The authorizer is asked about them, and never in a namespace.
+_RBAC_ONLY = {
+    "users": "",
+    "groups": "",
+    "uids": "authentication.k8s.io",
+    "userextras": "authentication.k8s.io",
+    "signers": "certificates.k8s.io",
+}
 
 
 class Target(NamedTuple):
@@ -64,9 +72,15 @@ class Permission:
         self._namespace = namespace
         self._cluster_wide = cluster_wide
         self._check()
+        if self._is_rbac_only and namespace is None:
+            self._target = self._target._replace(namespaced=False)
 
     def __repr__(self) -> str:
         return f"Permission({self._target})"
+
+    @property
+    def _is_rbac_only(self) -> bool:
+        return _RBAC_ONLY.get(self._target.plural) == self._target.group
 
     def _words(self, option: str, value: object) -> tuple[str, ...]:
         words = tuple(value) if isinstance(value, list | tuple) else ()
@@ -84,8 +98,10 @@ class Permission:
                     "An apply takes create and patch."
                 )
         subresource = self._subresource
+        # That of `userextras` is the key of an extra, such as "example.com/project".
+        pattern = r"\S+" if self._is_rbac_only else _WORD
         if subresource is not None and not (
-            isinstance(subresource, str) and re.fullmatch(_WORD, subresource)
+            isinstance(subresource, str) and re.fullmatch(pattern, subresource)
         ):
             raise SetupError(f"{self!r}: {subresource!r} is no subresource. One is 'status'.")
         if self._namespace is None:
@@ -99,6 +115,10 @@ def _parse(text: str) -> Target:
     if match := _RESOURCE.fullmatch(text):
         group, plural = match["group"] or "", match["plural"]
         scopes = builtin_scopes(group)
+        if not group and (home := _RBAC_ONLY.get(plural)) is not None:
+            if home:
+                raise SetupError(f"Permission({text!r}) needs its group: '{home}/{plural}'.")
+            return Target(group, plural, False)
         # All other groups have a dot. This catches "deployments" and "pods/log".
         if plural in scopes or "." in group or group == "*" or (scopes and plural == "*"):
             return Target(group, plural, scopes.get(plural))
