@@ -81,7 +81,7 @@ def test_namespace_mode_grants_only_what_its_controllers_need_and_only_there(man
         "a deployments/scale": "patch",
         "a events": "create patch",
         "my-shop-system leases": "create",
-        "my-shop-system leases lead": "get list watch patch",
+        "my-shop-system leases lead": "get list watch update patch",
         "vault secrets key": "get",
     }
 
@@ -91,7 +91,7 @@ def test_cluster_mode_grants_only_what_its_controllers_need(manifests):
         "* fleets": "get list watch patch",
         "* fleets/status": "patch",
         "default events": "create patch",
-        "locks leases": "get list watch create patch delete",
+        "locks leases": "get list watch create update patch delete",
     }
 
 

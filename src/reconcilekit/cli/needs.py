@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from reconcilekit.model.builtin import is_model
 from reconcilekit.model.codec import Codec
-from reconcilekit.model.crd import crd_for
+from reconcilekit.model.fields import wire_name
 from reconcilekit.model.resource import definition_of
 from reconcilekit.runtime.authoring.declaration import Declaration
 from reconcilekit.runtime.authoring.permissions import Permission, Target, target_of
@@ -76,9 +78,10 @@ def _of_permission(permission: Permission, watched: Sequence[str]) -> Iterator[N
 
 def _of_coordination(settings: Settings, place: Sequence[str]) -> Iterator[Need]:
     if settings.shard_group:
-        yield from _on(_LEASES, (*_READ, "create", "patch", "delete"), place)
+        yield from _on(_LEASES, (*_READ, "create", "update", "patch", "delete"), place)
     elif settings.leader_election:
-        yield from _on(_LEASES, (*_READ, "patch"), place, names=[settings.leader_election])
+        verbs = (*_READ, "update", "patch")
+        yield from _on(_LEASES, verbs, place, names=[settings.leader_election])
         # RBAC cannot see the name of an object that is being posted.
         yield from _on(_LEASES, ("create",), place)
 
@@ -104,5 +107,5 @@ def _wider(need: Need) -> set[Need]:
 
 def _has_status(codec: Codec[Any]) -> bool:
     if definition_of(codec.cls):
-        return "subresources" in crd_for(codec.cls)["spec"]["versions"][0]
+        return "status" in map(wire_name, attrs.fields(codec.cls))
     return not is_model(codec.cls) or "status" in codec.cls.openapi_types
