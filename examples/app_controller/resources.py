@@ -96,6 +96,7 @@ class PackageSpec:
     group=GROUP,
     version="v1",
     namespaced=False,
+    external=False,  # Ours, although nothing reconciles it.
     columns=[rk.Column("Package", ".spec.refName"), rk.Column("Version", ".spec.version")],
 )
 class Package(rk.Resource):
@@ -231,7 +232,7 @@ class QuotaSpec:
     burst: int = rk.field(default=1, minimum=1, maximum=1_000_000)
 
 
-@rk.resource(group=GROUP, version="v1", plural="tenantquotas", namespaced=False)
+@rk.resource(group=GROUP, version="v1", plural="tenantquotas", namespaced=False, external=False)
 class TenantQuota(rk.Resource):
     """The share of the controller that the namespace of the same name gets."""
 

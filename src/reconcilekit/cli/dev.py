@@ -10,10 +10,10 @@ from pathlib import Path
 import attrs
 import click
 
-from reconcilekit.cli.crds import crds_of
-from reconcilekit.cli.loading import load, locate, manager_of
+from reconcilekit.cli.loading import load, locate, manager_of, resource_classes_of
 from reconcilekit.cli.samples import read_samples
-from reconcilekit.cli.staging import apply_samples, describe
+from reconcilekit.cli.staging import apply_samples, describe, install_sample_crds
+from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.manager import Manager
@@ -46,8 +46,10 @@ def run_dev(
         flags = attrs.evolve(flags, http=flags.http or f"127.0.0.1:{free_port()}")
         namespaces = flags.over(manager._settings).named_namespaces
 
+        # First, so that a class of the same kind does not stand in for one of these.
+        install_sample_crds(plane, samples)
         try:
-            plane._install_crds(crds_of(module))
+            plane._crds.install_classes(resource_classes_of(module), generate=crds_for)
         except KubectlError as error:
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
         apply_samples(plane, samples, namespaces=namespaces)

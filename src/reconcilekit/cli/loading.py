@@ -75,6 +75,14 @@ def resource_classes_of(module: ModuleType) -> list[type[Resource]]:
     return list(dict.fromkeys(filter(definition_of, candidates)))
 
 
+def reconciled_kinds_of(module: ModuleType) -> set[tuple[str, str]]:
+    """The group and kind of each reconciler of the module's manager, if it has one."""
+    manager = getattr(module, "manager", None)
+    added = manager._added if isinstance(manager, Manager) else []
+    codecs = [one.declaration.codec for one in added]
+    return {(codec.api_version.rpartition("/")[0], codec.kind) for codec in codecs}
+
+
 def _import_file(path: Path) -> ModuleType:
     # Under its own name, so that a neighbour importing it gets this copy. But operator.py must
     # not replace the standard library's.

@@ -1,9 +1,10 @@
 """Puts samples on the local control plane, and shows what became of them."""
 
+import contextlib
 import itertools
 import json
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -16,29 +17,24 @@ _CRD = "CustomResourceDefinition"
 _PREREQUISITES = (_CRD, "Namespace")
 
 
+def install_sample_crds(plane: ControlPlane, samples: Sequence[Sample]) -> None:
+    for source, manifests in _by_source(sample for sample in samples if sample.kind == _CRD):
+        with _blaming(source):
+            plane._crds.install_manifests(manifests)
+
+
 def apply_samples(
     plane: ControlPlane, samples: Sequence[Sample], *, namespaces: Sequence[str]
 ) -> None:
-    """Samples that name no namespace go to the first of `namespaces`, where they are watched."""
+    """All but the CRDs. Those that name no namespace go to the first of `namespaces`."""
     if namespaces:
         plane.kubectl("config", "set-context", "--current", f"--namespace={namespaces[0]}")
     needed = {*namespaces, *(sample.namespace for sample in samples if sample.namespace)}
     _create_namespaces(plane, needed - {each.name for each in samples if each.kind == "Namespace"})
-    in_order = sorted(samples, key=lambda sample: sample.kind not in _PREREQUISITES)
-    for (source, are_crds), group in itertools.groupby(
-        in_order, key=lambda sample: (sample.source, sample.kind == _CRD)
-    ):
-        manifests = [sample.manifest for sample in group]
-        try:
-            if are_crds:
-                plane._install_crds(manifests)
-            else:
-                _apply(plane, manifests)
-        except KubectlError as error:
-            refusal = str(error).replace('"STDIN"', f'"{source}"')
-            raise SetupError(
-                f"The API server refused {source}. Correct the file or the class.\n{refusal}"
-            ) from None
+    objects = [sample for sample in samples if sample.kind != _CRD]
+    for source, manifests in _by_source(sorted(objects, key=lambda one: one.kind != "Namespace")):
+        with _blaming(source):
+            _apply(plane, manifests)
 
 
 def describe(plane: ControlPlane, samples: Sequence[Sample]) -> str:
@@ -55,6 +51,22 @@ def describe(plane: ControlPlane, samples: Sequence[Sample]) -> str:
             details = textwrap.indent(yaml.safe_dump(status, allow_unicode=True), "  ")
             text += f"\nStatus of {obj['kind']} {key}:\n{details}"
     return text
+
+
+def _by_source(samples: Iterable[Sample]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    for source, group in itertools.groupby(samples, key=lambda sample: sample.source):
+        yield source, [sample.manifest for sample in group]
+
+
+@contextlib.contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except KubectlError as error:
+        refusal = str(error).replace('"STDIN"', f'"{source}"')
+        raise SetupError(
+            f"The API server refused {source}. Correct the file or the class.\n{refusal}"
+        ) from None
 
 
 def _create_namespaces(plane: ControlPlane, names: Iterable[str]) -> None:

@@ -1,11 +1,12 @@
 """Generates the CustomResourceDefinition of a resource class."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import validations
-from reconcilekit.model.resource import Column, Definition, definition_of
+from reconcilekit.model.resource import Column, Definition, require_definition
 from reconcilekit.model.schema import Schema, Schemas
 
 _AGE = Column("Age", ".metadata.creationTimestamp", type="date")
@@ -13,12 +14,9 @@ _AGE = Column("Age", ".metadata.creationTimestamp", type="date")
 
 def crd_for(cls: type) -> dict[str, Any]:
     """The CRD as JSON data. Raises `SetupError` for a field that no CRD can express."""
-    definition = definition_of(cls)
-    if definition is None:
-        raise SetupError(
-            f"{getattr(cls, '__name__', cls)} has no CRD. Only a class decorated with "
-            "@resource(group=..., version=...) has one."
-        )
+    definition = require_definition(cls)
+    if definition.external:
+        raise SetupError(f"{cls.__name__} is external. Its CRD comes from its own project.")
     schema = _root_schema(cls, definition)
     version = {
         "name": definition.version,
@@ -44,7 +42,7 @@ def crd_for(cls: type) -> dict[str, Any]:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{definition.plural}.{definition.group}"},
+        "metadata": {"name": definition.crd_name},
         "spec": {
             "group": definition.group,
             "names": names,
@@ -52,6 +50,23 @@ def crd_for(cls: type) -> dict[str, Any]:
             "versions": [version],
         },
     }
+
+
+def crds_for(classes: Iterable[type]) -> list[dict[str, Any]]:
+    """Each CRD once. Raises `SetupError` if two classes disagree about one."""
+    crds: dict[str, dict[str, Any]] = {}
+    sources: dict[str, type] = {}
+    for cls in classes:
+        crd = crd_for(cls)
+        name = crd["metadata"]["name"]
+        if crds.setdefault(name, crd) != crd:
+            raise SetupError(
+                f"{sources[name].__name__} and {cls.__name__} both define the CRD {name}, and one "
+                "would overwrite the other. Keep one, give them different groups or plurals, or "
+                "add external=True to one that only views the kind."
+            )
+        sources[name] = cls
+    return list(crds.values())
 
 
 def _root_schema(cls: type, definition: Definition) -> Schema:

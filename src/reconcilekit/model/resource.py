@@ -48,6 +48,16 @@ class Definition:
     columns: tuple[Column, ...]
     rules: tuple[Rule, ...]
     scope: Scope
+    external: bool | None
+
+    @property
+    def crd_name(self) -> str:
+        return f"{self.plural}.{self.group}"
+
+    @property
+    def is_in_protected_group(self) -> bool:
+        """Whether the group is one that Kubernetes keeps for the APIs that it has approved."""
+        return f".{self.group}".endswith((".k8s.io", ".kubernetes.io"))
 
 
 # Type checkers inherit fields only from a base that was itself made by a dataclass transform.
@@ -74,10 +84,15 @@ def resource(
     short_names: Sequence[str] = (),
     columns: Sequence[Column] = (),
     rules: Sequence[Rule] = (),
+    external: bool | None = None,
 ) -> Callable[[type[R]], type[R]]:
     """Makes a subclass of `Resource` a keyword-only attrs class, and names its kind.
 
     `kind` defaults to the name of the class, and `plural` to its regular English plural.
+
+    `external=True` is for a kind that another project defines: no CRD is ever printed or installed
+    for it. `external=False` says that the kind is yours although you do not reconcile it, which
+    ends the warning about its CRD.
     """
 
     def decorate(cls: type[R]) -> type[R]:
@@ -85,6 +100,8 @@ def resource(
             raise SetupError(f"{cls.__name__} has no metadata. Derive it from Resource.")
         if isinstance(short_names, str):
             raise SetupError(f"{cls.__name__}: short_names= takes a list: [{short_names!r}].")
+        if not isinstance(external, bool | None):
+            raise SetupError(f"{cls.__name__}: external= takes True or False, not {external!r}.")
         definition = Definition(
             group=group,
             version=version,
@@ -95,6 +112,7 @@ def resource(
             columns=tuple(columns),
             rules=tuple(rules),
             scope=Scope.of(sys._getframe(1)),
+            external=external,
         )
         _check_names(cls, definition)
         cls = _define(cls)
@@ -108,6 +126,15 @@ def resource(
 def definition_of(cls: object) -> Definition | None:
     """The definition of a `@resource` class. Its subclasses do not inherit it."""
     return vars(cls).get("__resource__") if isinstance(cls, type) else None
+
+
+def require_definition(cls: object) -> Definition:
+    if definition := definition_of(cls):
+        return definition
+    raise SetupError(
+        f"{getattr(cls, '__name__', cls)} has no CRD. Only a class decorated with "
+        "@resource(group=..., version=...) has one."
+    )
 
 
 def plural_of(kind: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import anyio
+import anyio.to_thread
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.kubeconfig import Kubeconfig
@@ -46,7 +47,7 @@ class Bench:
         kubeconfig: Kubeconfig | None = None,
         timeout: float = TIMEOUT,
     ) -> AsyncIterator[Operator]:
-        """Installs the CRDs of its classes, and runs it for the length of the block."""
+        """Installs the CRDs of its own classes, and runs it for the length of the block."""
         manager = _manager_of(operator)
         await self._install_crds_of(manager)
         if all_namespaces and namespaces is not None:
@@ -80,7 +81,9 @@ class Bench:
         return outcome
 
     async def _install_crds_of(self, manager: Manager) -> None:
-        await self._plane.install(*filter(definition_of, manager._types()))
+        # Not `install`, which insists on external kinds: the watch on one may be optional.
+        classes = list(filter(definition_of, manager._types()))
+        await anyio.to_thread.run_sync(self._plane._crds.install_classes, classes)
 
     def _overrides(self, namespaces: tuple[str, ...], kubeconfig: Kubeconfig | None) -> Settings:
         """A new Lease would have to be waited out, and a port may be another test's."""

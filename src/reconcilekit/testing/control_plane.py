@@ -8,7 +8,6 @@ import os
 import secrets
 import ssl
 import subprocess
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +15,14 @@ from typing import Any, Self
 import anyio
 import anyio.to_thread
 
-from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Resource
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.testing import servers
 from reconcilekit.testing.binaries import Binaries, find_binaries
-from reconcilekit.testing.crds import install_crds
+from reconcilekit.testing.crds import CrdInstaller
 from reconcilekit.testing.extra import require_local_extra
+from reconcilekit.testing.roles import fill_default_roles
 from reconcilekit.testing.sandbox import Program, Sandbox
 
 CONTEXT = "local"
@@ -61,7 +60,6 @@ class ControlPlane:
         )
         self._running: Sandbox | None = None
         self._controller_manager: Program | None = None
-        self._installing = threading.Lock()
 
     def __enter__(self) -> Self:
         binaries = find_binaries(self._version)
@@ -93,9 +91,14 @@ class ControlPlane:
         self._stop()
 
     async def install(self, *resource_classes: type[Resource]) -> None:
-        """Installs or updates the CRDs of these classes, and waits until they can be used."""
-        crds = [crd_for(cls) for cls in resource_classes]
-        await anyio.to_thread.run_sync(self._install_crds, crds)
+        """Installs or updates the CRDs of these classes, and waits until they can be used.
+
+        A CRD that was installed in another way is left alone. That of an external class must be
+        there already.
+        """
+        self._require_running()
+        await anyio.to_thread.run_sync(self._crds.install_classes, resource_classes)
+        await anyio.to_thread.run_sync(self._crds.require_external, resource_classes)
 
     async def back_up(self) -> Path:
         """Copies etcd's data, for `restart(restore=)`. The copy goes when the block ends."""
@@ -172,8 +175,10 @@ class ControlPlane:
 
         self._etcd = servers.start_etcd(sandbox, binaries.etcd)
         self._binaries = binaries
-        self._installed: dict[str, dict[str, Any]] = {}
-        self._revisions: dict[str, object] = {}
+        # A running garbage collector looks for new kinds only every 30 s.
+        self._crds = CrdInstaller(
+            self.kubectl, self._request, on_new_kinds=self._restart_controller_manager
+        )
         self._authority = Authority()
         self.token = secrets.token_hex(32)
         self.ca_file = sandbox.write(_CA_FILE, self._authority.certificate)
@@ -189,6 +194,7 @@ class ControlPlane:
         )
         self.url = self._api_server.url
         self.kubeconfig = self._write_kubeconfig({"token": self.token})
+        fill_default_roles(self._request)
         self._restart_controller_manager()
         if binaries.controller_manager is None:
             get_logger().warning(
@@ -206,25 +212,6 @@ class ControlPlane:
         self._api_server.start_again(sandbox, self._binaries.api_server, etcd=self._etcd)
         self._restart_controller_manager()
 
-    def _install_crds(self, crds: Sequence[dict[str, Any]]) -> None:
-        with self._installing:
-            new = [crd for crd in crds if self._installed.get(crd["metadata"]["name"]) != crd]
-            # Every test asks for its CRDs, and kubectl takes a good part of a second.
-            names = [crd["metadata"]["name"] for crd in crds]
-            if new or any(self._revision_of(name) != self._revisions.get(name) for name in names):
-                install_crds(self.kubectl, crds)
-                self._revisions |= {name: self._revision_of(name) for name in names}
-            if new:
-                self._installed |= {crd["metadata"]["name"]: crd for crd in new}
-                # A running garbage collector looks for new kinds only every 30 s.
-                self._restart_controller_manager()
-
-    def _revision_of(self, crd_name: str) -> object:
-        """Changes when somebody edits or deletes the CRD."""
-        path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd_name}"
-        metadata = self._request("GET", path)["metadata"]
-        return metadata.get("uid"), metadata.get("generation")
-
     def _request(self, method: str, path: str, body: object = None) -> Any:
         """Blocks, so that it serves fixtures under any event loop or none."""
         tls = ssl.create_default_context(cafile=self._sandbox.folder / _CA_FILE)
@@ -234,7 +221,10 @@ class ControlPlane:
         )
         with contextlib.closing(server):
             server.request(method, path, json.dumps(body) if body else None, headers)
-            return json.load(server.getresponse())
+            response = server.getresponse()
+            # A path that no API serves gets plain text, and not a Status.
+            is_json = response.headers.get_content_type() == "application/json"
+            return json.load(response) if is_json else {"kind": "", "message": response.reason}
 
     def _restart_controller_manager(self) -> None:
         if self._controller_manager is not None:

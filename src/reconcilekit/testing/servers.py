@@ -1,10 +1,12 @@
 """Starts etcd, kube-apiserver and kube-controller-manager."""
 
+import functools
 import http.client
 import shutil
 import signal
 import socket
 import ssl
+import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
@@ -22,6 +24,12 @@ _ETCD_PEER = "unix://etcd:2"
 _ETCD_DATA = "etcd-data"
 _PORT_ATTEMPTS = 5
 _START_TIMEOUT = 120
+# Those that RBAC and deletion depend on. None of them makes or removes a workload's Pods.
+_CONTROLLERS = (
+    *("garbagecollector", "namespace", "serviceaccount", "clusterrole-aggregation"),
+    *("pvc-protection", "pv-protection"),
+)
+_NEWER_CONTROLLERS = ("volumeattributesclass-protection-controller",)
 
 
 def start_etcd(sandbox: Sandbox, binary: Path) -> Program:
@@ -134,12 +142,19 @@ def start_controller_manager(sandbox: Sandbox, binary: Path, *, kubeconfig: Path
     return sandbox.start(
         binary,
         f"--kubeconfig={kubeconfig}",
-        "--controllers=garbagecollector,namespace,serviceaccount",
+        f"--controllers={','.join(_controllers_of(binary))}",
         "--leader-elect=false",
         "--secure-port=0",
         "--kube-api-qps=500",
         "--kube-api-burst=1000",
     )
+
+
+@functools.cache
+def _controllers_of(binary: Path) -> tuple[str, ...]:
+    """A controller manager does not start if it is given a name that it does not know."""
+    usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+    return (*_CONTROLLERS, *(name for name in _NEWER_CONTROLLERS if name in usage))
 
 
 def free_port() -> int:

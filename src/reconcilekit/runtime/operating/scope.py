@@ -15,7 +15,7 @@ from reconcilekit.cache.mirror import ALL_NAMESPACES, Mirror
 from reconcilekit.cache.mirrors import Mirrors
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.resource import definition_of
+from reconcilekit.model.resource import definition_of, require_definition
 from reconcilekit.model.selector import Selector
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.authoring.declaration import Declaration
@@ -26,6 +26,7 @@ async def chosen_by_mode(
     client: Client, declarations: Sequence[Declaration], settings: Settings
 ) -> set[str]:
     """The names of the controllers to run. The cluster must serve the kinds that those require."""
+    reconciled = {one.codec.cls for one in declarations}
     namespaced = {
         one.name
         for one in declarations
@@ -34,7 +35,7 @@ async def chosen_by_mode(
     chosen = choose_by_mode(declarations, settings, namespaced=namespaced)
     for declaration in chosen:
         for codec in declaration.required_codecs():
-            await _resolve(client, codec)
+            await _resolve(client, codec, is_reconciled=codec.cls in reconciled)
     return {declaration.name for declaration in chosen}
 
 
@@ -97,10 +98,11 @@ def describe_scope(primary: Mirror, settings: Settings) -> str:
 
 async def _is_namespaced(client: Client, codec: Codec[Any]) -> bool:
     # A class knows its scope, so the CRDs of the other mode need not be installed.
-    return (definition_of(codec.cls) or await _resolve(client, codec)).namespaced
+    known = definition_of(codec.cls) or await _resolve(client, codec, is_reconciled=True)
+    return known.namespaced
 
 
-async def _resolve(client: Client, codec: Codec[Any]) -> ApiResource:
+async def _resolve(client: Client, codec: Codec[Any], *, is_reconciled: bool) -> ApiResource:
     try:
         return await client._discovery.resolve(codec.api_version, codec.kind)
     except KindNotServed:
@@ -108,9 +110,23 @@ async def _resolve(client: Client, codec: Codec[Any]) -> ApiResource:
             raise
         raise KindNotServed(
             f"The cluster at {client._connection.server} does not serve {codec.kind} "
-            f"({codec.api_version}). Install its CRD with: "
-            f"reconcilekit crds {_source_of(codec.cls)} | kubectl apply -f -"
+            f"({codec.api_version}). {_how_to_install(codec.cls, is_reconciled=is_reconciled)}"
         ) from None
+
+
+def _how_to_install(cls: type, *, is_reconciled: bool) -> str:
+    """Offers the generated CRD only for the operator's own kind: it would replace another's."""
+    definition = require_definition(cls)
+    if definition.external is None:
+        is_own = is_reconciled and not definition.is_in_protected_group
+    else:
+        is_own = not definition.external
+    if is_own:
+        return f"Install its CRD with: reconcilekit crds {_source_of(cls)} | kubectl apply -f -"
+    return (
+        "Install the CRD of the project that defines it, in a release that has this version. "
+        "`reconcilekit dev` takes that file with --apply."
+    )
 
 
 def _source_of(cls: type) -> str:
