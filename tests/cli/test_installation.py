@@ -1,16 +1,10 @@
 """Applies the examples' manifests, and runs each as its pod would be: same account, same env."""
 
 import contextlib
-import json
-import os
-import re
-import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
-import yaml
 from click.testing import CliRunner
 
 import reconcilekit as rk
@@ -18,7 +12,7 @@ from reconcilekit.cli import main
 from reconcilekit.cli.samples import read_samples
 from reconcilekit.cli.staging import apply_samples
 from reconcilekit.testing import ControlPlane
-from tests.support.rbac import wait_granted
+from tests.support import pods
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -43,68 +37,21 @@ def rk_control_plane():
 def installed(request, rk_control_plane, rk_client, rk_namespace, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(ROOT)
-    kubectl = rk_control_plane.kubectl
+    kubeconfig, log = tmp_path / "kubeconfig", tmp_path / "log"
 
     @contextlib.asynccontextmanager
     async def install(example):
         flags = WAYS[request.param].format(tenant=rk_namespace).split()
         flags += ["--image=example.com/operator:1", f"--name={rk_namespace}"]
         text = CliRunner().invoke(main, ["manifests", example, *flags]).stdout
-        # A namespace that enforces "restricted" also warns of a pod template that breaks it.
-        kubectl("apply", "--warnings-as-errors", "-f-", input=text)
-        *others, workload = yaml.safe_load_all(text)
-        pod = workload["spec"]["template"]["spec"]
-        account = workload["metadata"]["namespace"], pod["serviceAccountName"]
-        await rk_client.create(
-            {"apiVersion": "v1", "kind": "Pod", "spec": pod}
-            | {"metadata": {"name": "admitted", "namespace": account[0]}}
-        )
-        for one in others:
-            if "rules" in one:
-                place = one["metadata"].get("namespace")
-                await wait_granted(rk_client, account, one["rules"][-1], place)
-            elif one["kind"] == "CustomResourceDefinition":
-                kubectl("wait", f"crd/{one['metadata']['name']}", "--for=condition=Established")
-        kubeconfig = write_kubeconfig(rk_control_plane, account, tmp_path / "kubeconfig")
-        async with running(example, pod["containers"][0], kubeconfig, tmp_path / "log"):
+        container = await pods.install(rk_control_plane, rk_client, text, kubeconfig)
+        async with pods.running(example, container, kubeconfig, log):
             yield
+        refusals = [line for line in log.read_text().splitlines() if "forbidden" in line.lower()]
+        # An App acts as its tenant's account, which the samples bind only a moment later.
+        assert not [line for line in refusals if "serviceaccount:shop:deployer" not in line]
 
     return install
-
-
-def write_kubeconfig(plane, account, path):
-    config = json.loads(plane.kubeconfig.read_text())
-    token = plane.kubectl("create", "token", "--namespace", *account).strip()
-    config["users"][0]["user"] = {"token": token}
-    config["contexts"][0]["context"]["namespace"] = account[0]
-    path.write_text(json.dumps(config))
-    return path
-
-
-@contextlib.asynccontextmanager
-async def running(example, container, kubeconfig, log):
-    env = {one["name"]: one.get("value", "pod-0") for one in container["env"]}
-    assert env["RECONCILEKIT_HTTP"] == f":{container['ports'][0]['containerPort']}"
-    env |= {"RECONCILEKIT_HTTP": "127.0.0.1:0", "KUBECONFIG": str(kubeconfig)}
-    env |= {"CLOUD_UPDATE_SECONDS": "0"}
-    command = [sys.executable, "-m", "reconcilekit", "run", example]
-    with log.open("w") as file, subprocess.Popen(command, env=os.environ | env, stderr=file) as pod:
-        try:
-            await eventually(lambda: '"running"' in log.read_text() or pod.poll() is not None)
-            assert pod.poll() is None
-            port = re.search(r'"port": (\d+)', log.read_text())[1]
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-                direct.open(f"http://127.0.0.1:{port}{container[probe]['httpGet']['path']}").close()
-            yield
-        finally:
-            pod.terminate()
-            pod.wait()
-            print(log.read_text())
-    assert pod.returncode == 0
-    refusals = [line for line in log.read_text().splitlines() if "forbidden" in line.lower()]
-    # An App acts as its tenant's account, which the samples bind only a moment later.
-    assert not [line for line in refusals if "serviceaccount:shop:deployer" not in line]
 
 
 async def test_the_website_operator_runs_under_its_manifests(installed, rk_client, rk_namespace):

@@ -6,6 +6,8 @@ says, lets it start:
     hold     passes stay open before their writes
     release  they go on
     freeze   the next pass stops the process with SIGSTOP, just before its write
+
+Released libraries run it too, so it and its imports use only the public API of the first release.
 """
 
 import os
@@ -15,14 +17,34 @@ import threading
 from pathlib import Path
 
 import anyio
+import attrs
 
 import reconcilekit as rk
-from tests.support.gadgets import QUICK_RETRIES, Gadget
 from tests.support.journal import Journal
-from tests.support.processes import SLOTS
 
-journal = Journal(Path(os.environ["JOURNAL"]))
+SLOTS = 16
+
 last_order = None
+
+
+@attrs.define
+class GadgetSpec:
+    size: int = 1
+
+
+@attrs.define
+class GadgetStatus:
+    observed_generation: int = 0
+    note: str | None = None
+    conditions: list[rk.Condition] = attrs.Factory(list)
+
+
+@rk.resource(group="runtime.example.com", version="v1")
+class Gadget(rk.Resource):
+    """The kind of `tests.support.gadgets`, which imports private modules."""
+
+    spec: GadgetSpec
+    status: GadgetStatus = attrs.Factory(GadgetStatus)
 
 
 class Counter(rk.Reconciler[Gadget]):
@@ -57,11 +79,15 @@ def take_orders(orders):
     os._exit(1)  # The test has gone.
 
 
-journal.note_writes()
 manager = rk.Manager(sharding=rk.Sharding(group="unnamed", by=rk.by_object, slots=SLOTS))
-manager.add(Counter(), workers=2 * SLOTS, backoff=QUICK_RETRIES)
+manager.add(Counter(), workers=2 * SLOTS, backoff=rk.Backoff(first=0.01, cap=0.05))
 
-# Unbuffered, because a thread that holds a buffer's lock aborts the interpreter's exit.
-stdin = sys.stdin.buffer.raw
-stdin.readline()
-threading.Thread(target=take_orders, args=[stdin], daemon=True).start()
+# Without the variable, it is only being imported.
+if "JOURNAL" in os.environ:
+    print(f"The library is {rk.__file__}", file=sys.stderr)
+    journal = Journal(Path(os.environ["JOURNAL"]))
+    journal.note_writes()
+    # Unbuffered, because a thread that holds a buffer's lock aborts the interpreter's exit.
+    stdin = sys.stdin.buffer.raw
+    stdin.readline()
+    threading.Thread(target=take_orders, args=[stdin], daemon=True).start()

@@ -19,13 +19,14 @@ from reconcilekit.coordination.transport import NOTE
 from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import Gadget, gadget
 from tests.support.journal import Journal, violations
+from tests.support.journalled import SLOTS
 from tests.support.waiting import eventually
 
+OPERATOR = "tests.support.journalled"
 GROUP = "faults"
 SHARDED = ("--shard-group", GROUP)
 ELECTED = ("--leader-election", GROUP)
 ALONE = ("--shard-group", "")
-SLOTS = 16
 
 _LEASE_DURATION = 3
 _EDITS_A_SECOND = 16
@@ -42,12 +43,14 @@ def _one_key_in_each_slot(namespace):
 
 
 class Process:
-    def __init__(self, identity, journal, flags):
+    def __init__(self, identity, journal, flags, library):
         self.identity = identity
         self.journal = journal
         self.log = journal.path.with_suffix(".log")
         env = {name: text for name, text in os.environ.items() if "RECONCILEKIT" not in name}
-        command = [sys.executable, "-m", "reconcilekit", "run", "tests.support.journalled"]
+        if library:
+            env["PYTHONPATH"] = str(library)
+        command = [sys.executable, "-m", "reconcilekit", "run", OPERATOR]
         with self.log.open("wb") as log:
             self._popen = subprocess.Popen(
                 [*command, "--identity", identity, *flags],
@@ -109,8 +112,11 @@ class Fleet:
         self._kubeconfig = kubeconfig
         self._folder = folder
 
-    def prepare(self, identity, mode=SHARDED, *, kubeconfig=None):
-        """A process that does its imports, and then waits for the order to start."""
+    def prepare(self, identity, mode=SHARDED, *, kubeconfig=None, library=None):
+        """A process that does its imports, and then waits for the order to start.
+
+        `library` is a folder that holds another version of reconcilekit.
+        """
         flags = [
             *mode,
             *("--kubeconfig", kubeconfig or self._kubeconfig),
@@ -118,13 +124,19 @@ class Fleet:
             *("--lease-duration", str(_LEASE_DURATION)),
         ]
         journal = Journal(self._folder / f"{len(self.processes)}-{identity}.jsonl")
-        self.processes.append(process := Process(identity, journal, flags))
+        self.processes.append(process := Process(identity, journal, flags, library))
         return process
 
     def start(self, identity, mode=SHARDED, **options):
         process = self.prepare(identity, mode, **options)
         process.order("start")
         return process
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            # Shown only if the test fails.
+            print(f"--- {process.log}\n{process.log.read_text()}")
 
     async def create_objects(self):
         for key in self.keys:
