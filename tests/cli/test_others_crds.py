@@ -22,7 +22,8 @@ class Site(rk.Resource):
 
 @attrs.define
 class Status:
-    note: {note} = ""
+    note: str = ""
+    more: {more} | None = None
 
 @rk.resource(group="{group}", version="v1", {options})
 class Certificate(rk.Resource):
@@ -43,7 +44,8 @@ class Certificates(rk.Reconciler[Certificate]):
 
 manager.add(Certificates())
 """
-NO_CRD_CAN_SAY = "str | list[str]"
+# It makes the class contain itself.
+NO_CRD_CAN_SAY = 'list["Status"]'
 PRINTING = pytest.mark.parametrize("command", ["crds", "manifests --image=a"])
 
 
@@ -54,8 +56,8 @@ def cli(*args, cwd):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(command, code, *, options="", group="theirs.example.com", note="str"):
-        source = TYPES.format(options=options, group=group, note=note) + code
+    def run(command, code, *, options="", group="theirs.example.com", more="str"):
+        source = TYPES.format(options=options, group=group, more=more) + code
         (tmp_path / "sites.py").write_text(source)
         done = cli(*command.split(), "sites.py", cwd=tmp_path)
         assert done.returncode == 0, done.stderr
@@ -72,7 +74,7 @@ def kinds_in(done):
 
 @PRINTING
 def test_an_external_class_gets_no_crd(run, command):
-    done = run(command, WATCHING, options="external=True", note=NO_CRD_CAN_SAY)
+    done = run(command, WATCHING, options="external=True", more=NO_CRD_CAN_SAY)
     assert (kinds_in(done), done.stderr) == (["Site"], "")
 
 
@@ -111,7 +113,7 @@ def test_the_examples_print_no_warning(example):
 
 def test_an_external_class_that_is_reconciled_may_write_its_status(run):
     code = WATCHING + RECONCILING
-    done = run("manifests --image=a", code, options="external=True", note=NO_CRD_CAN_SAY)
+    done = run("manifests --image=a", code, options="external=True", more=NO_CRD_CAN_SAY)
     rules = [rule for one in yaml.safe_load_all(done.stdout) for rule in one.get("rules", ())]
     resources = {name for rule in rules if "patch" in rule["verbs"] for name in rule["resources"]}
     assert "certificates/status" in resources
@@ -119,7 +121,7 @@ def test_an_external_class_that_is_reconciled_may_write_its_status(run):
 
 
 def test_crds_says_so_if_every_class_is_external(tmp_path):
-    source = TYPES.format(options="external=True", group="a.example.com", note="str")
+    source = TYPES.format(options="external=True", group="a.example.com", more="str")
     (tmp_path / "views.py").write_text(source + "del Site")
     done = cli("crds", "views.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")

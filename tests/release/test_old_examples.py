@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import yaml
 
 import reconcilekit as rk
 from tests.release.releases import Release, complaints_in
@@ -118,15 +119,22 @@ async def test_the_app_controller(deploy, control_plane, client, release):
     kubectl = control_plane.kubectl
     everything = ("apps,packagerepositories", "--all", "--all-namespaces", "--timeout=30s")
     running = await deploy("examples.app_controller.main")
-    # Before the start, so that no App acts as an account that is not yet bound.
+    samples = release.folder / "examples/app_controller/samples"
+    repository, packaged = yaml.safe_load_all((samples / "packages.yaml").read_text())
+    # In order, because an App rightly logs an error while it lacks its account or its Package.
     kubectl("create", "namespace", "shop")
-    kubectl("apply", "-f", release.folder / "examples/app_controller/samples")
+    kubectl("apply", "-f", samples / "tenant.yaml")
+    await client.create(repository)
     async with running:
+        kubectl("wait", "packagerepositories", "--all", "--for=condition=Ready")
+        kubectl("apply", "-f", samples / "app.yaml")
+        await client.create(packaged)
         kubectl("wait", *everything, "--for=condition=Ready")
         page = await client.get(ConfigMap, "hello", namespace="shop")
         assert page["data"] == {"index.html": "<h1>Hello, shop</h1>"}
         assert (await client.get(ConfigMap, "banner", namespace="shop"))["data"]["text"]
 
+        kubectl("delete", "apps", "--all", "--namespace=shop", "--timeout=30s")
         kubectl("delete", *everything)
         assert await client.list(ConfigMap, namespace="shop") == []
         assert kubectl("get", "packages", "--output=name") == ""

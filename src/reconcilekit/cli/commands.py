@@ -61,13 +61,13 @@ def run(target: str, **flags: Any) -> None:
 @_target
 def crds(target: str) -> None:
     """Print the CRDs of the operator's resource classes as YAML."""
-    from reconcilekit.cli.crds import crds_to_print
+    from reconcilekit.cli.crds import crds_of
     from reconcilekit.cli.loading import load_for_printing, resource_classes_of
 
     module = load_for_printing(target)
     if not resource_classes_of(module):
         raise SetupError(f"{target} has no resource class. Declare one with @rk.resource(...).")
-    if not (found := crds_to_print(module)):
+    if not (found := crds_of(module)):
         raise SetupError(
             f"{target} has no CRD of its own: each of its resource classes is external. "
             "Install their CRDs from the projects that define them."

@@ -10,7 +10,7 @@ from reconcilekit.model.crd import crds_for
 from reconcilekit.model.resource import Definition, require_definition
 
 
-def crds_to_print(module: ModuleType) -> list[dict[str, Any]]:
+def crds_of(module: ModuleType) -> list[dict[str, Any]]:
     """Leaves out the external classes. Warnings go to stderr."""
     classes = [cls for cls in resource_classes_of(module) if not require_definition(cls).external]
     crds = crds_for(classes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 import click
 
-from reconcilekit.cli.crds import crds_to_print
+from reconcilekit.cli.crds import crds_of
 from reconcilekit.cli.loading import load_for_printing, locate, manager_of
 from reconcilekit.cli.needs import guessed_targets, needs_of
 from reconcilekit.cli.rbac import rbac_for
@@ -54,7 +54,7 @@ def manifests_of(
     )
     _warn_of_doubts(chosen, settings)
     return [
-        *(crds_to_print(module) if crds else ()),
+        *(crds_of(module) if crds else ()),
         # Never one that the user named: `kubectl delete -f` would take all else in it too.
         *([_own_namespace(release)] if install_namespace is None else ()),
         *rbac_for(release, needs_of(chosen, settings, home=namespace)),

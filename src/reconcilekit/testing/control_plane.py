@@ -20,7 +20,7 @@ from reconcilekit.model.resource import Resource
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.testing import servers
 from reconcilekit.testing.binaries import Binaries, find_binaries
-from reconcilekit.testing.crds import CrdInstaller
+from reconcilekit.testing.crd_installer import CrdInstaller
 from reconcilekit.testing.extra import require_local_extra
 from reconcilekit.testing.roles import fill_default_roles
 from reconcilekit.testing.sandbox import Program, Sandbox
