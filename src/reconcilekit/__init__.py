@@ -36,6 +36,7 @@ from reconcilekit.model.fields import Rule, field
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
 from reconcilekit.model.resource import Column, Resource, resource
+from reconcilekit.model.selector import as_selector
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
 from reconcilekit.runtime.authoring.permissions import Permission
@@ -121,6 +122,7 @@ __all__ = [
     "Watch",
     "Workqueue",
     "annotations_changed",
+    "as_selector",
     "by_label",
     "by_namespace",
     "by_object",

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
 
+from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ _TOKEN = re.compile(r"==|!=|[=!(),<>]|[^=!(),<> \t\r\n]+")
 _SYMBOLS = frozenset(["==", "!=", *"=!(),<>", ""])
 _SPEC_OPERATORS = {"In": "in", "NotIn": "notin", "Exists": "exists", "DoesNotExist": "absent"}
 _OPERATORS = {"=": "in", "==": "in", "!=": "notin", "<": "<", ">": ">"}
+# No object both has and lacks a label.
+_NOTHING = "nothing,!nothing"
 
 
 class _Term(NamedTuple):
@@ -83,10 +86,7 @@ class Selector:
         if isinstance(value, Mapping):
             return Selector(frozenset(_equality(key, text) for key, text in value.items()))
         if type(value).__name__ == "V1LabelSelector":
-            terms = (
-                _expression(x.key, x.operator, x.values) for x in value.match_expressions or ()
-            )
-            return Selector(frozenset(terms)) & Selector.parse(value.match_labels)
+            return _label_selector(value.match_labels, to_json(value.match_expressions))
         raise SetupError(
             f"A selector cannot be a {type(value).__name__}. "
             "Give text such as 'app=web,tier in (a,b)', a dict of labels, or a V1LabelSelector."
@@ -113,6 +113,31 @@ class Selector:
         return f"Selector.parse({str(self)!r})"
 
 
+def as_selector(value: "V1LabelSelector | Mapping[str, Any] | None", /) -> str:
+    """A spec's label selector as text for `selector=`, as Go's `LabelSelectorAsSelector` reads it.
+
+    `None` selects nothing, and an empty selector everything. A dict is the wire form, with
+    `matchLabels` and `matchExpressions`.
+    """
+    if value is None:
+        return _NOTHING
+    if type(value).__name__ == "V1LabelSelector":
+        return str(Selector.parse(value))
+    # Ignoring a key that is misspelt would select too much.
+    if not isinstance(value, Mapping) or value.keys() - {"matchLabels", "matchExpressions"}:
+        raise SetupError(
+            "as_selector takes None, a V1LabelSelector, or a dict with no keys but matchLabels "
+            "and matchExpressions. Give plain labels as {'matchLabels': labels}."
+        )
+    return str(_label_selector(value.get("matchLabels"), to_json(value.get("matchExpressions"))))
+
+
+def _label_selector(labels: Any, expressions: Any) -> Selector:
+    if not isinstance(labels, Mapping | None) or not isinstance(expressions, list | None):
+        raise SetupError("Bad selector: give a dict as matchLabels and a list as matchExpressions.")
+    return Selector(frozenset(map(_expression, expressions or ()))) & Selector.parse(labels)
+
+
 def _integer(text: str | None) -> int | None:
     if text and re.fullmatch("[0-9]{1,63}", text) and int(text) < 2**63:
         return int(text)
@@ -133,15 +158,22 @@ def _equality(key: object, value: object) -> _Term:
     return _Term(key, "in", (value,))
 
 
-def _expression(key: str, operator: str, values: list[str] | None) -> _Term:
+def _expression(requirement: Any) -> _Term:
+    fields = requirement if isinstance(requirement, dict) else {}
+    key, operator, values = fields.get("key"), fields.get("operator"), fields.get("values", [])
+    if not (isinstance(key, str) and isinstance(operator, str) and isinstance(values, list)):
+        raise SetupError(
+            "Bad selector: each of matchExpressions needs a key and an operator, "
+            "and its values must be a list."
+        )
     if operator not in _SPEC_OPERATORS or bool(values) != operator.endswith("In"):
         raise SetupError(
-            f"Bad selector: {key!r} has the operator {operator!r} and {len(values or ())} values. "
+            f"Bad selector: {key!r} has the operator {operator!r} and {len(values)} values. "
             "Use In or NotIn with values, or Exists or DoesNotExist with none."
         )
     for value in values or [""]:
         _equality(key, value)
-    return _Term(key, _SPEC_OPERATORS[operator], tuple(sorted(set(values or ()))))
+    return _Term(key, _SPEC_OPERATORS[operator], tuple(sorted(set(values))))
 
 
 class _Parser:
