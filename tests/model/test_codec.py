@@ -274,3 +274,16 @@ def test_a_change_of_status_alone_is_encoded_as_in_the_whole_object(stored, stat
     ]
     chore.metadata.labels["a"] = "b"
     assert not codec.differ_in_status_alone(known, codec.fingerprint(chore))
+
+
+def test_a_whole_number_fits_whether_or_not_it_has_a_point():
+    spec = decode(Widget, spec={"size": 2.0, "surge": 3.0}).spec
+    assert repr((spec.size, spec.surge)) == "(2, 3)"
+    with pytest.raises(DecodeError, match="must be an integer"):
+        decode(Widget, spec={"size": 2.5})
+
+
+def test_a_fraction_that_another_crd_takes_for_a_quantity_survives_a_round_trip():
+    widget = decode(Widget, spec={"resources": {"limits": {"cpu": 0.5}}})
+    assert widget.spec.resources.limits == {"cpu": "0.5"}
+    assert codec_of(widget).encode(widget)["spec"]["resources"] == {"limits": {"cpu": 0.5}}

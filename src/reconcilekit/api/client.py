@@ -13,6 +13,7 @@ from reconcilekit.api.discovery import ApiResource, Discovery
 from reconcilekit.api.errors import ApiError, KindNotServed, NotFound
 from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
 from reconcilekit.api.listwatch import list_pages
+from reconcilekit.api.openapi import Shapes
 from reconcilekit.api.status import StatusWriter
 from reconcilekit.api.write import APPLY_PATCH, JSON_PATCH, MERGE_PATCH, STRATEGIC_PATCH, Write
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
@@ -294,12 +295,16 @@ class Client:
 
     async def _write(self, write: Write) -> bytes:
         manager = {} if write.verb == "delete" else {"fieldManager": self._field_manager}
+        body = write.encode()
+        if write.verb in ("create", "apply") and b":null" in body:
+            write.body = await self._shapes.storable(write.resource, write.body)
+            body = write.encode()
         try:
             return await self._connection.request(
                 write.method,
                 write.path,
                 params={**manager, **write.params},
-                body=write.encode(),
+                body=body,
                 content_type=write.content_type,
                 guard=self._guard,
                 warnings=write.warnings,
@@ -307,6 +312,10 @@ class Client:
         except KindNotServed:
             self._discovery.forget(write.resource.api_version)
             raise
+
+    @property
+    def _shapes(self) -> Shapes:
+        return Shapes(self._discovery, self._connection)
 
     async def _write_status(self, write: Write, status: Any) -> bytes:
         read = functools.partial(self._read, live=True)

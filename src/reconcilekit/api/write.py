@@ -9,6 +9,7 @@ import msgspec
 
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.model.key import Key
+from reconcilekit.model.storable import check_storable
 
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
@@ -33,9 +34,14 @@ class Write:
     params: Mapping[str, str] = attrs.Factory(dict)
     warnings: list[str] = attrs.Factory(list)
     """What the server warned of. Sending fills it in."""
+    operations: list[Any] | None = attrs.field(default=None, kw_only=True, repr=False)
+    """A JSON patch to send in place of `body`, a merge patch that cannot say quite the same."""
+
+    def __attrs_post_init__(self) -> None:
+        check_storable(self.body)
 
     def encode(self) -> bytes:
-        body = msgspec.json.encode(self.body)
+        body = msgspec.json.encode(self.operations or self.body)
         if self.verb != "apply" or (body.isascii() and b"\x7f" not in body):
             return body
         return _SPECIAL_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", body.decode()).encode()

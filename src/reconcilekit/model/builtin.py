@@ -6,6 +6,8 @@ import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from reconcilekit.model import table
+from reconcilekit.model.quantity import Quantity
 from reconcilekit.model.resource import plural_of
 
 # Each group's namespaced kinds, then its cluster-scoped kinds.
@@ -106,6 +108,23 @@ def builtin_scopes(group: str) -> dict[str, bool]:
     return {plural_of_kind(kind): namespaced for kind, (home, namespaced) in kinds if home == group}
 
 
+def is_wholly_typed(api_version: str, kind: str) -> bool:
+    """Whether this is a built-in kind with no free-form part, and so with no room for a null."""
+    group = api_version.rpartition("/")[0]
+    is_builtin = group == "events.k8s.io" or (kind in _KINDS and _KINDS[kind][0] == group)
+    return is_builtin and kind not in table.FREE_FORM_KINDS
+
+
+def is_quantity(cls: type, name: str) -> bool:
+    """Whether a model's field, by its wire name, is a quantity, or a list or map of them."""
+    return name in table.QUANTITIES.get(cls.__name__, ())
+
+
+def is_int_or_string(cls: type, name: str) -> bool:
+    """Whether a model's field, by its wire name, is an IntOrString. Its model says `object`."""
+    return name in table.INT_OR_STRINGS.get(cls.__name__, ())
+
+
 @functools.cache
 def model_fields(cls: Any) -> tuple[ModelField, ...]:
     return tuple(
@@ -113,7 +132,7 @@ def model_fields(cls: Any) -> tuple[ModelField, ...]:
             cls.attribute_map[attribute],
             # Python mangles the `self.__from` behind a property called `_from`.
             f"_{cls.__name__}_{attribute}" if attribute.startswith("_") else f"_{attribute}",
-            _hint(type_name),
+            _hint(type_name, Quantity if is_quantity(cls, cls.attribute_map[attribute]) else None),
         )
         for attribute, type_name in cls.openapi_types.items()
     )
@@ -131,11 +150,12 @@ def _without_validation() -> Any:
     return configuration
 
 
-def _hint(type_name: str) -> Any:
+def _hint(type_name: str, leaf: type | None) -> Any:
+    """`leaf` takes the place of the innermost type, if it is given."""
     if match := re.fullmatch(r"list\[(.+)\]", type_name):
-        return list[_hint(match[1])]  # type: ignore[misc]
+        return list[_hint(match[1], leaf)]  # type: ignore[misc]
     if match := re.fullmatch(r"dict[(\[]str, (.+)[)\]]", type_name):
         # Go writes an empty slice in a map as null.
-        return dict[str, _hint(match[1]) | None]  # type: ignore[misc]
+        return dict[str, _hint(match[1], leaf) | None]  # type: ignore[misc]
     models = importlib.import_module("kubernetes_asyncio.client.models")
-    return _SCALARS.get(type_name) or getattr(models, type_name, object)
+    return leaf or _SCALARS.get(type_name) or getattr(models, type_name, object)

@@ -1,5 +1,7 @@
 """One way to read and write the three sorts of type: resources, models and untyped kinds."""
 
+import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar, cast
 
@@ -7,13 +9,16 @@ import attrs
 import msgspec
 
 from reconcilekit.model import hints
-from reconcilekit.model.builtin import builtin_kind, is_model, model_fields
+from reconcilekit.model.builtin import builtin_kind, is_model, is_wholly_typed, model_fields
 from reconcilekit.model.decoding import Misfit, Reader, Readers
+from reconcilekit.model.defaults import Layouts, StandIns, layouts_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.nesting import CUT_MARK, SURE_DEPTH
+from reconcilekit.model.patch import is_same
 from reconcilekit.model.resource import Resource, definition_of
+from reconcilekit.model.salvage import Salvager
 from reconcilekit.model.untyped import Untyped
 
 T = TypeVar("T")
@@ -31,10 +36,12 @@ class _Status(msgspec.Struct):
 
 _OBJECT = msgspec.json.Decoder(dict)
 _STATUS = msgspec.json.Decoder(_Status)
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_FIELDS = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 _read_metadata = Readers().reader(ObjectMeta, "metadata")
-_fingerprint = msgspec.json.Encoder(enc_hook=to_json).encode
+# Not JSON, in which NaN looks like None.
+_fingerprint = msgspec.msgpack.Encoder(enc_hook=functools.partial(to_json, nulls=True)).encode
+_UNSET: Any = object()
 _codecs: dict[type, "Codec[Any]"] = {}
 
 
@@ -48,12 +55,37 @@ class Codec(Generic[T]):
     plural: str | None = None
     namespaced: bool | None = None
     tracks_generation: bool = False
+    is_external: bool = False
+    may_hold_nulls: bool = attrs.field(init=False)
     _read: Reader = attrs.field(repr=False)
+    _status_layouts: Layouts = attrs.field(factory=dict, repr=False)
     _is_plain: bool = False
     _read_status: Reader | None = attrs.field(default=None, repr=False)
 
+    @may_hold_nulls.default
+    def _has_free_form_parts(self) -> bool:
+        return not is_wholly_typed(self.api_version, self.kind)
+
     def decode(self, body: bytes) -> T:
         """A new object. Raises `DecodeError` if `body` does not fit the class."""
+        return self._decode(body)[0]
+
+    def decode_for_editing(self, body: bytes) -> tuple[T, StandIns | None]:
+        """A new object, and the defaults in its status that stand in for missing fields."""
+        obj, data = self._decode(body)
+        return obj, self._stand_ins(obj, data.get("status"))
+
+    def salvaging(self) -> "Codec[T]":
+        """A codec that leaves unset the attributes that do not fit, if the type has attributes."""
+        if not (definition := definition_of(self.cls)):
+            return self
+        read = functools.partial(Salvager(definition.scope).read, self.cls)
+        return attrs.evolve(self, read=read, is_plain=False)
+
+    def _stand_ins(self, obj: T, stored: Any) -> StandIns | None:
+        return StandIns.find(self._status_layouts, getattr(obj, "status", None), stored)
+
+    def _decode(self, body: bytes) -> tuple[T, dict[str, Any]]:
         if CUT_MARK in body:
             raise DecodeError(f"The object is nested over {SURE_DEPTH} levels deep. Flatten it.")
         data = _parse(_OBJECT, body)
@@ -63,12 +95,22 @@ class Codec(Generic[T]):
             obj: T = self._read(data)
         except Misfit as misfit:
             raise _decode_error(self.cls.__name__, misfit) from None
-        return obj
+        return obj, data
 
     def encode(self, obj: T) -> dict[str, Any]:
-        """JSON data that shares nothing mutable with `obj`."""
+        """JSON data that shares nothing mutable with `obj`.
+
+        It has each null that may be a value. `Shape.without_stray_nulls` tells which of them are.
+        """
         header = {"apiVersion": self.api_version, "kind": self.kind}
-        return {**header, **to_json(obj), **header}
+        document = {**header, **to_json(obj, self.may_hold_nulls), **header}
+        if self.may_hold_nulls:
+            for name in ("metadata", "spec", "status"):
+                if document.get(name, _UNSET) is None:
+                    del document[name]
+            if "metadata" in document:
+                document["metadata"] = to_json(document["metadata"])
+        return document
 
     def fingerprint(self, obj: T) -> bytes | None:
         """Shows whether `obj` has changed, far faster than encoding it.
@@ -93,11 +135,19 @@ class Codec(Generic[T]):
             before = cast(Any, self.decode(body)).status
         else:
             before = self._read_status(stored)
-        return to_json({"status": before}), to_json({"status": obj.status})
+        return self._with_status(before), self._with_status(obj.status)
 
-    def refresh(self, obj: T, body: bytes) -> None:
-        """Updates `obj` in place. References to its metadata, spec and status stay good."""
-        _overwrite(obj, self.decode(body), depth=1)
+    def _with_status(self, status: Any) -> dict[str, Any]:
+        return {} if status is None else {"status": to_json(status, self.may_hold_nulls)}
+
+    def refresh(self, obj: T, body: bytes) -> StandIns | None:
+        """Updates `obj` in place. References to its metadata, spec and status stay good.
+
+        Returns what `decode_for_editing` gives beside an object.
+        """
+        new, data = self._decode(body)
+        _overwrite(obj, new, depth=1)
+        return self._stand_ins(obj, data.get("status"))
 
 
 def codec_for(cls: type[T]) -> Codec[T]:
@@ -163,7 +213,8 @@ def _decode_error(class_name: str, misfit: Misfit) -> DecodeError:
 
 def _new_codec(cls: type[T]) -> Codec[T]:
     if definition := definition_of(cls):
-        readers = Readers(definition.scope)
+        scope = definition.scope
+        readers, status = Readers(scope), _status_member(cls, scope)
         return Codec(
             cls=cls,
             api_version=f"{definition.group}/{definition.version}",
@@ -172,8 +223,10 @@ def _new_codec(cls: type[T]) -> Codec[T]:
             namespaced=definition.namespaced,
             read=readers.reader(cls, cls.__name__),
             is_plain=readers.is_plain,
-            read_status=_status_reader(cls, definition.scope),
-            tracks_generation=_tracks_generation(cls, definition.scope),
+            is_external=bool(definition.external),
+            read_status=Readers(scope).reader(status.hint, status.where) if status else None,
+            status_layouts=layouts_of(status.hint, scope) if status else {},
+            tracks_generation=_tracks_generation(cls, scope),
         )
     if builtin := builtin_kind(cls):
         return Codec(
@@ -187,10 +240,10 @@ def _new_codec(cls: type[T]) -> Codec[T]:
     raise SetupError(f"{cls.__name__} is not a kind of Kubernetes object. {_advice(cls)}")
 
 
-def _status_reader(cls: type, scope: hints.Scope) -> Reader | None:
+def _status_member(cls: type, scope: hints.Scope) -> hints.Member | None:
     for member in hints.members_of(cls, scope):
         if member.name == member.attribute.name == "status":
-            return Readers(scope).reader(member.hint, member.where)
+            return member
     return None
 
 
@@ -219,13 +272,20 @@ def _tracks_generation(cls: type, scope: hints.Scope) -> bool:
     return "observedGeneration" in fields(fields(cls).get("status"))
 
 
+def _is_equal(one: Any, other: Any) -> bool:
+    """Unlike `==`, tells True from 1. Salvaged objects, which lack attributes, are never equal."""
+    with contextlib.suppress(AttributeError):
+        return one is other or (one == other and is_same(*to_json([one, other], nulls=True)))
+    return False
+
+
 def _overwrite(old: Any, new: Any, *, depth: int) -> Any:
     """Gives `old` the content of `new` if it can. Returns the one of them to keep."""
 
     def kept(old_part: Any, new_part: Any) -> Any:
         if depth and type(old_part) is type(new_part):
             return _overwrite(old_part, new_part, depth=depth - 1)
-        return old_part if old_part == new_part else new_part
+        return old_part if _is_equal(old_part, new_part) else new_part
 
     if isinstance(old, dict) or is_model(type(old)):
         state, fresh = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
@@ -235,7 +295,8 @@ def _overwrite(old: Any, new: Any, *, depth: int) -> Any:
     elif attrs.has(type(old)):
         try:
             for name in (a.name for a in attrs.fields(type(old)) if a.init):
-                setattr(old, name, kept(getattr(old, name), getattr(new, name)))
+                if (part := getattr(new, name, _UNSET)) is not _UNSET:
+                    setattr(old, name, kept(getattr(old, name, _UNSET), part))
         except attrs.exceptions.FrozenError:
             return new
     else:

@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 
 from reconcilekit.model import hints
-from reconcilekit.model.builtin import blank_state, is_model, model_fields
+from reconcilekit.model.builtin import blank_state, is_model, is_quantity, model_fields
+from reconcilekit.model.quantity import NUMBERS, Quantity, numbers_in
 
 Reader = Callable[[Any], Any]
 
@@ -42,6 +43,9 @@ def _exactly(*classes: type) -> Reader:
     def read(value: Any) -> Any:
         if type(value) in classes:
             return value
+        # JSON has one sort of number, and 2.0 is 2.
+        if int in classes and type(value) is float and value.is_integer():
+            return int(value)
         raise _expected(" or ".join(_JSON_NAMES[cls] for cls in classes), value)
 
     return read
@@ -51,6 +55,12 @@ def _read_float(value: Any) -> float:
     if type(value) in (float, int):
         return float(value)
     raise _expected("a number", value)
+
+
+def _read_quantity(value: Any) -> str:
+    if type(value) in (str, int, float):
+        return str(value)
+    raise _expected("a quantity", value)
 
 
 def _read_time(value: Any) -> datetime:
@@ -80,6 +90,7 @@ _SCALARS: dict[Any, Reader] = {
     float: _read_float,
     datetime: _read_time,
     bytes: _read_bytes,
+    Quantity: _read_quantity,
 }
 
 
@@ -125,6 +136,8 @@ class Readers:
                         values[argument] = value if type(value) is as_it_is else read_field(value)
                     except Misfit as misfit:
                         raise misfit.under(f".{name}") from None
+                elif name in nullable and name in data:
+                    values[argument] = None
                 elif member:
                     if member.required:
                         raise Misfit("is required", f".{name}")
@@ -140,6 +153,7 @@ class Readers:
         self._classes[cls] = read  # before its fields, which may refer back to it
         members = hints.members_of(cls, self._scope)
         self.is_plain &= not hasattr(cls, "__attrs_post_init__") and all(map(_is_plain, members))
+        nullable = {member.name for member in members if member.nullable}
         fields = [
             (
                 member.name,
@@ -164,6 +178,9 @@ class Readers:
                         state[slot] = read_field(value)
                     except Misfit as misfit:
                         raise misfit.under(f".{name}") from None
+            for name in quantities:
+                if numbers := numbers_in(data.get(name)):
+                    state.setdefault(NUMBERS, {})[name] = numbers
             # Not through __init__, which is slow and refuses some of what the server sends.
             model: Any = object.__new__(cls)
             model.__dict__ = state
@@ -172,6 +189,7 @@ class Readers:
         self._classes[cls] = read
         blank = blank_state(cls)
         fields = {f.name: (f.slot, self.reader(f.hint, f.name)) for f in model_fields(cls)}
+        quantities = [name for name in fields if is_quantity(cls, name)]
         return read
 
 
@@ -197,6 +215,8 @@ def _is_plain(member: hints.Member) -> bool:
 
 def _choice_reader(choices: dict[Any, Any]) -> Reader:
     classes = {type(value) for value in choices}
+    if classes & {int, float}:
+        classes |= {int, float}  # The server stores 1.0 as 1.
 
     def read(value: Any) -> Any:
         if type(value) in classes and value in choices:

@@ -16,9 +16,10 @@ from reconcilekit.model.conditions import Condition
 from reconcilekit.model.fields import wire_name
 from reconcilekit.model.hints import SUPPORTED
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
+from reconcilekit.model.quantity import NUMBERS, Quantity, with_numbers
 from reconcilekit.model.untyped import Untyped
 
-Writer = Callable[[Any], Any]
+Writer = Callable[[Any, bool], Any]
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 # The API server parses these as MicroTime, which needs exactly six decimals.
@@ -28,20 +29,25 @@ _OMITTED_WHEN_EMPTY = {
     OwnerReference: {"controller", "block_owner_deletion"},
     Condition: {"reason"},
 }
+_TYPED_MAPS = (dict[str, str | None], dict[str, Quantity | None], dict[str, list[str] | None])
 _writers: dict[type, Writer] = {}
 
 
-def to_json(value: Any) -> Any:
-    """`value` as dicts, lists and scalars, without the fields and map entries that are None."""
+def to_json(value: Any, nulls: bool = False) -> Any:
+    """`value` as dicts, lists and scalars, without the fields and map entries that are None.
+
+    With `nulls`, a None stays where it may be a value: in a map, and in a field that would
+    otherwise take another default. Only the kind's schema knows which of those can be stored.
+    """
     cls = type(value)
     if cls in _PLAIN:
         return value
     writer = _writers.get(cls)
     if writer is None:
         if isinstance(value, Untyped):  # In `_writers`, its class would be kept for ever.
-            return _write_mapping(value)
+            return _write_mapping(value, nulls)
         writer = _writers[cls] = _writer_for(cls)
-    return writer(value)
+    return writer(value, nulls)
 
 
 def _writer_for(cls: type) -> Writer:
@@ -50,15 +56,15 @@ def _writer_for(cls: type) -> Writer:
     if is_model(cls):
         return _model_writer(cls)
     by_base: list[tuple[Any, Writer]] = [
-        (enum.Enum, lambda member: to_json(member.value)),
+        (enum.Enum, lambda member, nulls: to_json(member.value, nulls)),
         (Mapping, _write_mapping),
         (list | tuple, _write_items),
-        (set | frozenset, lambda items: sorted(_write_items(items), key=repr)),
-        (datetime, _write_time),
-        (bytes | bytearray, lambda data: base64.b64encode(data).decode()),
-        (str, str.__str__),
-        (int, int),
-        (float, float),
+        (set | frozenset, lambda items, nulls: sorted(_write_items(items, nulls), key=repr)),
+        (datetime, lambda time, _: _write_time(time)),
+        (bytes | bytearray, lambda data, _: base64.b64encode(data).decode()),
+        (str, lambda text, _: str.__str__(text)),
+        (int, lambda number, _: int(number)),
+        (float, lambda number, _: float(number)),
     ]
     for base, writer in by_base:
         if issubclass(cls, base):
@@ -69,50 +75,69 @@ def _writer_for(cls: type) -> Writer:
 def _attrs_writer(cls: type) -> Writer:
     omitted = _OMITTED_WHEN_EMPTY.get(cls, set())
     fields = [(a.name, wire_name(a), a.name in omitted) for a in attrs.fields(cls) if a.init]
+    nullable = {a.name for a in attrs.fields(cls) if _may_be_null(a)} - omitted
 
-    def write(obj: Any) -> dict[str, Any]:
-        data = {}
+    def write(obj: Any, nulls: bool) -> dict[str, Any]:
+        data: dict[str, Any] = {}
         for attribute, name, omit_empty in fields:
-            value = getattr(obj, attribute)
-            if value is not None and (value or not omit_empty):
-                data[name] = value if type(value) in _PLAIN else _write_field(name, value)
+            # A salvaged object lacks the attributes that did not fit.
+            value = getattr(obj, attribute, None)
+            if value is None:
+                if nulls and attribute in nullable and hasattr(obj, attribute):
+                    data[name] = None
+            elif value or not omit_empty:
+                data[name] = value if type(value) in _PLAIN else _write_field(name, value, nulls)
         return data
 
     return write
 
 
+def _may_be_null(attribute: "attrs.Attribute[Any]") -> bool:
+    if attribute.default is attrs.NOTHING:
+        return attribute.type in (Any, object, "Any", "typing.Any", "object")
+    return attribute.default is not None
+
+
 def _model_writer(cls: type) -> Writer:
     names = {field.slot: field.name for field in model_fields(cls)}
+    # A null among labels or limits is no value, though a CRD lets it in.
+    typed_maps = {field.name for field in model_fields(cls) if field.hint in _TYPED_MAPS}
 
-    def write(obj: Any) -> dict[str, Any]:
-        return {
-            name: value if type(value) in _PLAIN else _write_field(name, value)
+    def write(obj: Any, nulls: bool) -> dict[str, Any]:
+        data = {
+            name: value
+            if type(value) in _PLAIN
+            else _write_field(name, value, nulls and name not in typed_maps)
             for slot, value in vars(obj).items()
             if value is not None and (name := names.get(slot))
         }
+        if numbers := vars(obj).get(NUMBERS):
+            for name in numbers.keys() & data.keys():
+                data[name] = with_numbers(data[name], numbers[name])
+        return data
 
     return write
 
 
-def _write_mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+def _write_mapping(mapping: Mapping[Any, Any], nulls: bool) -> dict[str, Any]:
     return {
         key if type(key) is str else str(to_json(key)): (
-            value if type(value) in _PLAIN else _write_field(key, value)
+            value if type(value) in _PLAIN else _write_field(key, value, nulls)
         )
         for key, value in mapping.items()
-        if value is not None
+        if nulls or value is not None
     }
 
 
-def _write_items(items: Iterable[Any]) -> list[Any]:
-    return [item if type(item) in _PLAIN else to_json(item) for item in items]
+def _write_items(items: Iterable[Any], nulls: bool) -> list[Any]:
+    return [item if type(item) in _PLAIN else to_json(item, nulls) for item in items]
 
 
-def _write_field(name: str, value: Any) -> Any:
+def _write_field(name: str, value: Any, nulls: bool) -> Any:
     if name in _MICRO_TIMES and isinstance(value, datetime):
         return _write_time(value, "microseconds")
     try:
-        return to_json(value)
+        return to_json(value, nulls)
     except TypeError as error:
         error.add_note(f"in the field {name}")
         raise

@@ -79,6 +79,14 @@ class Member:
     def required(self) -> bool:
         return self.attribute.default is attrs.NOTHING and not unwrap(self.hint)[1]
 
+    @property
+    def nullable(self) -> bool:
+        """Whether None is a value of the field that leaving it out would not give."""
+        hint, optional = unwrap(self.hint)
+        if self.attribute.default is attrs.NOTHING:
+            return hint is Any and not optional
+        return self.attribute.default is not None and (optional or hint is Any)
+
 
 def members_of(cls: type, scope: Scope) -> list[Member]:
     """The fields of an attrs class that go on the wire."""

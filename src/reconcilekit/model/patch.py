@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from reconcilekit.model.storable import has_nulls
+
 _ABSENT: Any = object()
 _NATURAL_KEYS = ("name", "type", "uid")
 _SHARED_METADATA: dict[str, Any] = {
@@ -12,6 +14,17 @@ _SHARED_METADATA: dict[str, Any] = {
     "finalizers": [],
     "ownerReferences": [],
 }
+
+
+class NullBearingPatch(dict[str, Any]):
+    """A merge patch with a null that is meant as a value. The server would take it for a removal.
+
+    `result` is what the patch should make of the stored state, to be sent in another way.
+    """
+
+    def __init__(self, patch: dict[str, Any], result: dict[str, Any]) -> None:
+        super().__init__(patch)
+        self.result = result
 
 
 def merge_patch(
@@ -24,7 +37,16 @@ def merge_patch(
     """
     if "metadata" in before or "metadata" in after:
         before, after, stored = map(_with_shared_metadata, (before, after, stored))
-    return _difference(stored, _rebase(before, after, stored))
+    result = _rebase(before, after, stored)
+    patch = _difference(stored, result)
+    return NullBearingPatch(patch, result) if _sets_null(patch, result) else patch
+
+
+def _sets_null(patch: Any, result: Any) -> bool:
+    if not isinstance(patch, dict):
+        # The server drops nulls even from the objects in a list.
+        return patch is None or has_nulls(patch)
+    return any(_sets_null(patch[name], result[name]) for name in patch if name in result)
 
 
 def _with_shared_metadata(obj: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +60,7 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     patch: dict[str, Any] = {name: None for name in old if name not in new}
     for name, value in new.items():
         previous = old.get(name, _ABSENT)
-        if not _same(previous, value):
+        if not is_same(previous, value):
             nested = isinstance(previous, dict) and isinstance(value, dict)
             patch[name] = _difference(previous, value) if nested else value
     return patch
@@ -46,7 +68,7 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def _rebase(before: Any, after: Any, stored: Any) -> Any:
     """What `stored` should become."""
-    if _same(before, after):
+    if is_same(before, after):
         return stored
     if isinstance(after, dict) and isinstance(stored, dict):
         return _rebase_fields(before if isinstance(before, dict) else {}, after, stored)
@@ -136,7 +158,7 @@ def _traced(items: list[Any], originals: list[Any], *, edited_in_place: bool) ->
 
 def _equal_originals(items: list[Any], originals: list[Any]) -> dict[int, int]:
     """For each item that equals an original, the index of that one; its own index if it can."""
-    origins = {i: i for i, pair in enumerate(zip(items, originals, strict=False)) if _same(*pair)}
+    origins = {i: i for i, pair in enumerate(zip(items, originals, strict=False)) if is_same(*pair)}
     spare: dict[Hashable, list[int]] = {}
     for index, original in enumerate(originals):
         if index not in origins:
@@ -158,8 +180,11 @@ def _compare(one: Any, other: Any) -> tuple[int, int]:
     return sum(count[0] for count in counts), sum(count[1] for count in counts)
 
 
-def _same(one: Any, other: Any) -> bool:
-    return one is other or (one == other and _fingerprint(one) == _fingerprint(other))
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two JSON values are equal."""
+    if one is other or one != other:
+        return one is other
+    return repr(one) == repr(other) or _fingerprint(one) == _fingerprint(other)
 
 
 def _fingerprint(value: Any) -> Hashable:

@@ -11,29 +11,33 @@ from typing import Any
 
 import attrs
 
-from reconcilekit.model import hints
-from reconcilekit.model.builtin import is_model, model_fields
+from reconcilekit.model import hints, quantity
+from reconcilekit.model.builtin import is_int_or_string, is_model, model_fields
 from reconcilekit.model.conditions import CONDITION_SCHEMA, Condition
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import schema_keywords
 from reconcilekit.model.metadata import ObjectMeta
+from reconcilekit.model.resource import definition_of
+from reconcilekit.model.storable import FREE_FORM, INT_OR_STRING, Shape
 
 Schema = dict[str, Any]
 
-_FREE_FORM = "x-kubernetes-preserve-unknown-fields"
-_INT_OR_STRING = "x-kubernetes-int-or-string"
 _RULES = "x-kubernetes-validations"
 _TEXT_MAP = {"type": "object", "additionalProperties": {"type": "string"}}
+_NUMBER_OR_TEXT = {INT_OR_STRING: True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
+_BYTES_FOR_RULES = {"type": "string", "format": "byte"}
 _FIXED: dict[Any, Schema] = {
-    Any: {_FREE_FORM: True},
+    Any: {FREE_FORM: True},
     str: {"type": "string"},
     int: {"type": "integer", "format": "int64"},
     float: {"type": "number"},
     bool: {"type": "boolean"},
-    bytes: {"type": "string", "format": "byte"},
+    # The format alone refuses empty text.
+    bytes: {"type": "string", "anyOf": [{"format": "byte"}, {"maxLength": 0}]},
     datetime: {"type": "string", "format": "date-time"},
-    int | str: {_INT_OR_STRING: True, "anyOf": [{"type": "integer"}, {"type": "string"}]},
+    int | str: _NUMBER_OR_TEXT,
+    quantity.Quantity: {**_NUMBER_OR_TEXT, "pattern": quantity.PATTERN},
     Condition: CONDITION_SCHEMA,
     # As part of a template, where only these make sense.
     ObjectMeta: {
@@ -73,13 +77,20 @@ _BEYOND_RE2 = re.compile(
 
 @attrs.frozen
 class Schemas:
-    """Builds schemas. `parents` are the classes around the one at hand."""
+    """Builds schemas. `parents` are the classes around the one at hand.
+
+    `rules` is the text of the CEL rules around it. `is_ruled` tells that one of them may read it.
+    """
 
     scope: hints.Scope
     parents: tuple[type, ...] = ()
+    rules: str = ""
+    is_ruled: bool = False
 
     def of(self, hint: Any, where: str) -> Schema:
         hint, _ = hints.unwrap(hint)
+        if hint is bytes and self.is_ruled:
+            return dict(_BYTES_FOR_RULES)  # The format is what makes it bytes to CEL.
         if hint in _FIXED:
             return copy.deepcopy(_FIXED[hint])
         if choices := hints.choices_of(hint):
@@ -97,7 +108,8 @@ class Schemas:
         raise hints.unsupported(where, hint)
 
     def _item(self, hint: Any, where: str) -> Schema:
-        return self.of(hint, where) | ({"nullable": True} if hints.unwrap(hint)[1] else {})
+        schema = self.of(hint, where)
+        return _nullable(schema) if hints.unwrap(hint)[1] else schema
 
     def _array(self, container: type, item: Any, where: str) -> Schema:
         schema: Schema = {"type": "array", "items": self._item(item, where)}
@@ -111,7 +123,7 @@ class Schemas:
 
     def _map(self, item: Any, where: str) -> Schema:
         if hints.unwrap(item)[0] is Any:
-            return {"type": "object", _FREE_FORM: True}
+            return {"type": "object", FREE_FORM: True}
         return {"type": "object", "additionalProperties": self._item(item, where)}
 
     def _object(self, cls: type, where: str) -> Schema:
@@ -120,9 +132,16 @@ class Schemas:
                 f"{where} makes {cls.__name__} contain itself, which a CRD cannot express. "
                 "Use dict[str, Any] there, or a flat list whose items name each other."
             )
-        inner = Schemas(self.scope, (*self.parents, cls))
+        definition = definition_of(cls)
+        rules = " ".join(rule.expression for rule in definition.rules) if definition else ""
+        inner = Schemas(self.scope, (*self.parents, cls), f"{self.rules} {rules}")
         if is_model(cls):
-            fields = {f.name: inner.of(f.hint, f"{where}.{f.name}") for f in model_fields(cls)}
+            fields = {
+                name: inner.of(
+                    int | str if is_int_or_string(cls, name) else hint, f"{where}.{name}"
+                )
+                for name, _, hint in model_fields(cls)
+            }
             return {"type": "object", "properties": fields}
         members, docs = hints.members_of(cls, self.scope), _field_docstrings(cls)
         schema = {
@@ -134,21 +153,36 @@ class Schemas:
         return {keyword: value for keyword, value in schema.items() if value}
 
     def _member(self, member: hints.Member, docstring: str | None) -> Schema:
-        schema = self.of(member.hint, member.where)
+        own_rules = " ".join(r["rule"] for r in schema_keywords(member.attribute).get(_RULES, ()))
+        is_named = member.name in re.findall(r"\w+", self.rules)
+        inner = attrs.evolve(
+            self, rules=f"{self.rules} {own_rules}", is_ruled=is_named or bool(own_rules)
+        )
+        schema = inner.of(member.hint, member.where)
+        # A rule that counts on the field's default would fail on a null. A status is never null.
+        is_status = member.name == "status" and len(self.parents) == 1
+        if member.nullable and not is_named and not is_status:
+            schema = _nullable(schema)
         if docstring:
             schema["description"] = docstring
         for keyword, value in schema_keywords(member.attribute).items():
             _check_keyword(keyword, value, schema, member.where)
             on_object = schema.get("type") == "object"
             schema[_MAP_LIMITS.get(keyword, keyword) if on_object else keyword] = to_json(value)
-        default = _default(member, schema)
+        default = Shape(schema).without_stray_nulls(_default(member, schema))
         return schema if default is None else {**schema, "default": default}
+
+
+def _nullable(schema: Schema) -> Schema:
+    # The server checks a null against `enum`, but not against `allOf`.
+    choices = {"allOf": [{"enum": schema.pop("enum")}]} if "enum" in schema else {}
+    return {**schema, **choices, "nullable": True}
 
 
 def _check_keyword(keyword: str, value: Any, schema: Schema, where: str) -> None:
     if keyword in _LIMITS:
         option, bounded = _LIMITS[keyword]
-        actual = {"integer", "string"} if _INT_OR_STRING in schema else {schema.get("type")}
+        actual = {"integer", "string"} if INT_OR_STRING in schema else {schema.get("type")}
         if not actual & bounded:
             raise SetupError(
                 f"{where}: {option}= has no effect on this type. Numbers take minimum and maximum; "
@@ -169,7 +203,7 @@ def _default(member: hints.Member, schema: Schema) -> Any:
     if default is attrs.NOTHING:
         return None
     if not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
-        return to_json(default)
+        return to_json(default, nulls=True)
     if default.takes_self or schema.get("format") == "date-time":
         return None
     own_class = default.factory is hints.unwrap(member.hint)[0] and attrs.has(default.factory)
@@ -183,8 +217,8 @@ def _default(member: hints.Member, schema: Schema) -> Any:
     # The server checks rules against a default before it fills in the defaults inside.
     if own_class and _RULES not in schema:
         return {}
-    value = to_json(default.factory())
-    return value if value == to_json(default.factory()) else None
+    value = to_json(default.factory(), nulls=True)
+    return value if value == to_json(default.factory(), nulls=True) else None
 
 
 def _field_docstrings(cls: type) -> dict[str, str]:

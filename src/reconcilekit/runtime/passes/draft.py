@@ -1,17 +1,20 @@
 """A pass's private copy of an object, and which of its changes are written back."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from reconcilekit.cache.entry import Entry
 from reconcilekit.model.codec import Codec, metadata_of
+from reconcilekit.model.encoding import to_json
+from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.metadata import ObjectMeta
-from reconcilekit.model.patch import merge_patch
+from reconcilekit.model.patch import is_same, merge_patch
 from reconcilekit.runtime.passes.writer import Document, Writer
 
 T = TypeVar("T")
 Part = Callable[[Document], Document]
+Replay = Callable[[Document], Document]
 
 _SAVED_METADATA = ("labels", "annotations")
 
@@ -20,7 +23,16 @@ class Draft(Generic[T]):
     """Most passes change nothing, so what it takes to write is made only when it is needed."""
 
     def __init__(self, codec: Codec[T], entry: Entry, new_writer: Callable[[], Writer]) -> None:
-        self.obj = codec.decode(entry.body)
+        self.misfit: DecodeError | None = None
+        """Why `obj` lacks attributes. Only an object that is being deleted can."""
+        try:
+            self.obj, self._stand_ins = codec.decode_for_editing(entry.body)
+        except DecodeError as error:
+            if not entry.deleting:
+                raise
+            # Nobody is going to correct it, and its finalizer would hold it for ever.
+            codec, self.misfit = codec.salvaging(), error.with_traceback(None)
+            self.obj, self._stand_ins = codec.decode_for_editing(entry.body)
         self.entry = entry
         self._codec = codec
         self._new_writer = new_writer
@@ -34,14 +46,16 @@ class Draft(Generic[T]):
     def is_untouched(self) -> bool:
         """If not, it may still have nothing to save."""
         known = self._fingerprint
-        return known is not None and known == self._codec.fingerprint(self.obj)
+        if known is None or known != self._codec.fingerprint(self.obj):
+            return False
+        return not (self._stand_ins and self._stand_ins.set_in(self._current_status))
 
     async def save(self) -> list[str]:
         """Writes status, labels and annotations, or raises Conflict. Returns what else changed."""
         after = self._codec.encode(self.obj)
         # If this fails, the end of the pass tries again: it may hold an external ID.
         self._owes_metadata = True
-        for patch_for in self._patches(after):
+        for patch_for in await self._patches(self._before, after):
             await self.writer.patch(patch_for)
         unsaved = self._unsaved(after)
         self._owes_metadata = False
@@ -51,14 +65,11 @@ class Draft(Generic[T]):
     async def save_at_end(self) -> list[str]:
         """Replays the status changes on the newest state. Returns the changes that are dropped."""
         if self._has_changed_status_alone():
-            before, after = self._codec.status_change(self._body, self.obj)
-            if after != before:
-                await self.writer.rebase(lambda stored: merge_patch(before, after, _status(stored)))
+            for patch_for in await self._patches(*self._codec.status_change(self._body, self.obj)):
+                await self.writer.rebase(patch_for)
             return []
         after = self._codec.encode(self.obj)
-        if after == self._before:
-            return []
-        for patch_for in self._patches(after):
+        for patch_for in await self._patches(self._before, after):
             await self.writer.rebase(patch_for)
         return self._unsaved(after)
 
@@ -91,17 +102,32 @@ class Draft(Generic[T]):
 
         await self.writer.rebase_metadata(patch)
 
-    def _patches(self, after: Document) -> Iterator[Callable[[Document], Document]]:
+    async def _patches(self, before: Document, after: Document) -> list[Replay]:
         """For each part that changed, what makes that change on a stored state."""
+        changes: list[tuple[Part, Document, Document]] = [
+            (_status, *await self._status_change(_status(before), _status(after)))
+        ]
+        if self._owes_metadata:
+            changes.append((_saved_metadata, _saved_metadata(before), _saved_metadata(after)))
+        return [_replay(part, old, new) for part, old, new in changes if not is_same(old, new)]
 
-        def replay(part: Part) -> Callable[[Document], Document]:
-            return lambda stored: merge_patch(part(self._before), part(after), part(stored))
+    async def _status_change(self, before: Document, after: Document) -> tuple[Document, Document]:
+        """The two states, so that they differ in just what the pass has set and can be stored."""
+        if self._stand_ins:
+            before, after = to_json([before, after], nulls=True)  # Copies, to be edited.
+            self._stand_ins.leave_out(
+                before, after, self._current_status, unchanged_too=self._codec.is_external
+            )
+        if is_same(before, after):
+            return after, after
+        return await self.writer.storable(before), await self.writer.storable(after)
 
-        parts = (_status, _saved_metadata) if self._owes_metadata else (_status,)
-        return (replay(part) for part in parts if part(after) != part(self._before))
+    @property
+    def _current_status(self) -> object:
+        return getattr(self.obj, "status", None)
 
     def _refresh(self) -> None:
-        self._codec.refresh(self.obj, self.writer.body)
+        self._stand_ins = self._codec.refresh(self.obj, self.writer.body)
         self._note_state(self.writer.body)
 
     def _note_state(self, body: bytes) -> None:
@@ -121,6 +147,10 @@ class Draft(Generic[T]):
         metadata = _changed(self._before["metadata"], after.get("metadata") or {})
         metadata -= set(_SAVED_METADATA if self._owes_metadata else ())
         return sorted(fields | {f"metadata.{name}" for name in metadata})
+
+
+def _replay(part: Part, before: Document, after: Document) -> Replay:
+    return lambda stored: merge_patch(before, after, part(stored))
 
 
 def _status(document: Document) -> Document:

@@ -8,11 +8,12 @@ import msgspec
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Conflict, Invalid, KindNotServed, NotFound
 from reconcilekit.api.status import pruned_fields
-from reconcilekit.api.write import MERGE_PATCH, Write
+from reconcilekit.api.write import JSON_PATCH, MERGE_PATCH, Write
 from reconcilekit.cache.entry import Entry
 from reconcilekit.cache.mirror import Mirror
 from reconcilekit.model.codec import Codec, decode_metadata
 from reconcilekit.model.metadata import ObjectMeta
+from reconcilekit.model.patch import NullBearingPatch, merge_patch
 
 Document = dict[str, Any]
 
@@ -69,7 +70,25 @@ class Writer:
             return False
 
     async def rebase_metadata(self, patch_for: Callable[[ObjectMeta], Document]) -> bool:
-        return await self.rebase(lambda _: patch_for(decode_metadata(self.body)))
+        try:
+            return await self.rebase(lambda _: patch_for(decode_metadata(self.body)))
+        except Invalid:
+            is_deleting = decode_metadata(self.body).deletion_timestamp
+            shape = await self.client._shapes.of(self._mirror.resource) if is_deleting else None
+            if shape is None:
+                raise
+
+        # Before 1.30, a value that only an earlier CRD let in fails every write, even this last.
+        def mended(stored: Document) -> Document:
+            removals = merge_patch(stored, shape.without_bad_quantities(stored), stored)
+            return {**removals, **patch_for(decode_metadata(self.body))}
+
+        return await self.rebase(mended)
+
+    async def storable(self, document: Document) -> Document:
+        """`document` with only those nulls that the kind can store as values."""
+        kept: Document = await self.client._shapes.storable(self._mirror.resource, document)
+        return kept
 
     def _has_moved(self) -> bool:
         """Its new holder may have written a newer status, which a replay would undo."""
@@ -85,6 +104,17 @@ class Writer:
         if "status" not in patch:
             self.body = await self.client._write(write)
             return None
+        if isinstance(patch, NullBearingPatch) and self._codec.may_hold_nulls:
+            write.content_type = JSON_PATCH
+            write.operations = [
+                # Unlike a `test`, this makes a stale version a Conflict.
+                {
+                    "op": "add",
+                    "path": "/metadata/resourceVersion",
+                    "value": lock["resourceVersion"],
+                },
+                {"op": "add", "path": "/status", "value": patch.result["status"]},
+            ]
         self.body = await self.client._write_status(write, patch["status"])
         if fields := self._pruned(patch["status"], write.warnings):
             error = Invalid(

@@ -1,0 +1,125 @@
+"""Finds what the API server cannot store in JSON data: most nulls, and a few numbers and texts."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import attrs
+import msgspec
+
+from reconcilekit.model import quantity
+
+FREE_FORM = "x-kubernetes-preserve-unknown-fields"
+INT_OR_STRING = "x-kubernetes-int-or-string"
+
+# msgspec writes NaN and infinity as null, and an integer beyond 64 bits has 19 digits or more.
+_SUSPECT = (b"null", b"0" * 19)
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@attrs.frozen
+class Shape:
+    """The OpenAPI schema of a value, with the named schemas that it may refer to."""
+
+    schema: Any
+    named: dict[str, Any] = attrs.Factory(dict)
+
+    def without_stray_nulls(self, value: Any) -> Any:
+        """`value` less each null in an object that the schema has no room for.
+
+        There, None means "leave it out". Apply would refuse it, or take the field from its manager.
+        """
+
+        def is_stray(item: Any, schema: Any) -> bool:
+            # The server checks a null against `enum` too, and it never matches.
+            return item is None and not (schema.get("nullable") and "enum" not in schema)
+
+        return self._without(is_stray, value, self.schema)
+
+    def without_bad_quantities(self, value: Any) -> Any:
+        """`value` less the quantities and int-or-strings that a looser schema once let in."""
+
+        def is_bad(item: Any, schema: Any) -> bool:
+            if isinstance(item, str) and schema.get("pattern") == quantity.PATTERN:
+                return not re.fullmatch(quantity.PATTERN, item)
+            return INT_OR_STRING in schema and item is not None and type(item) not in (int, str)
+
+        return self._without(is_bad, value, self.schema)
+
+    def _without(self, is_unwanted: Callable[[Any, Any], bool], value: Any, schema: Any) -> Any:
+        """A `schema` of None stands for any JSON."""
+        if schema is None or not isinstance(value, dict | list):
+            return value
+        if isinstance(value, list):
+            items = self._resolved(schema.get("items"))
+            return [self._without(is_unwanted, item, items) for item in value]
+        kept = {}
+        for name, item in value.items():
+            inner = self._field(schema, name)
+            if inner is None or not is_unwanted(item, inner):
+                # Nothing is known of what lies under a field that the schema lacks.
+                kept[name] = self._without(is_unwanted, item, inner or None)
+        return kept
+
+    def _field(self, schema: Any, name: str) -> Any:
+        """The schema of a field: None if it is free-form, and empty if it is undeclared."""
+        declared = schema.get("properties", {}).get(name, schema.get("additionalProperties"))
+        if isinstance(declared, dict):
+            return self._resolved(declared)
+        return None if declared or schema.get(FREE_FORM) else {}
+
+    def _resolved(self, schema: Any) -> Any:
+        for part in (schema, *schema.get("allOf", ())) if schema else ():
+            if name := part.get("$ref", "").rpartition("/")[2]:
+                # These hold any JSON, though their schemas do not say so.
+                is_free_form = name.endswith((".RawExtension", ".JSON"))
+                return {FREE_FORM: True} if is_free_form else self.named.get(name, {})
+        return schema
+
+
+def has_nulls(value: Any) -> bool:
+    """Whether an object in `value` has a null. One in a list does not count."""
+    if isinstance(value, dict):
+        return any(item is None or has_nulls(item) for item in value.values())
+    return isinstance(value, list) and any(map(has_nulls, value))
+
+
+def check_storable(value: Any) -> None:
+    """Raises ValueError for what would be stored as something else. It names the path alone."""
+    try:
+        text = msgspec.json.encode(value).translate(_DIGITS_AS_ZERO)
+        if not any(mark in text for mark in _SUSPECT):
+            return
+    except UnicodeEncodeError:
+        pass
+    _check(value, "")
+
+
+def _check(value: Any, path: str) -> None:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _check(name, f".A key of {path[1:] or 'the object'}")
+            _check(item, f"{path}.{name}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            _check(item, f"{path}[{index}]")
+    elif problem := _problem(value):
+        raise ValueError(f"{path.removeprefix('.')} {problem}")
+
+
+def _problem(value: Any) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "is NaN or infinite, which JSON cannot hold. Use None, or text."
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return "has a lone surrogate, which UTF-8 cannot hold. Decode it with errors='replace'."
+    if isinstance(value, int) and not -(2**63) <= value < 2**63 and not _survives_as_float(value):
+        return "is an integer beyond 64 bits, which the API server would round. Use text."
+    return None
+
+
+def _survives_as_float(number: int) -> bool:
+    """The server writes a large float without an exponent, so it is read as such an integer."""
+    return number.bit_length() < 1024 and Decimal(repr(float(number))) == number
