@@ -1,6 +1,8 @@
 """Nulls, zeros, defaults and quantities, on their way to the real server and back."""
 
+import contextlib
 import itertools
+import json
 import math
 
 import anyio
@@ -37,9 +39,14 @@ class View(rk.Resource):
     status: Cargo = attrs.Factory(Cargo)
 
 
+def install(control_plane, crd):
+    control_plane.kubectl("apply", "--server-side", "-f", "-", input=json.dumps(crd))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _crds(control_plane):
-    control_plane._install_crds([crd_for(Crate), without({"default", "nullable"}, crd_for(Bare))])
+    install(control_plane, without({"default", "nullable"}, crd_for(Bare)))
+    anyio.run(control_plane.install, Crate)
 
 
 def reconciler(cls, act):
@@ -325,6 +332,10 @@ async def test_an_object_that_an_earlier_crd_let_in_is_reconciled_and_deleted(
         async def finalize(self, obj, ctx):
             pass
 
+    async def is_served():
+        with contextlib.suppress(rk.KindNotServed):
+            return await is_gone()
+
     async def is_refused():
         try:
             await client.delete(await client.create(old | {"metadata": trial}))
@@ -334,12 +345,13 @@ async def test_an_object_that_an_earlier_crd_let_in_is_reconciled_and_deleted(
     async def is_gone():
         return not await client.get_or_none(Upgraded, "one", namespace=namespace)
 
-    control_plane._install_crds([without({"pattern"}, crd_for(Upgraded))])
+    install(control_plane, without({"pattern"}, crd_for(Upgraded)))
     old = plain(namespace, kind="Upgraded", resources={"limits": {"cpu": "lots"}})
     trial = {"name": "trial", "namespace": namespace}
     old["metadata"]["finalizers"] = [FINALIZER]
+    await eventually(is_served)
     await client.create(old)
-    await control_plane.install(Upgraded)
+    install(control_plane, crd_for(Upgraded))
     await eventually(is_refused)
     async with operate(Keeper()) as manager:
         await manager.wait_settled()
