@@ -343,7 +343,7 @@ async def test_an_object_that_an_earlier_crd_let_in_is_reconciled_and_deleted(
             return True
 
     async def is_gone():
-        return not await client.get_or_none(Upgraded, "one", namespace=namespace)
+        return not await client.list(Upgraded, namespace=namespace)
 
     install(control_plane, without({"pattern"}, crd_for(Upgraded)))
     old = plain(namespace, kind="Upgraded", resources={"limits": {"cpu": "lots"}})
@@ -351,6 +351,8 @@ async def test_an_object_that_an_earlier_crd_let_in_is_reconciled_and_deleted(
     old["metadata"]["finalizers"] = [FINALIZER]
     await eventually(is_served)
     await client.create(old)
+    dying = await client.create(old | {"metadata": old["metadata"] | {"name": "dying"}})
+    await client.delete(await client.patch_status(dying, old["spec"]))
     install(control_plane, crd_for(Upgraded))
     await eventually(is_refused)
     async with operate(Keeper()) as manager:

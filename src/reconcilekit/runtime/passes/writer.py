@@ -79,11 +79,14 @@ class Writer:
                 raise
 
         # Before 1.30, a value that only an earlier CRD let in fails every write, even this last.
-        def mended(stored: Document) -> Document:
-            removals = merge_patch(stored, shape.without_bad_quantities(stored), stored)
-            return {**removals, **patch_for(decode_metadata(self.body))}
+        def removals(stored: Document, *, in_status: bool) -> Document:
+            part = {name: one for name, one in stored.items() if (name == "status") == in_status}
+            return dict(merge_patch(part, shape.without_bad_quantities(part), part))
 
-        return await self.rebase(mended)
+        await self.rebase(lambda stored: removals(stored, in_status=True))
+        return await self.rebase(
+            lambda stored: removals(stored, in_status=False) | patch_for(decode_metadata(self.body))
+        )
 
     async def storable(self, document: Document) -> Document:
         """`document` with only those nulls that the kind can store as values."""
