@@ -9,19 +9,17 @@ def release(request, tmp_path_factory):
     return Release.export(request.param, tmp_path_factory.mktemp(request.param))
 
 
-@pytest.fixture(scope="module")
-def old_plane(release):
-    """Holds no CRD or role but those of the release. It checks owner references strictly."""
+@pytest.fixture
+def control_plane():
+    """Holds no CRD or role but those of one operator. It checks owner references strictly.
+
+    It is not shared: once that check has run, it takes up to 30 s to learn of a new kind.
+    """
     flag = "--enable-admission-plugins=OwnerReferencesPermissionEnforcement"
     with ControlPlane(api_server_flags=[flag]) as plane:
         yield plane
 
 
-@pytest.fixture(scope="module")
-def control_plane(old_plane):
-    return old_plane
-
-
 @pytest.fixture
-def namespace(old_plane):
-    return old_plane.create_namespace()
+def namespace(control_plane):
+    return control_plane.create_namespace()
