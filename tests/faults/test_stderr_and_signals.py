@@ -158,3 +158,14 @@ async def test_a_second_signal_exits_while_a_pass_blocks_the_loop(start, block, 
     assert process.wait(20) in (130, 143)
     if is_read:
         assert process.stderr.read().count("stopping now") == 1
+
+
+async def test_a_second_signal_exits_dev_while_a_pass_blocks_the_loop(start, namespace, tmp_path):
+    sample = tmp_path / "sample.yaml"
+    sample.write_text(json.dumps(config_map(namespace, labels={"mine": "1"})))
+    command = ("-m", "reconcilekit", "dev", "--apply", sample)
+    process = start("print('blocking', flush=True); time.sleep(60)", command=command)
+    assert process.stdout.readline() == "blocking\n"
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(20) in (130, 143)
