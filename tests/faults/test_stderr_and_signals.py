@@ -38,11 +38,7 @@ if __name__ == "__main__":
     exec(os.environ["MAIN"])
 """
 RUN = "manager.run()"
-SERVE = """
-from reconcilekit.telemetry.logs import STDERR
-with STDERR.guarding():
-    asyncio.run(manager.serve())
-"""
+SERVE = "asyncio.run(manager.serve())"
 CHATTER_AND_STOP = """
 thread = threading.Thread(target=chatter, args=[ctx.log])
 thread.start()

@@ -114,7 +114,7 @@ async def test_a_missing_crd_comes_with_the_command_that_installs_it(new_manager
 
     manager = new_manager()
     manager.add(Noting(owns=(Absent,)))
-    with pytest.raises(rk.KindNotServed, match=r"Absent.*reconcilekit crds .* kubectl apply"):
+    with pytest.raises(rk.KindNotServed, match=r"Absent.*the project that defines it"):
         await manager.serve()
 
 

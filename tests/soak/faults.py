@@ -103,8 +103,9 @@ class Faults:
 
     async def lose_replies(self, rng):
         proxy = rng.choice(self._replicas).proxy
-        path = rng.choice(["", "/gadgets", "/configmaps"])
-        return await self._for_a_while(rng, proxy.lose_reply(method="PATCH", path=path))
+        path = rng.choice(["", "/gadgets", "/configmaps", "/leases"])
+        method = "PUT" if path == "/leases" else "PATCH"
+        return await self._for_a_while(rng, proxy.lose_reply(method=method, path=path))
 
     async def answer_errors(self, rng):
         proxy = rng.choice(self._replicas).proxy

@@ -13,7 +13,10 @@ def as_exception(error: BaseException) -> Exception:
         error = error.exceptions[0]
     if isinstance(error, Exception):
         return error
-    if isinstance(error, KeyboardInterrupt):
+    # `pytest.fail` in a pass under test must fail that test, and not be retried away.
+    if isinstance(error, KeyboardInterrupt) or any(
+        base.__module__ == "_pytest.outcomes" for base in type(error).__mro__
+    ):
         raise error
     wrapped = RuntimeError(f"The operator's code raised {type(error).__name__}.")
     wrapped.__cause__ = error

@@ -27,6 +27,7 @@ from reconcilekit.scheduling.checks import instance_of, not_negative, optional
 from reconcilekit.scheduling.delays import Backoff, Debounce
 from reconcilekit.scheduling.fairness import Fairness
 from reconcilekit.scheduling.lanes import LanePolicy
+from reconcilekit.telemetry.logs import STDERR
 
 _SETTLED_CHECK_SECONDS = 0.02
 
@@ -196,7 +197,7 @@ class Manager:
         if not self._added:
             raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
         self._served = True
-        with self._operation.lifetime():
+        with STDERR.guarding(), self._operation.lifetime():
             async with self._serving_http(settings):
                 await self._operation.run(self._added, settings, self._sharding_for(settings))
 

@@ -102,10 +102,13 @@ async def newest_entry(ctx: Context, key: Key) -> Entry | None:
 
 def check_out(ctx: Context, entry: Entry) -> Draft[Any]:
     try:
-        return ctx._check_out(entry)
+        draft = ctx._check_out(entry)
     except DecodeError as error:
         ctx._record(entry, "InvalidObject", str(error), True)
         raise TerminalError(str(error)) from None
+    if draft.misfit:
+        ctx._record(entry, "InvalidObject", str(draft.misfit), True)
+    return draft
 
 
 async def save_status(ctx: Context, draft: Draft[Any], outcome: Outcome) -> Outcome:
