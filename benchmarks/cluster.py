@@ -13,7 +13,7 @@ import aiohttp
 from benchmarks.kind import Kind, namespace_of
 from benchmarks.scenario import TrialFailed
 from reconcilekit import Key
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing import ControlPlane
 
 _CREATES_AT_ONCE = 8

@@ -2,24 +2,37 @@
 
 from typing import Any
 
-from reconcilekit import Cause, Job, Key, Lane, LanePolicy, Scheduler
-from reconcilekit.scheduling.results import Outcome
+import attrs
+
+from reconcilekit import Cause, Lane, LanePolicy, Manager
+from reconcilekit.runtime.manager import spec_of
+from reconcilekit.scheduling.key_queue import ActiveJob
+from reconcilekit.scheduling.policy import Outcome
+from reconcilekit.scheduling.priority_queue import Arbiter, PriorityQueue
 
 # Nothing is demoted from the lowest lane, so retries and polls stay in the same line.
 ONLY_LANE = Lane.BACKGROUND
 _ONLY_GROUP = ""
 
 
-class FifoQueue(Scheduler[Key]):
-    def __init__(self, *, workers: int, **_: object) -> None:
-        super().__init__(workers=workers, lanes=LanePolicy(seats=0))
+class FifoQueue(PriorityQueue[Any]):
+    """A queue with one lane, one group, no seats and no quotas."""
 
-    def add(self, key: Key, *, cause: Cause = Cause.EXTERNAL, after: float = 0.0, **_: Any) -> None:
-        super().add(key, cause=cause, lane=ONLY_LANE, group=_ONLY_GROUP, after=after)
+    def __init__(self, _: object = None, *, workers: int, **__: object) -> None:
+        super().__init__(Arbiter(), workers=workers, lanes=LanePolicy(seats=0))
 
-    def finish(self, job: Job[Key], outcome: Outcome = None) -> None:
-        job._place = 0  # With no place to keep, a requeue goes to the back.
+    def add(self, key: Any, cause: Cause, lane: Lane, group: str | None, after: float) -> None:
+        super().add(key, cause, ONLY_LANE, _ONLY_GROUP, after)
+
+    def add_echo(self, key: Any, cause: Cause, origin: ActiveJob[Any], group: str | None) -> None:
+        self.add(key, cause, ONLY_LANE, group, 0.0)
+
+    def finish(self, job: ActiveJob[Any], outcome: Outcome = None) -> None:
+        job.place = 0  # With no place to keep, a requeue goes to the back.
         super().finish(job, outcome)
 
-    def _add_echo(self, key: Key, cause: Cause, origin: Job[Any], group: str | None) -> None:
-        self.add(key, cause=cause)
+
+def use_fifo(manager: Manager) -> None:
+    """Gives that queue to the controllers that have been added."""
+    controllers = spec_of(manager).controllers
+    controllers[:] = [attrs.evolve(one, new_queue=FifoQueue) for one in controllers]

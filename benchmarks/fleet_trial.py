@@ -17,7 +17,7 @@ from benchmarks.scenario import TrialFailed
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key, Sharding
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 SLOTS = Sharding(group="default").slots
 

@@ -18,7 +18,7 @@ from benchmarks.tally import Tally, new_tally
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
 from reconcilekit import Key
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing.servers import free_port
 
 PROBES = "probes"

@@ -14,8 +14,8 @@ import reconcilekit as rk
 from benchmarks.tally import Tally
 from benchmarks.tether import exit_with_driver, report
 from benchmarks.widget import widget_class
-from reconcilekit.runtime.operating.settings import Settings
-from reconcilekit.runtime.process import run_process
+from reconcilekit.runtime.manager import run_with_flags
+from reconcilekit.runtime.settings import Settings
 
 END_PHASE, RELIST = b"e", b"r"
 _TICK_SECONDS = 0.005
@@ -71,7 +71,7 @@ def main(group: str, tally: Tally, address: str, resync: float) -> None:
     else:
         manager.add(WidgetGrower())
     # As `manager.run()`, which has no way to start the timer before the first list.
-    run_process(manager, Settings(), alongside=lambda: obey(manager))
+    run_with_flags(manager, Settings(), alongside=lambda: obey(manager))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import IO
 import anyio
 
 from benchmarks.scenario import TrialFailed
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 _LONGEST_REPORT = 2**20
 _RESET_PEAK = "5"  # See proc_pid_clear_refs(5).

@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from typing import Any
-from unittest import mock
 
 import anyio
 
@@ -19,8 +18,8 @@ import reconcilekit as rk
 from benchmarks.scenario import Setup
 from benchmarks.tether import exit_with_driver, report
 from benchmarks.widget import widget_class
-from reconcilekit.runtime.controllers.controller import Controller
-from reconcilekit.runtime.controllers.objects import ObjectWork
+from reconcilekit.runtime.manager import runtime_of, spec_of
+from reconcilekit.runtime.passes.lifecycle import Observer
 
 MEASURE, HURRY = b"m", b"h"
 _SHARD_KEYS = {"object": rk.by_object, "namespace": rk.by_namespace}
@@ -62,24 +61,18 @@ class Worker:
 
     def _measure(self) -> None:
         cpu_seconds = time.process_time()
-        stored = sum(len(list(one.store.entries())) for one in manager._operation._mirrors)
+        stored = sum(len(list(one.store.entries())) for one in runtime_of(manager).all_informers())
         note("usage", cpu_seconds=cpu_seconds, passes=self._passes, stored=stored)
 
 
-def report_slots() -> None:
-    """A slot counts as served from when its objects are queued. No public hook tells of that."""
-    open_slots, close_slots = Controller.open_slots, ObjectWork.close_slots
+class SlotReporter(Observer):
+    """Reports a slot as served from when its objects are queued."""
 
-    async def open_and_report(self: Controller, slots: set[int]) -> None:
-        await open_slots(self, slots)
-        note("opened", slots=list(slots & self.workplace.territory.served))
+    def slots_opened(self, slots: set[int]) -> None:
+        note("opened", slots=list(slots))
 
-    def close_and_report(self: ObjectWork, slots: set[int]) -> None:
+    def slots_closed(self, slots: set[int]) -> None:
         note("closed", slots=list(slots))
-        close_slots(self, slots)
-
-    mock.patch.object(Controller, "open_slots", open_and_report).start()
-    mock.patch.object(ObjectWork, "close_slots", close_and_report).start()
 
 
 def build(
@@ -96,10 +89,10 @@ def build(
         lease_duration=setup.lease_duration,
     )
     manager.add(WidgetWorker(setup), workers=setup.workers)
+    spec_of(manager).observers.append(lambda _: SlotReporter())
     return manager
 
 
 if __name__ == "__main__":
-    report_slots()
     manager = build(sys.argv[1], Setup.from_json(sys.argv[2]), **json.loads(sys.argv[3]))
     manager.run()

@@ -14,7 +14,7 @@ from benchmarks.scenario import Setup, TrialFailed
 from benchmarks.service import FIRST_PORT, Services, balancer_of
 from benchmarks.trial import Trial
 from reconcilekit import Key
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 _EDITS_A_CALL = 10
 _QUIET_CALLS = 2

@@ -8,12 +8,11 @@ import functools
 import os
 import sys
 from typing import Any
-from unittest import mock
 
 import anyio
 
 import reconcilekit as rk
-from benchmarks.fifo import ONLY_LANE, FifoQueue
+from benchmarks.fifo import ONLY_LANE, use_fifo
 from benchmarks.scenario import FIFO, Setup
 from benchmarks.tether import exit_with_driver, report
 from benchmarks.widget import widget_class
@@ -47,8 +46,6 @@ class Sleeper:
 
 def main(contender: str, group: str, setup: Setup) -> None:
     exit_with_driver()
-    if contender == FIFO:
-        mock.patch("reconcilekit.runtime.controllers.objects.Scheduler", FifoQueue).start()
 
     class WidgetSleeper(Sleeper, rk.Reconciler[widget_class(group)]):  # type: ignore[misc]
         pass
@@ -57,6 +54,8 @@ def main(contender: str, group: str, setup: Setup) -> None:
     fairness = rk.Fairness(quotas=quotas) if quotas else None
     manager = rk.Manager()
     manager.add(WidgetSleeper(contender, setup), workers=setup.workers, fairness=fairness)
+    if contender == FIFO:
+        use_fifo(manager)
     manager.run()
 
 

@@ -15,7 +15,7 @@ from benchmarks.scenario import KOPF, Setup, TrialFailed
 from benchmarks.trial import Trial
 from benchmarks.widget import Widgets
 from reconcilekit import Key
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 _EDITS_AT_ONCE = 16
 

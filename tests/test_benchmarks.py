@@ -40,7 +40,7 @@ from benchmarks.table import render
 from benchmarks.verdicts import judge, judge_all
 from benchmarks.widget import Widgets
 from benchmarks.widget_trial import WidgetTrial
-from reconcilekit import Key, Lane, Requeue
+from reconcilekit import Cause, Key, Lane, Requeue
 
 SETUP = Setup(objects=1, workers=1, pass_seconds=0.01, probes=1)
 KEY = Key("default", "neglected")
@@ -243,7 +243,7 @@ def test_fifo_has_one_line_and_requeues_to_the_back() -> None:
     queue = FifoQueue(workers=1)
     keys = [Key("a", "1"), Key("a", "2"), Key("b", "3")]
     for key, lane in zip(keys, reversed(Lane), strict=True):
-        queue.add(key, lane=lane, group=key.namespace)
+        queue.add(key, Cause.EXTERNAL, lane, key.namespace, 0.0)
 
     order = []
     for _ in range(6):
@@ -273,7 +273,7 @@ def test_targets_compare_medians(change: dict[str, object], outcome: str) -> Non
 def test_the_dispatch_benchmark_keeps_its_backlog() -> None:
     scheduler = dispatch.backlogged(attrs.evolve(SETUP, objects=500), 50)
     dispatch.cycles_a_second(scheduler, 500)
-    assert (scheduler.depth(), len(scheduler._agenda.groups)) == (500, 50)
+    assert (scheduler.depth(), len(scheduler._queue.key_queue.groups)) == (500, 50)
 
 
 def test_what_measures_cpu_has_a_stage_to_itself() -> None:

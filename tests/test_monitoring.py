@@ -15,7 +15,7 @@ import yaml
 from aiohttp import test_utils, web
 
 import reconcilekit as rk
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing.fetch import fetch_packages
 from reconcilekit.testing.sandbox import Sandbox
 from reconcilekit.testing.servers import free_port

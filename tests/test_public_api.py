@@ -21,9 +21,10 @@ import reconcilekit as rk
 import reconcilekit.testing
 from docs.generate_api import MADE_BY_THE_LIBRARY
 from reconcilekit.cli import main, shards
-from reconcilekit.runtime.observing import reports, routes
-from reconcilekit.runtime.operating.settings import Settings, variable_of
-from reconcilekit.testing.bench import Bench
+from reconcilekit.runtime.debug import reports, routes
+from reconcilekit.runtime.manager import runtime_of
+from reconcilekit.runtime.settings import Settings, variable_of
+from reconcilekit.testing.harness import Harness
 from tests.support.gadgets import Gadget, Noting, gadget, running
 from tests.support.signatures import call_lines, module_lines
 from tests.support.waiting import eventually
@@ -84,7 +85,7 @@ def test_the_pytest_plugin():
         for name, args, _ in parser.mock_calls
         if name.endswith(("addoption", "addini"))
     ]
-    bench = Bench(None, "")
+    bench = Harness(None, "")
     calls = [*call_lines("rk_run", bench.run), *call_lines("rk_reconcile", bench.reconcile)]
     check("pytest", [*fixtures, *options, *calls])
 
@@ -141,7 +142,8 @@ def json_lines(path, kind):
 
 
 def test_the_routes_and_their_json():
-    application = routes._application(rk.Manager()._operation, open_debug=False)
+    application = routes.web.Application()
+    application.add_routes(routes.routes_of(runtime_of(rk.Manager()), open_debug=False))
     lines = [f"{one.method} {one.resource.canonical}" for one in application.router.routes()]
     for title, cls in {
         "why ": list[reports.Explanation],
@@ -198,7 +200,10 @@ async def test_what_a_running_operator_shows(control_plane, client, namespace, c
             await client.create(gadget(namespace, name))
         await eventually(lambda: len(noting.passes) > 2)
         metrics = await eventually(lambda: metric_lines(busy, elected, sharded))
-        probes = {"healthz": elected._operation.health(), "readyz": elected._operation.readiness()}
+        probes = {
+            "healthz": runtime_of(elected).health(),
+            "readyz": runtime_of(elected).readiness(),
+        }
     [failure] = (line for line in capsys.readouterr().err.splitlines() if "pass failed" in line)
 
     check("metrics", metrics)

@@ -14,7 +14,7 @@ import reconcilekit as rk
 from reconcilekit.cli.manifests import manifests_of
 from reconcilekit.cli.shards import read_groups
 from reconcilekit.model.resource import plural_of
-from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.settings import Settings
 from tests.coordination.test_formats import HEARTBEAT, TABLE
 from tests.support.gadgets import FINALIZER, Fleet, Gadget, Noting, config_map, gadget, running
 from tests.support.waiting import eventually

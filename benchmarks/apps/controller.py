@@ -10,14 +10,15 @@ from unittest import mock
 
 import reconcilekit as rk
 from benchmarks.apps.replicas import SHARDED
-from benchmarks.fifo import ONLY_LANE, FifoQueue
-from benchmarks.replica import report_slots
+from benchmarks.fifo import ONLY_LANE, use_fifo
+from benchmarks.replica import SlotReporter
 from benchmarks.scenario import FIFO
 from benchmarks.tether import exit_with_driver, report
 from examples.app_controller.apps import AppReconciler
 from examples.app_controller.main import new_manager
 from examples.app_controller.resources import App
 from examples.app_controller.settings import Settings
+from reconcilekit.runtime.manager import spec_of
 
 
 def report_passes(contender: str) -> None:
@@ -42,17 +43,18 @@ def report_passes(contender: str) -> None:
 def main(contender: str, identity: str, lease_duration: str) -> None:
     exit_with_driver()
     report_passes(contender)
-    report_slots()
-    if contender == FIFO:
-        mock.patch("reconcilekit.runtime.controllers.objects.Scheduler", FifoQueue).start()
     sharding = rk.Sharding(group="apps") if contender == SHARDED else None
-    new_manager(
+    manager = new_manager(
         Settings(),
         identity=identity,
         sharding=sharding,
         lease_namespace="default",
         lease_duration=int(lease_duration),
-    ).run()
+    )
+    spec_of(manager).observers.append(lambda _: SlotReporter())
+    if contender == FIFO:
+        use_fifo(manager)
+    manager.run()
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from benchmarks.scenario import TrialFailed
 from benchmarks.trial import numbered_keys
 from examples.app_controller.resources import GROUP
 from reconcilekit import Key
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.coordination.slots import slot_of
-from reconcilekit.scheduling.tasks import background_tasks
 
 CONTROLLER = "app-controller"
 QUIET = "quiet"

@@ -16,7 +16,7 @@ from benchmarks.apps.sizes import Size
 from benchmarks.apps.tenants import QUIET, Tenants
 from benchmarks.trial import wait
 from reconcilekit import Key
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 # A backlog stands while this part of the Apps that a restart or change made due is waiting.
 _STANDING = 0.1

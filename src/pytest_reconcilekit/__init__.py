@@ -15,7 +15,7 @@ import pytest
 if TYPE_CHECKING:
     from reconcilekit import Client, Result
     from reconcilekit.testing import ControlPlane, FaultProxy, Operator
-    from reconcilekit.testing.bench import Bench
+    from reconcilekit.testing.harness import Harness
 
 
 @pytest.fixture(scope="session")
@@ -34,42 +34,42 @@ def rk_namespace(rk_control_plane: ControlPlane) -> str:
 
 
 @pytest.fixture
-def rk_client(request: pytest.FixtureRequest, _rk_bench: Bench) -> Client:
+def rk_client(request: pytest.FixtureRequest, _rk_harness: Harness) -> Client:
     """An administrator's client, which defaults to this test's namespace."""
     client: Client = _on_the_tests_loop(request, "rk_client")
     return client
 
 
 @pytest.fixture
-def rk_proxy(request: pytest.FixtureRequest, _rk_bench: Bench) -> FaultProxy:
+def rk_proxy(request: pytest.FixtureRequest, _rk_harness: Harness) -> FaultProxy:
     """Misbehaves on command: `rk_run(manager, kubeconfig=rk_proxy.kubeconfig)` goes through it."""
     proxy: FaultProxy = _on_the_tests_loop(request, "rk_proxy")
     return proxy
 
 
 @pytest.fixture
-def rk_run(_rk_bench: Bench) -> Callable[..., AbstractAsyncContextManager[Operator]]:
+def rk_run(_rk_harness: Harness) -> Callable[..., AbstractAsyncContextManager[Operator]]:
     """`async with rk_run(manager) as operator:` runs a Manager or reconciler in the background."""
-    return _rk_bench.run
+    return _rk_harness.run
 
 
 @pytest.fixture
-def rk_reconcile(_rk_bench: Bench) -> Callable[..., Awaitable[Result | None]]:
+def rk_reconcile(_rk_harness: Harness) -> Callable[..., Awaitable[Result | None]]:
     """`await rk_reconcile(manager, obj)` runs one pass, and returns its result or raises."""
-    return _rk_bench.reconcile
+    return _rk_harness.reconcile
 
 
 @pytest.fixture
-def _rk_bench(
+def _rk_harness(
     rk_control_plane: ControlPlane, rk_namespace: str, monkeypatch: pytest.MonkeyPatch
-) -> Bench:
-    from reconcilekit.testing.bench import Bench
+) -> Harness:
+    from reconcilekit.testing.harness import Harness
 
     # A client that the operator opens by itself must not find the developer's own cluster.
     monkeypatch.setenv("KUBECONFIG", str(rk_control_plane.kubeconfig))
     for name in ("KUBERNETES_SERVICE_HOST", "RECONCILEKIT_KUBECONFIG", "RECONCILEKIT_CONTEXT"):
         monkeypatch.delenv(name, raising=False)
-    return Bench(rk_control_plane, rk_namespace)
+    return Harness(rk_control_plane, rk_namespace)
 
 
 def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
@@ -84,8 +84,8 @@ def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
 def _async_fixtures(runner: str, fixture: Callable[..., Any]) -> object:
     class Fixtures:
         @fixture(name=f"_rk_client_for_{runner}")  # type: ignore[untyped-decorator]
-        async def client(self, _rk_bench: Bench) -> AsyncIterator[Client]:
-            async with _rk_bench.connect() as client:
+        async def client(self, _rk_harness: Harness) -> AsyncIterator[Client]:
+            async with _rk_harness.connect() as client:
                 yield client
 
         @fixture(name=f"_rk_proxy_for_{runner}")  # type: ignore[untyped-decorator]

@@ -19,8 +19,7 @@ from reconcilekit.api.errors import (
     Unreachable,
 )
 from reconcilekit.cache.index import Index
-from reconcilekit.cache.informer import Change, Informer
-from reconcilekit.cache.reader import Cache
+from reconcilekit.cache.typed import Cache, Change, Informer
 from reconcilekit.coordination.assigners import (
     Assigner,
     Balanced,
@@ -38,33 +37,33 @@ from reconcilekit.model.metadata import ObjectMeta, OwnerReference
 from reconcilekit.model.resource import Column, Resource, resource
 from reconcilekit.model.selector import as_selector
 from reconcilekit.model.untyped import Untyped
-from reconcilekit.runtime.authoring.batch import Batch, BatchReconciler
-from reconcilekit.runtime.authoring.permissions import Permission
-from reconcilekit.runtime.authoring.predicates import (
+from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.passes.context import Context
+from reconcilekit.runtime.reconciler.base import Batch, BatchReconciler, Reconciler
+from reconcilekit.runtime.reconciler.permissions import Permission
+from reconcilekit.runtime.reconciler.watch import (
+    Watch,
     annotations_changed,
     generation_changed,
     labels_changed,
 )
-from reconcilekit.runtime.authoring.reconciler import Reconciler
-from reconcilekit.runtime.authoring.watch import Watch
-from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.passes.context import Context
-from reconcilekit.scheduling.agenda import Job
-from reconcilekit.scheduling.delays import Backoff, Debounce
-from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.grouping import by_label, by_namespace
-from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.quotas import Quota
-from reconcilekit.scheduling.results import (
+from reconcilekit.scheduling.fairness import Fairness, by_label, by_namespace
+from reconcilekit.scheduling.key_queue import Job
+from reconcilekit.scheduling.policy import (
+    Backoff,
+    Cause,
+    Debounce,
+    Lane,
+    LanePolicy,
     Outcome,
     Poll,
+    Quota,
     Requeue,
     Result,
     TerminalError,
     TransientError,
 )
-from reconcilekit.scheduling.scheduler import Scheduler
-from reconcilekit.scheduling.workqueue import Workqueue
+from reconcilekit.scheduling.scheduler import Scheduler, Workqueue
 
 __all__ = [
     "AlreadyExists",

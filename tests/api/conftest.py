@@ -8,7 +8,7 @@ from tests.api.helpers import Plugin
 async def proxied(proxy):
     """A client behind the proxy, which already knows the core kinds."""
     async with Client.connect(kubeconfig=proxy.kubeconfig) as client:
-        await client._discovery.resolve("v1", "ConfigMap")
+        await client._rest.discovery.resolve("v1", "ConfigMap")
         proxy.requests.clear()
         yield client
 

@@ -107,8 +107,8 @@ async def install_crd(client, group, kind, *, status=True):
 
     async def served():
         try:
-            resource = await client._discovery.resolve(f"{group}/v1", kind)
-            return await client._connection.request("GET", resource.path())
+            resource = await client._rest.discovery.resolve(f"{group}/v1", kind)
+            return await client._rest.connection.request("GET", resource.path())
         except KindNotServed:
             return None
 

@@ -199,9 +199,7 @@ async def test_the_guard_stops_writes_and_not_reads(client, namespace):
     def guard():
         raise LookupError
 
-    guarded = Client(
-        client._connection, client._discovery, field_manager="a", namespace=namespace, guard=guard
-    )
+    guarded = Client(attrs.evolve(client._rest, namespace=namespace, guard=guard))
     with pytest.raises(LookupError):
         await guarded.create(config_map("a", namespace))
     assert await guarded.get_or_none(V1ConfigMap, "a") is None

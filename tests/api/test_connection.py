@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 
 @pytest.fixture
 def connection(proxied):
-    return proxied._connection
+    return proxied._rest.connection
 
 
 async def test_a_server_that_is_down_is_named_and_used_again_once_up(proxy, connection):
@@ -31,9 +31,9 @@ async def test_every_request_has_a_deadline(proxy):
     proxy.stall()
     async with Client.connect(kubeconfig=proxy.kubeconfig, timeout=0.2) as client:
         with pytest.raises(Unreachable, match=r"no answer within 0\.2 s"):
-            await client._connection.request("GET", "/api")
+            await client._rest.connection.request("GET", "/api")
         with pytest.raises(Unreachable, match=r"no answer within 0\.1 s"):
-            await client._connection.request("GET", "/api", timeout=0.1)
+            await client._rest.connection.request("GET", "/api", timeout=0.1)
 
 
 async def test_a_write_waits_out_retry_after(proxy, proxied, namespace):
@@ -138,4 +138,4 @@ async def test_errors_are_typed_whatever_their_body(proxy, connection, status, c
 async def test_a_login_page_is_not_taken_for_an_answer(proxy, proxied):
     proxy.answer(200, html=True)
     with pytest.raises(Unreachable, match="not that of a Kubernetes API server"):
-        await proxied._discovery.resolve("apps/v1", "Deployment")
+        await proxied._rest.discovery.resolve("apps/v1", "Deployment")

@@ -51,7 +51,7 @@ async def test_a_rejected_token_file_is_read_again_for_all_requests_in_flight(
     token.write_text("revoked")
     async with connect({"tokenFile": str(token)}) as client:
         token.write_text(control_plane.token + "\n")
-        requests = [client._connection.request("GET", "/api") for _ in range(50)]
+        requests = [client._rest.connection.request("GET", "/api") for _ in range(50)]
         assert all(await asyncio.gather(*requests))
 
 
@@ -93,7 +93,7 @@ async def test_a_pod_uses_its_service_account_and_follows_the_token(
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(URL(control_plane.url).port))
 
     async with Client.connect() as client:
-        assert client._connection.default_namespace == namespace
+        assert client._rest.connection.default_namespace == namespace
         assert await username(client) == "admin"
         rotated = control_plane.kubectl("-n", namespace, "create", "token", "operator")
         (account / "token").write_text(rotated)
@@ -124,7 +124,7 @@ async def test_a_plugin_beside_the_kubeconfig_runs_once_for_many_requests(
     plugin.user["exec"]["command"] = "./login"
     path = write_json(tmp_path / "config", kubeconfig(cluster_of(control_plane), plugin.user))
     async with Client.connect(kubeconfig=path) as client:
-        await asyncio.gather(*(client._connection.request("GET", "/api") for _ in range(20)))
+        await asyncio.gather(*(client._rest.connection.request("GET", "/api") for _ in range(20)))
     [info] = plugin.runs
     assert info["spec"]["cluster"]["server"] == control_plane.url
 
@@ -136,7 +136,7 @@ async def test_a_plugin_runs_once_more_when_its_token_is_rejected(connect, contr
             await username(client)
         runs = len(plugin.runs)
         plugin.issues(token=control_plane.token)
-        await asyncio.gather(*(client._connection.request("GET", "/api") for _ in range(50)))
+        await asyncio.gather(*(client._rest.connection.request("GET", "/api") for _ in range(50)))
     assert len(plugin.runs) == runs + 1
 
 
@@ -163,14 +163,14 @@ async def test_a_rotation_reaches_every_client_and_spares_their_watches(
     plugin.issues(token=control_plane.token, lifetime=0.1)
     control_plane.kubectl("-n", namespace, "create", "serviceaccount", "next")
     successor = f"system:serviceaccount:{namespace}:next"
-    kind = await client._discovery.resolve("v1", "ConfigMap")
+    kind = await client._rest.discovery.resolve("v1", "ConfigMap")
     version = (await client.create(config_map("a", namespace)))["metadata"]["resourceVersion"]
     scope = {"namespace": namespace, "resource_version": version, "timeout_seconds": 60}
 
     async with (
         connect(user) as one,
         connect(user) as other,
-        watch(one._connection, kind, **scope) as batches,
+        watch(one._rest.connection, kind, **scope) as batches,
     ):
         assert await username(other) == "admin"
         if source == "plugin's certificate":
@@ -259,5 +259,5 @@ async def test_a_plain_http_server_under_a_prefix_is_sent_no_token():
     async with RawTestServer(echo) as server:
         config = kubeconfig({"server": str(server.make_url("/prefix/"))}, {"token": "hunter2"})
         async with Client.connect(kubeconfig=config) as client:
-            reply = await client._connection.request("GET", "/api")
+            reply = await client._rest.connection.request("GET", "/api")
     assert json.loads(reply) == ["/prefix/api", None]

@@ -26,7 +26,7 @@ def names(page):
 @pytest.fixture
 def pages(proxied, namespace):
     async def pages(**options):
-        listing = list_pages(proxied._connection, CONFIG_MAPS, namespace=namespace, **options)
+        listing = list_pages(proxied._rest.connection, CONFIG_MAPS, namespace=namespace, **options)
         return [page async for page in listing]
 
     return pages
@@ -39,7 +39,9 @@ async def watching(proxy, proxied, namespace, pages):
 
     def watching(**options):
         defaults = {"resource_version": page.resource_version, "timeout_seconds": 60}
-        return watch(proxied._connection, CONFIG_MAPS, namespace=namespace, **defaults | options)
+        return watch(
+            proxied._rest.connection, CONFIG_MAPS, namespace=namespace, **defaults | options
+        )
 
     return watching
 

@@ -56,8 +56,8 @@ async def test_scopes_are_known_and_unserved_kinds_leave_nothing_behind(client):
     assert not await client.is_namespaced(api_version="v1", kind="Namespace")
     with pytest.raises(rk.KindNotServed):
         await client.is_namespaced(api_version="unknown.example.com/v1", kind="Thing")
-    assert list(client._discovery._known) == ["v1"]
-    assert not client._discovery._locks
+    assert list(client._rest.discovery._known) == ["v1"]
+    assert not client._rest.discovery._locks
 
 
 async def test_a_refusal_names_the_fields_apart_from_their_values(client, namespace):

@@ -66,11 +66,11 @@ async def test_lists_watches_and_writes_all_take_the_proxy(control_plane, namesp
             cluster = cluster_of(control_plane) | {"server": server, "proxy-url": url}
             config = kubeconfig(cluster, {"token": control_plane.token})
             async with Client.connect(kubeconfig=config) as client:
-                kind = await client._discovery.resolve("v1", "ConfigMap")
+                kind = await client._rest.discovery.resolve("v1", "ConfigMap")
                 first = await client.create(config_map("first", namespace))
                 version = first["metadata"]["resourceVersion"]
                 scope = {"namespace": namespace, "resource_version": version, "timeout_seconds": 60}
-                async with watch(client._connection, kind, **scope) as batches:
+                async with watch(client._rest.connection, kind, **scope) as batches:
                     created = await client.create(config_map("a", namespace))
                     assert created in await client.list(type(created), namespace=namespace)
                     assert await anext(batches)

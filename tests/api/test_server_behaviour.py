@@ -27,7 +27,7 @@ async def thing(client, namespace):
 
 
 async def path_of(client, obj):
-    kind = await client._discovery.resolve(obj["apiVersion"], obj["kind"])
+    kind = await client._rest.discovery.resolve(obj["apiVersion"], obj["kind"])
     return kind.path(obj["metadata"]["namespace"], obj["metadata"]["name"])
 
 
@@ -38,8 +38,8 @@ async def read_again(client, obj):
 
 async def event_after(client, obj, selector=None):
     async with watch(
-        client._connection,
-        await client._discovery.resolve(obj["apiVersion"], obj["kind"]),
+        client._rest.connection,
+        await client._rest.discovery.resolve(obj["apiVersion"], obj["kind"]),
         namespace=obj["metadata"]["namespace"],
         resource_version=obj["metadata"]["resourceVersion"],
         selector=Selector.parse(selector),
@@ -114,7 +114,9 @@ async def test_only_a_change_moves_the_version_and_only_the_spec_the_generation(
 async def test_a_custom_resource_takes_no_strategic_patch(client, thing):
     path = await path_of(client, thing)
     with pytest.raises(ApiError) as raised:
-        await client._connection.request("PATCH", path, body=b"{}", content_type=STRATEGIC_PATCH)
+        await client._rest.connection.request(
+            "PATCH", path, body=b"{}", content_type=STRATEGIC_PATCH
+        )
     assert raised.value.status == 415
 
 
@@ -130,7 +132,7 @@ async def test_a_job_orphans_its_pods_unless_the_delete_says_otherwise(client, n
     job["metadata"] = {"generateName": "job-", "namespace": namespace, "finalizers": FINALIZERS}
 
     plain = await client.create(job)
-    reply = await client._connection.request("DELETE", await path_of(client, plain))
+    reply = await client._rest.connection.request("DELETE", await path_of(client, plain))
     assert "orphan" in json.loads(reply)["metadata"]["finalizers"]
 
     job["metadata"]["labels"] = {"deleted-by": "client"}
@@ -193,4 +195,4 @@ async def test_a_crd_that_was_accepted_is_not_served_unless_established(client, 
 
     assert await established(client, clashing) == "False"
     with pytest.raises(KindNotServed):
-        await client._connection.request("GET", f"/apis/{GROUP}/v1/otherthings")
+        await client._rest.connection.request("GET", f"/apis/{GROUP}/v1/otherthings")

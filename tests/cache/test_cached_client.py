@@ -6,10 +6,10 @@ from kubernetes_asyncio.client import V1ConfigMap, V1Role, V1Secret, V1Service
 
 import reconcilekit as rk
 from reconcilekit.cache.client import CachedClient
-from reconcilekit.cache.mirrors import Mirrors
+from reconcilekit.cache.factory import InformerFactory
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.selector import Selector
-from reconcilekit.scheduling.tasks import background_tasks
 from tests.api.helpers import config_map
 from tests.support.waiting import eventually
 
@@ -19,23 +19,31 @@ UNLABEL = {"metadata": {"labels": None}}
 
 @pytest.fixture
 def caching(proxy, proxied, namespace):
-    """Gives a client, its mirror and the deltas. At the end, nothing may be left over."""
+    """Gives a client, its informer and the deltas. At the end, nothing may be left over."""
 
     @contextlib.asynccontextmanager
     async def start(cls=V1ConfigMap, selector=None, metadata_only=False):
-        mirrors, deltas = Mirrors(proxied), []
+        informers, deltas = InformerFactory(proxied._rest), []
         parsed = Selector.parse(selector)
-        mirror = await mirrors.get(codec_for(cls), parsed, metadata_only=metadata_only)
+        informer = await informers.get(codec_for(cls), parsed, metadata_only=metadata_only)
         async with background_tasks() as tasks:
-            mirrors.follow([namespace], tasks)
-            await mirrors.wait_started()
-            mirror.subscribers.append(deltas.append)
+            informers.set_namespaces([namespace], tasks)
+            await informers.wait_started()
+            informer.subscribers.append(deltas.append)
             proxy.requests.clear()
-            cached = CachedClient(proxied, mirrors, field_manager="test", namespace=namespace)
-            yield cached, mirror, deltas
+            cached = rk.Client(
+                CachedClient(
+                    proxied._rest.connection,
+                    proxied._rest.discovery,
+                    "test",
+                    namespace,
+                    informers=informers,
+                )
+            )
+            yield cached, informer, deltas
             proxy.heal()
-            await eventually(mirror.echoes.is_idle)
-            await eventually(lambda: not mirror.store.doubts)
+            await eventually(informer.writes.is_idle)
+            await eventually(lambda: not informer.store.stale_keys)
 
     return start
 
@@ -47,7 +55,7 @@ def service(namespace):
 
 
 async def test_own_writes_are_read_with_no_request_and_echo_later(caching, proxy, namespace):
-    async with caching() as (cached, mirror, deltas):
+    async with caching() as (cached, informer, deltas):
         hold, read_at_events = proxy.hold_watches(), []
         await cached.create(config_map("a", namespace, n="1"))
         assert (await cached.get(V1ConfigMap, "a")).data == {"n": "1"}
@@ -59,12 +67,12 @@ async def test_own_writes_are_read_with_no_request_and_echo_later(caching, proxy
         assert await cached.get_or_none(V1ConfigMap, "missing") is None
         assert not proxy.seen(method="GET")
 
-        newest = mirror.store.get(rk.Key(namespace, "a"))
-        mirror.subscribers.append(lambda _: read_at_events.append(mirror.store.get(newest.key)))
+        newest = informer.store.get(rk.Key(namespace, "a"))
+        informer.subscribers.append(lambda _: read_at_events.append(informer.store.get(newest.key)))
         hold.release()
         await eventually(lambda: len(deltas) == 4)
         assert all(delta.echo_of for delta in deltas)
-        assert {entry.version for entry in read_at_events} == {newest.version}
+        assert {entry.resource_version for entry in read_at_events} == {newest.resource_version}
 
 
 @pytest.mark.parametrize("by_finalizer", [False, True])
@@ -93,7 +101,7 @@ async def test_a_deletion_that_nobody_reads_leaves_no_doubt(caching, proxy, name
 @pytest.mark.parametrize("watch_lags", [False, True])
 @pytest.mark.parametrize("leaves", [False, True])
 async def test_a_late_response_brings_nothing_back(caching, proxy, namespace, leaves, watch_lags):
-    async with caching(selector=ON) as (cached, mirror, _):
+    async with caching(selector=ON) as (cached, informer, _):
         if watch_lags:
             proxy.hold_watches()
         reply = proxy.hold_reply(method="POST")
@@ -106,18 +114,18 @@ async def test_a_late_response_brings_nothing_back(caching, proxy, namespace, le
         reply.release()
         await creating
         assert await cached.list(V1ConfigMap, namespace=namespace, selector=ON) == []
-        assert len(mirror.store) == 0
+        assert len(informer.store) == 0
 
 
 @pytest.mark.parametrize("metadata", [{"name": "a"}, {"generateName": "a-"}])
 async def test_a_lost_reply_is_settled_by_a_live_read(caching, proxy, namespace, metadata):
-    async with caching() as (cached, mirror, _):
+    async with caching() as (cached, informer, _):
         proxy.hold_watches()
         proxy.lose_reply(method="POST")
         with pytest.raises(rk.Unreachable):
             await cached.create({**config_map("", ""), "metadata": metadata})
         assert len(await cached.list(V1ConfigMap, namespace=namespace)) == 1
-        assert not mirror.store.doubts
+        assert not informer.store.stale_keys
 
 
 async def test_an_unreadable_reply_holds_no_events_back(caching, client, proxy, namespace):
@@ -145,16 +153,16 @@ async def test_reads_that_the_cache_does_not_cover_go_live(caching, client, prox
 
 async def test_an_event_that_overtakes_its_response_is_an_echo(caching, client, proxy, namespace):
     made = await client.create(service(namespace))
-    async with caching(V1Service) as (cached, mirror, deltas):
+    async with caching(V1Service) as (cached, informer, deltas):
         reply = proxy.hold_reply(method="PATCH")
         condition = {"type": "Up", "status": "True", "reason": "Up", "message": ""}
         condition["lastTransitionTime"] = "2020-01-01T00:00:00Z"
         writing = asyncio.create_task(cached.patch_status(made, {"conditions": [condition]}))
-        await eventually(lambda: b"Up" in mirror.store.entries()[0].body)
+        await eventually(lambda: b"Up" in informer.store.entries()[0].body)
         assert not deltas
         reply.release()
         await writing
-        assert deltas[0].echo_of.is_bookkeeping
+        assert deltas[0].echo_of.is_status_or_finalizer
 
 
 @pytest.mark.parametrize("locked", [False, True])
@@ -174,11 +182,11 @@ async def test_a_write_that_changes_nothing_claims_no_foreign_change(
 
 
 async def test_a_relist_claims_no_echo_but_spares_later_ones(caching, proxy, namespace):
-    async with caching() as (cached, mirror, deltas):
+    async with caching() as (cached, informer, deltas):
         hold = proxy.hold_watches()
         await cached.create(config_map("before", namespace))
         reply = proxy.hold_reply(method="GET", watch=False)
-        mirror.reflectors[namespace].relist()
+        informer.reflectors[namespace].relist()
         await eventually(lambda: reply.hits)
         await cached.create(config_map("during", namespace))
         reply.release()
@@ -190,19 +198,19 @@ async def test_a_relist_claims_no_echo_but_spares_later_ones(caching, proxy, nam
 
 
 async def test_a_deletion_outside_the_selector_leaves_no_doubt(caching, client, namespace):
-    async with caching(selector=ON) as (cached, mirror, _):
+    async with caching(selector=ON) as (cached, informer, _):
         await cached.delete(await client.create(config_map("outside", namespace)))
-        assert not mirror.store.doubts
+        assert not informer.store.stale_keys
 
 
 async def test_a_deletion_ahead_of_the_watch_is_still_read(caching, client, namespace, proxy):
-    async with caching(selector=ON) as (cached, mirror, deltas):
+    async with caching(selector=ON) as (cached, informer, deltas):
         held = proxy.hold_watches()
         made = await client.create(config_map("unseen", namespace, labels=ON))
         await cached.delete(made)
         held.release()
         doubted = []
-        mirror.subscribers.append(lambda _: doubted.append(bool(mirror.store.doubts)))
+        informer.subscribers.append(lambda _: doubted.append(bool(informer.store.stale_keys)))
         await eventually(lambda: len(deltas) == 2)
         assert doubted == [True, False]
 
@@ -210,9 +218,9 @@ async def test_a_deletion_ahead_of_the_watch_is_still_read(caching, client, name
 async def test_a_name_stays_text_in_a_field_selector(caching, client, namespace, proxy):
     role = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role"}
     role["metadata"] = {"name": "a,b=c\\d", "namespace": namespace}
-    async with caching(V1Role) as (cached, mirror, _):
+    async with caching(V1Role) as (cached, informer, _):
         proxy.answer(503, method="POST", times=1)
         with pytest.raises(rk.ApiError):
             await cached.create(role)
         assert await cached.get_or_none(V1Role, role["metadata"]["name"]) is None
-        assert not mirror.store.doubts
+        assert not informer.store.stale_keys

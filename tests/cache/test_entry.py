@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reconcilekit.cache.entry import parse
+from reconcilekit.cache.store import parse
 
 NAMES = st.sampled_from(["managedFields", "name", "a", '"managedFields":', "z"])
 VALUES = st.recursive(

@@ -221,7 +221,7 @@ async def test_it_outlasts_any_failure(client, proxy, proxied, namespace, status
         else:
             proxy.refuse()
         await client.create(config_map("a", namespace))
-        await eventually(lambda: informer._mirror.reflectors[namespace]._failures > 11)
+        await eventually(lambda: informer._informer.reflectors[namespace]._failures > 11)
         proxy.heal()
         await eventually(lambda: heard == [("CREATE", "a")])
 
@@ -257,15 +257,15 @@ async def test_it_feeds_a_workqueue(client, namespace):
 
 async def test_once_a_list_is_asked_for_the_watch_tells_no_more(client, namespace, monkeypatch):
     async with informed(client, namespace) as (informer, heard):
-        mirror, feed = informer._mirror, LineSplitter.feed
+        shared, feed = informer._informer, LineSplitter.feed
 
         def ask_for_a_list(splitter, chunk):
             monkeypatch.undo()
-            mirror.reflectors[namespace].relist()
+            shared.reflectors[namespace].relist()
             return feed(splitter, chunk)
 
         lists_when_told = []
-        informer.subscribe(lambda _: lists_when_told.append(mirror.lists))
+        informer.subscribe(lambda _: lists_when_told.append(shared.lists))
         monkeypatch.setattr(LineSplitter, "feed", ask_for_a_list)
         await client.create(config_map("one", namespace))
         await eventually(lambda: heard)

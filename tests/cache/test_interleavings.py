@@ -1,4 +1,4 @@
-"""Drives a mirror by hand through any order of writes, responses, events and lists."""
+"""Drives an informer by hand through any order of writes, responses, events and lists."""
 
 import itertools
 import json
@@ -18,13 +18,14 @@ from hypothesis.stateful import (
 )
 
 import reconcilekit as rk
+from reconcilekit import concurrency
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.write import Write
-from reconcilekit.cache import pacing, responses
-from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache import client as responses
+from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.reflector import Reflector
+from reconcilekit.concurrency import Notifier
 from reconcilekit.model.selector import Selector
-from reconcilekit.scheduling.signal import Signal
 
 THINGS = ApiResource("example.com/v1", "Thing", "things", namespaced=True, has_status=True)
 BY_SPEC = rk.Index(
@@ -46,13 +47,13 @@ def stamped(document, version):
 class Interleavings(RuleBasedStateMachine):
     @initialize(selector=st.sampled_from([None, "on=yes"]))
     def start(self, selector):
-        self.mirror = Mirror(None, THINGS, Selector.parse(selector), False, Signal())
-        self.store = self.mirror.store
-        self.reflector = self.mirror.reflectors[""] = Reflector(self.mirror, "")
-        self.mirror.indexes.append(BY_SPEC)
-        self.mirror.subscribers.append(self.hear)
-        # A mirror only logs what a subscriber raises, which would hide a failed check.
-        self.mirror._tell = operator.call
+        self.informer = SharedInformer(None, THINGS, Selector.parse(selector), False, Notifier())
+        self.store = self.informer.store
+        self.reflector = self.informer.reflectors[""] = Reflector(self.informer, "")
+        self.informer.indexes.append(BY_SPEC)
+        self.informer.subscribers.append(self.hear)
+        # An informer only logs what a subscriber raises, which would hide a failed check.
+        self.informer._tell = operator.call
         # A version is a place in this list of (key, state).
         self.history = [(None, None), (None, None)]
         self.foreign, self.reentered = set(), set()
@@ -63,7 +64,7 @@ class Interleavings(RuleBasedStateMachine):
         self.shown, self.written = set(), set()
         self.begin_list()
         self.finish_list()
-        self.reflector.filled = True
+        self.reflector.has_synced = True
 
     @property
     def now(self):
@@ -74,7 +75,7 @@ class Interleavings(RuleBasedStateMachine):
 
     def visible(self, key, version):
         doc = self.state(key, version)
-        return doc if doc and self.mirror.selector.matches(doc["metadata"]["labels"]) else None
+        return doc if doc and self.informer.selector.matches(doc["metadata"]["labels"]) else None
 
     def edit(self, key, what, status_field):
         version, old = self.now + 1, self.state(key, self.now)
@@ -87,7 +88,7 @@ class Interleavings(RuleBasedStateMachine):
         elif what == "label":
             on = "no" if old["metadata"]["labels"]["on"] == "yes" else "yes"
             new = {**old, "metadata": {**old["metadata"], "labels": {"on": on}}}
-            if on == "yes" and self.mirror.selector:
+            if on == "yes" and self.informer.selector:
                 self.reentered.add(old["metadata"]["uid"])
         elif what == "status":
             new = {**old, "status": {**old["status"], status_field: version}}
@@ -99,26 +100,28 @@ class Interleavings(RuleBasedStateMachine):
         old, new = delta.old, delta.new
         if self.heard.get(delta.key) is not old:
             # It starts from what a response showed, which only a list can have skipped.
-            assert self.mirror.lists > 1
-            assert old is None or int(old.version) in self.shown
+            assert self.informer.lists > 1
+            assert old is None or int(old.resource_version) in self.shown
         if old and new:
-            assert int(old.version) < int(new.version)
-        elif old and self.mirror.follows(delta.key.namespace):
-            since = [self.visible(delta.key, at) for at in range(int(old.version), self.now + 1)]
+            assert int(old.resource_version) < int(new.resource_version)
+        elif old and self.informer.watches_namespace(delta.key.namespace):
+            since = [
+                self.visible(delta.key, at) for at in range(int(old.resource_version), self.now + 1)
+            ]
             assert None in since
         if not delta.superseded:
             self.heard[delta.key] = delta.new
         self.deltas.append(delta)
-        if delta.echo_of and delta.echo_of.is_bookkeeping:
-            assert int(delta.new.version) not in self.foreign
+        if delta.echo_of and delta.echo_of.is_status_or_finalizer:
+            assert int(delta.new.resource_version) not in self.foreign
 
     def has_heard_the_end_of(self, version):
         """Whether whoever relies on that state has been woken since."""
         key, _ = self.history[version]
         deltas = [delta for delta in self.deltas if delta.key == key]
         if self.visible(key, version):
-            return any(delta.old and delta.old.version == str(version) for delta in deltas)
-        return any(not one.old and int(one.new.version) > version for one in deltas)
+            return any(delta.old and delta.old.resource_version == str(version) for delta in deltas)
+        return any(not one.old and int(one.new.resource_version) > version for one in deltas)
 
     @rule(key=keys, what=edits)
     def foreign_write(self, key, what):
@@ -138,7 +141,7 @@ class Interleavings(RuleBasedStateMachine):
             body = {"status": {"ours": 1}} if to_status else {"spec": 1}
             subresource = "status" if to_status else ""
             write = Write(THINGS, key, "patch", {**body, "metadata": lock}, subresource=subresource)
-        flight = responses.begin(self.mirror, write, None)
+        flight = responses.begin(self.informer, write, None)
         if old is None or what != "nothing":
             self.edit(key, what, "ours")
         reply = self.state(key, self.now) or {"details": {"uid": old["metadata"]["uid"]}}
@@ -153,43 +156,45 @@ class Interleavings(RuleBasedStateMachine):
     def answer(self, which, lost):
         flight, write, reply, version = self.replies.pop(which % len(self.replies))
         if lost:
-            responses.failed(self.mirror, flight, rk.Unreachable("cut"))
+            responses.failed(self.informer, flight, rk.Unreachable("cut"))
         else:
             self.shown.add(int(reply.get("metadata", {}).get("resourceVersion", 0)))
-            responses.answered(self.mirror, flight, write, encoded(reply))
-            if flight.version:
-                self.written.add(int(flight.version))
+            responses.answered(self.informer, flight, write, encoded(reply))
+            if flight.resource_version:
+                self.written.add(int(flight.resource_version))
         self.floor[write.key] = max(self.floor[write.key], version)
 
-    @precondition(lambda self: self.listing is None and int(self.reflector.position) < self.now)
+    @precondition(
+        lambda self: self.listing is None and int(self.reflector.last_resource_version) < self.now
+    )
     @rule(bookmark=st.booleans())
     def event(self, bookmark):
-        version = int(self.reflector.position) + 1
+        version = int(self.reflector.last_resource_version) + 1
         key, _ = self.history[version]
         new = self.visible(key, version)
         if shown := new or self.visible(key, version - 1):
             kind = "MODIFIED" if new else "DELETED"
-            self.mirror.apply_event(encoded(stamped(shown, version)), kind)
-        self.reflector.position = str(version)
+            self.informer.apply_event(encoded(stamped(shown, version)), kind)
+        self.reflector.last_resource_version = str(version)
         if bookmark:
-            self.mirror.catch_up(self.reflector)
+            self.informer.catch_up(self.reflector)
 
     @precondition(lambda self: self.listing is None)
     @rule()
     def begin_list(self):
-        if self.reflector.position:
-            self.mirror.catch_up(self.reflector)  # As the end of a watch does.
-        self.listing = self.mirror.begin_list()
-        self.listing.version = str(self.now)
+        if self.reflector.last_resource_version:
+            self.informer.catch_up(self.reflector)  # As the end of a watch does.
+        self.listing = self.informer.begin_list()
+        self.listing.resource_version = str(self.now)
 
     @precondition(lambda self: self.listing)
     @rule(turns=st.integers(1, 4))
     def commit_part_of_list(self, turns):
         if self.commit is None:
             for key in KEYS:
-                if doc := self.visible(key, int(self.listing.version)):
-                    self.mirror.read_listed(self.listing, encoded(doc))
-            self.commit = self.mirror.commit_list(self.reflector, self.listing).__await__()
+                if doc := self.visible(key, int(self.listing.resource_version)):
+                    self.informer.read_listed(self.listing, encoded(doc))
+            self.commit = self.informer.commit_list(self.reflector, self.listing).__await__()
         if len(list(itertools.islice(self.commit, turns))) < turns:
             self.listing = self.commit = None
 
@@ -203,14 +208,14 @@ class Interleavings(RuleBasedStateMachine):
     def live_read(self, key):
         if doc := self.state(key, self.now):
             self.shown.add(int(doc["metadata"]["resourceVersion"]))
-            responses.found(self.mirror, encoded(doc), self.store.moment())
-        elif key in self.store.doubts:
-            responses.absent(self.mirror, key, str(self.now), self.store.moment())
-        assert key not in self.store.doubts or self.reflector.arriving
+            responses.found(self.informer, encoded(doc), self.store.moment())
+        elif key in self.store.stale_keys:
+            responses.absent(self.informer, key, str(self.now), self.store.moment())
+        assert key not in self.store.stale_keys or self.reflector.arriving
 
     @invariant()
     def no_read_is_older_than_our_last_write(self):
-        for key in set(KEYS) - self.store.doubts.keys():
+        for key in set(KEYS) - self.store.stale_keys.keys():
             entry = self.store.get(key)
             since = [self.visible(key, at) for at in range(self.floor[key], self.now + 1)]
             assert (entry and json.loads(entry.body)) in since
@@ -223,15 +228,15 @@ class Interleavings(RuleBasedStateMachine):
             assert sorted(self.store.indexes.keys(BY_SPEC, value, None)) == sorted(filed)
 
     def teardown(self):
-        if not hasattr(self, "mirror"):
+        if not hasattr(self, "informer"):
             return
         while self.replies:
             self.answer(0, lost=False)
         self.finish_list()
-        while int(self.reflector.position) < self.now:
+        while int(self.reflector.last_resource_version) < self.now:
             self.event(bookmark=False)
-        self.mirror.catch_up(self.reflector)
-        assert self.mirror.echoes.is_idle()
+        self.informer.catch_up(self.reflector)
+        assert self.informer.writes.is_idle()
         assert not self.store._leads
         for version in self.written:
             key, _ = self.history[version]
@@ -246,8 +251,8 @@ class Interleavings(RuleBasedStateMachine):
 
 @pytest.fixture(autouse=True)
 def pause_after_every_object(monkeypatch):
-    monkeypatch.setattr(pacing, "ITEMS_BETWEEN_LOOKS", 1)
-    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
+    monkeypatch.setattr(concurrency, "ITEMS_BETWEEN_LOOKS", 1)
+    monkeypatch.setattr(concurrency, "TURN_SECONDS", 0)
 
 
 # These are async only because a Reflector's cancel scopes need a running loop.
@@ -306,7 +311,7 @@ async def test_a_list_removes_nothing_before_all_that_is_new_is_there(turns):
 async def test_leaving_a_namespace_at_any_point_of_a_list_reports_all_as_deleted(turns):
     world = replacing_a_by_b(turns)
 
-    world.mirror.follow([], None)
+    world.informer.set_namespaces([], None)
 
     assert not len(world.store)
     assert not any(world.heard.values())
@@ -316,8 +321,8 @@ async def test_leaving_a_namespace_at_any_point_of_a_list_reports_all_as_deleted
 async def test_a_list_does_not_bring_back_what_was_pruned_while_it_was_read(turns):
     world = replacing_a_by_b(turns)
 
-    world.mirror.portion = types.SimpleNamespace(has=lambda entry: False)
-    await world.mirror.prune()
+    world.informer.shard_filter = types.SimpleNamespace(has=lambda entry: False)
+    await world.informer.prune()
     world.finish_list()
 
     assert not len(world.store)

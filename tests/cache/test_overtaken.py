@@ -5,8 +5,8 @@ import types
 import pytest
 
 from reconcilekit.api.write import Write
-from reconcilekit.cache import responses
-from reconcilekit.scheduling.lanes import Cause
+from reconcilekit.cache import client as responses
+from reconcilekit.scheduling.policy import Cause
 from tests.cache.test_interleavings import (
     KEYS,
     THINGS,
@@ -36,7 +36,7 @@ def write(world, what="spec", *, answered=True):
 
 def restore(world, *, lost):
     del world.history[-lost:]
-    world.mirror.subscribers = [world.deltas.append]  # The model's checks know no restore.
+    world.informer.subscribers = [world.deltas.append]  # The model's checks know no restore.
 
 
 def relist(world):
@@ -98,7 +98,9 @@ async def test_a_write_that_is_newer_than_the_list_is_left_to_the_watch():
     write(world)
     world.finish_list()
 
-    assert [(one.cause, one.old.version) for one in world.deltas] == [(Cause.DELETE, str(first))]
+    assert [(one.cause, one.old.resource_version) for one in world.deltas] == [
+        (Cause.DELETE, str(first))
+    ]
     world.teardown()
     assert world.deltas[-1].echo_of
 
@@ -156,8 +158,10 @@ async def test_what_is_made_during_the_list_after_a_restore_is_left_to_the_watch
 async def test_what_moved_to_another_replica_is_not_called_deleted(turns):
     world = started(A)
     ours = write(world, answered=turns is None)
-    world.mirror.portion = types.SimpleNamespace(has=lambda entry: int(entry.version) <= ours)
-    world.mirror.subscribers = [world.deltas.append]  # The model's checks know no portion.
+    world.informer.shard_filter = types.SimpleNamespace(
+        has=lambda entry: int(entry.resource_version) <= ours
+    )
+    world.informer.subscribers = [world.deltas.append]  # The model's checks know no portion.
     world.foreign_write(A, "label")
     world.begin_list()
     world.commit_part_of_list(turns or 0)
@@ -189,8 +193,8 @@ async def test_a_write_outside_the_selector_leaves_nothing_to_tell():
     world = started(B, selector="on=yes")
     other = {"metadata": {**A._asdict(), "uid": "u", "labels": {"on": "no"}}}
     create = Write(THINGS, A, "create", other)
-    flight = responses.begin(world.mirror, create, None)
-    responses.answered(world.mirror, flight, create, encoded(stamped(other, world.now)))
+    flight = responses.begin(world.informer, create, None)
+    responses.answered(world.informer, flight, create, encoded(stamped(other, world.now)))
 
     assert not world.reflector.skipped
 
@@ -202,5 +206,5 @@ async def test_states_that_the_watch_has_told_are_not_kept():
         write(world)
         world.event(bookmark=False)
 
-    assert len(world.mirror.store.shown(A)) == 1
+    assert len(world.informer.store.shown(A)) == 1
     world.teardown()

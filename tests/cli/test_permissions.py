@@ -8,6 +8,7 @@ from kubernetes_asyncio.client import V1Node, V1Secret
 
 import reconcilekit as rk
 from reconcilekit.cli import main
+from reconcilekit.runtime.manager import spec_of
 from tests.support.gadgets import Fleet, Gadget, Noting
 from tests.support.rbac import kubeconfig_of, wait_granted
 
@@ -49,7 +50,7 @@ def test_permissions_are_checked_when_the_reconciler_is_added(permissions, told)
 def test_a_class_that_only_a_permission_names_is_among_those_that_need_a_crd():
     manager = rk.Manager()
     manager.add(Noting(permissions=(rk.Permission(Fleet, verbs=["list"]),)))
-    assert manager._types() == [Gadget, Fleet]
+    assert spec_of(manager).types() == [Gadget, Fleet]
 
 
 IMPERSONATOR = """

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console, Group
 
 from reconcilekit.cli.top import draw
-from reconcilekit.runtime.observing import reports
+from reconcilekit.runtime.debug import reports
 
 LANES = {"change": 12345, "catch_up": 0, "background": 100000}
 LONG = "a-name-as-long-as-people-make-them-" * 2

@@ -26,12 +26,12 @@ def rewrite(world, **fields):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_clean_stop_hands_over_at_once_with_no_new_list(seed):
     world, leader, standby = election(seed)
-    takeover = standby.life.workers.standing.takeover
+    takeover = standby.life.workers.assignment.takeover
     world.measure_gaps()
     leader.leave()
     world.settle(within=1)
     assert 0 < world.longest_gap <= 0.3
-    assert standby.life.workers.standing.takeover == takeover
+    assert standby.life.workers.assignment.takeover == takeover
     assert world.store.leases[NAME].transitions == 1
 
 
@@ -123,7 +123,7 @@ def test_a_foreign_holder_that_has_led_since_voids_the_marks():
     rewrite(world, holder="")
     successor = world.start("successor")
     world.settle(within=1)
-    assert successor.life.workers.standing.takeover is not None
+    assert successor.life.workers.assignment.takeover is not None
 
 
 def test_a_leader_stops_when_somebody_takes_its_lease_and_does_not_release_theirs():

@@ -11,7 +11,7 @@ from reconcilekit.coordination.members import lease_name, table_name
 from reconcilekit.coordination.sharding import by_object, key_name
 from reconcilekit.coordination.slots import HASH_NAME, slot_of
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.grouping import by_label, by_namespace
+from reconcilekit.scheduling.fairness import by_label, by_namespace
 from tests.coordination.simulation.world import DURATION, NAME, World
 
 ANNOTATION_LIMIT = 256 * 1024
@@ -145,7 +145,7 @@ def test_the_heartbeat_of_a_replica_with_every_slot_fits_in_a_lease():
     loads = {slot: rng.uniform(100, 1000) for slot in range(MOST_SLOTS)}
     replica.life.participant.measured(loads)
     world.run(DURATION)
-    lease = world.store.leases[lease_name(NAME, replica.life.workers.standing.incarnation)]
+    lease = world.store.leases[lease_name(NAME, replica.life.workers.assignment.incarnation)]
     assert lease.heartbeat.loads == pytest.approx(loads)
     assert len(lease.note) < ANNOTATION_LIMIT * 0.6
 
@@ -158,8 +158,8 @@ def test_marks_that_would_not_fit_give_way_to_a_new_list(new_world):
     world.settle()
     second = world.start("second")
     world.settle()
-    takeover = second.life.workers.standing.takeover
+    takeover = second.life.workers.assignment.takeover
     first.leave()
     world.settle(within=2)
-    assert second.life.workers.standing.takeover != takeover
+    assert second.life.workers.assignment.takeover != takeover
     assert max(len(lease.note) for lease, _ in world.store.log) < 1024

@@ -65,7 +65,7 @@ def test_even_shares_of_slots_do_not_even_out_that_load():
 def test_the_load_is_evened_out_again_after_the_planner_has_crashed():
     tenants = Tenants(LoadAware(), seed=0)
     tenants.work(durations=3)
-    processes = {one.life.workers.standing.incarnation: one for one in tenants.world.running}
+    processes = {one.life.workers.assignment.incarnation: one for one in tenants.world.running}
     processes[next(iter(tenants.world.table.members))].crash()
     tenants.work(durations=4)
     assert tenants.busiest_over_mean() <= 1.15

@@ -7,9 +7,9 @@ import attrs
 import pytest
 
 from reconcilekit.coordination import election, planner, tenure
+from reconcilekit.coordination.assignment import Timings
 from reconcilekit.coordination.formats import NOBODY
 from reconcilekit.coordination.holdings import Holdings
-from reconcilekit.coordination.standing import Timings
 from tests.coordination.simulation.schedules import Schedule, election_schedule, shard_schedule
 from tests.coordination.simulation.store import Store
 from tests.coordination.simulation.workers import StaleCache, TwoOwners

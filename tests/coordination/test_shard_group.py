@@ -27,7 +27,7 @@ def group_of(size, *, slots=64, **options):
 
 
 def own_lease(process):
-    return lease_name(NAME, process.life.workers.standing.incarnation)
+    return lease_name(NAME, process.life.workers.assignment.incarnation)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
@@ -87,16 +87,16 @@ def test_a_crash_leaves_slots_unserved_for_at_most_the_duration_and_two_seconds(
 def test_the_slots_of_one_overdue_holder_are_loaded_ahead(seed):
     world, (survivor, *others) = group_of(4, seed=seed)
     workers = survivor.life.workers
-    own = workers.standing.serve
-    assert workers.standing.keep == own
-    at_risk = [other.life.workers.standing.serve for other in others[:2]]
+    own = workers.assignment.serve
+    assert workers.assignment.keep == own
+    at_risk = [other.life.workers.assignment.serve for other in others[:2]]
     for other in others[:2]:
         other.pause(DURATION * 0.7)
     world.run(DURATION * 0.68)
-    assert workers.standing.keep - own in at_risk
-    assert workers.standing.serve == own
+    assert workers.assignment.keep - own in at_risk
+    assert workers.assignment.serve == own
     world.run(DURATION)
-    assert workers.standing.keep == own
+    assert workers.assignment.keep == own
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -105,8 +105,8 @@ def test_slots_that_were_loaded_ahead_are_kept_through_the_fencing(seed):
     workers = survivor.life.workers
     victim.crash()
     world.run(DURATION * 0.68)
-    world.run(DURATION, until=lambda: len(workers.standing.keep) < 64)
-    assert len(workers.standing.keep) == len(workers.standing.serve) == 64
+    world.run(DURATION, until=lambda: len(workers.assignment.keep) < 64)
+    assert len(workers.assignment.keep) == len(workers.assignment.serve) == 64
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -52,5 +52,5 @@ async def test_the_same_requests_get_the_same_replies(client, namespace):
     async def simulate(request):
         return store.handle(request)
 
-    transport = Transport(client, namespace, name="group", is_group=True, timeout=30)
+    transport = Transport(client._rest, namespace, name="group", is_group=True, timeout=30)
     assert await replies_of(simulate) == await replies_of(transport.send)

@@ -5,6 +5,7 @@ import pytest
 import structlog
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
 from tests.api.helpers import install_crd
 from tests.support.gadgets import QUICK_RETRIES, Noting, gadget, running
 from tests.support.waiting import eventually
@@ -169,7 +170,7 @@ OUTAGES = {
 @pytest.fixture
 def _little_patience(monkeypatch):
     monkeypatch.setattr("reconcilekit.cache.reflector.SILENCE_SECONDS", 0.5, raising=False)
-    monkeypatch.setattr("reconcilekit.cache.mirrors.DISCOVERY_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr("reconcilekit.cache.factory.DISCOVERY_SECONDS", 0.5, raising=False)
 
 
 @pytest.mark.usefixtures("_little_patience")
@@ -187,7 +188,7 @@ async def test_an_optional_api_that_is_down_holds_up_nothing_and_loses_nothing(
             await manager.wait_settled()
             assert seen == [[]]
             assert watches(manager, group, "down") == 1
-            assert not any(manager._operation.readiness().values())
+            assert not any(runtime_of(manager).readiness().values())
 
             proxy.heal()
             await eventually(lambda: seen[-1] == ["first"] and watches(manager, group, "up"))

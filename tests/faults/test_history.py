@@ -48,7 +48,7 @@ async def wait_compacted(client, namespace):
 
     async def is_gone():
         try:
-            await client._connection.request("GET", "/api/v1/secrets", params=exactly)
+            await client._rest.connection.request("GET", "/api/v1/secrets", params=exactly)
         except rk.ApiError as error:
             return error.status == 410
 

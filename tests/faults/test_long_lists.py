@@ -4,8 +4,8 @@ import collections
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
-from reconcilekit.cache import pacing
-from reconcilekit.cache.mirror import Mirror
+from reconcilekit import concurrency
+from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.store import Store
 from tests.api.helpers import config_map
 
@@ -14,8 +14,8 @@ async def test_other_tasks_run_while_a_list_is_read_stored_and_announced(
     client, namespace, monkeypatch
 ):
     """Counts the objects that each stage handles within one turn of the event loop."""
-    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
-    monkeypatch.setattr(pacing, "ITEMS_BETWEEN_LOOKS", 4)
+    monkeypatch.setattr(concurrency, "TURN_SECONDS", 0)
+    monkeypatch.setattr(concurrency, "ITEMS_BETWEEN_LOOKS", 4)
     for number in range(20):
         await client.create(config_map(f"n{number}", namespace))
     total, in_this_turn, most = (collections.Counter() for _ in range(3))
@@ -29,7 +29,7 @@ async def test_other_tasks_run_while_a_list_is_read_stored_and_announced(
     def counting(stage, method):
         return lambda *args: (count(stage), method(*args))[1]
 
-    monkeypatch.setattr(Mirror, "read_listed", counting("read", Mirror.read_listed))
+    monkeypatch.setattr(SharedInformer, "read_listed", counting("read", SharedInformer.read_listed))
     monkeypatch.setattr(Store, "apply_listed", counting("stored", Store.apply_listed))
     informer = rk.Informer(client, V1ConfigMap, namespaces=[namespace])
     informer.subscribe(lambda _: count("announced"))

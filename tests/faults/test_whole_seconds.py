@@ -19,7 +19,7 @@ class Stopped(datetime.datetime):
 
 async def test_a_lease_is_taken_and_renewed_on_a_whole_second(client, namespace, monkeypatch):
     monkeypatch.setattr(metadata, "datetime", Stopped)
-    transport = Transport(client, namespace, name="one", is_group=False, timeout=30)
+    transport = Transport(client._rest, namespace, name="one", is_group=False, timeout=30)
     taken = await transport.send(Create("one", Edit(holder="a", duration=15, acquire=True)))
     await transport.send(Swap(taken, Edit(renew=True)))
 

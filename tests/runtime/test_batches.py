@@ -7,6 +7,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import (
     FINALIZER,
     NO_RETRIES,
@@ -136,8 +137,8 @@ async def test_moves_and_deletions_reach_removed_once(
         await manager.wait_settled()
         assert reconciler.drain() == [Call("x", "", "c", "d")]
         assert await stored("c") is None
-        work = manager._operation.controllers[0].work
-        assert (work._roster.leavers, work._batcher.agenda.items) == ({}, {})
+        work = runtime_of(manager).controllers[0].home.handler
+        assert (work._membership.pending_removals, work._batcher.key_queue.items) == ({}, {})
 
 
 async def test_a_move_and_a_deletion_during_downtime_reach_the_old_batch(
@@ -392,7 +393,7 @@ async def test_a_terminal_error_of_the_whole_call_halts_only_its_cause(create, o
     await create("x", *"abcd")
     async with operate(DueOnly(), backoff=QUICK_RETRIES) as manager:
         await eventually(lambda: [key.name for _, key in manager.failures()] == ["c"])
-        [item] = manager._operation.controllers[0].work._batcher.agenda.items.values()
+        [item] = runtime_of(manager).controllers[0].batcher.key_queue.items.values()
         await eventually(lambda: item.state.name == "HALTED")
 
     assert [(await stored(name)).status.note for name in "abcd"] == ["x", "x", None, "x"]
@@ -482,7 +483,7 @@ async def test_after_an_outage_the_suspects_share_one_call(create, operate):
 async def test_a_call_that_always_conflicts_ends_up_failing(
     client, create, monkeypatch, operate, stored
 ):
-    monkeypatch.setattr("reconcilekit.runtime.passes.attempts.CONFLICTS_THAT_FAIL", 3)
+    monkeypatch.setattr("reconcilekit.runtime.passes.failures.CONFLICTS_THAT_FAIL", 3)
     await create("x", "a")
     stale = await stored("a")
     await client.patch(stale, {"spec": {"size": 2}})

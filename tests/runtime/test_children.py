@@ -231,7 +231,7 @@ async def test_a_key_goes_that_was_last_applied_as_string_data(client, namespace
     async def act(obj, ctx):
         await ctx.apply(secret("keep"))
 
-    await client._connection.request(
+    await client._rest.connection.request(
         "PATCH",
         f"/api/v1/namespaces/{namespace}/secrets/logins",
         params={"fieldManager": "gadget"},
@@ -292,3 +292,16 @@ async def test_a_refused_owner_reference_names_the_permission():
 
     assert "takes `delete` on configmaps" in errors["existing"]
     assert "takes `update` on the owner's `finalizers`" in errors["new"]
+
+
+async def test_string_data_survives_a_second_attempt(client, namespace, operate, proxy):
+    async def act(obj, ctx):
+        await ctx.apply(V1Secret(metadata={"name": "login"}, string_data={"password": "a"}))
+
+    conflict = proxy.answer(409, method="PATCH", path="/secrets/", times=1)
+    await client.create(gadget(namespace))
+    async with operate(Noting(act, owns=(V1Secret,)), through=proxy) as manager:
+        await manager.wait_settled()
+
+    stored = await client.get(V1Secret, "login", namespace=namespace)
+    assert (conflict.hits, stored.data) == (1, {"password": "YQ=="})

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from reconcilekit.runtime.operating.collector import SLOW_SECONDS, THAW_SECONDS, Freezer
+from reconcilekit.runtime.process.gc_tuning import SLOW_SECONDS, THAW_SECONDS, GcFreezer
 
 
 class Cycle:
@@ -14,9 +14,9 @@ class Cycle:
 
 @pytest.fixture
 def collection():
-    """Tells a Freezer of a collection that took so long."""
+    """Tells a GcFreezer of a collection that took so long."""
     clock = types.SimpleNamespace(now=0.0)
-    freezer = Freezer(lambda: clock.now, lambda: clock.now)
+    freezer = GcFreezer(lambda: clock.now, lambda: clock.now)
 
     def collection(seconds, *, after=0, generation=2):
         clock.now += after

@@ -4,6 +4,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import spec_of
 from tests.support.gadgets import Gadget, Noting
 
 T = TypeVar("T")
@@ -69,4 +70,4 @@ def test_the_type_is_found_through_generic_bases():
     manager.add(Gadgets())
     manager.add(Base[V1ConfigMap]())
 
-    assert manager._types() == [Gadget, V1ConfigMap]
+    assert spec_of(manager).types() == [Gadget, V1ConfigMap]

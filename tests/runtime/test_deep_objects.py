@@ -36,7 +36,7 @@ async def test_an_object_that_is_too_deep_for_python_fails_alone(
         head = {"apiVersion": "deep.example.com/v1", "kind": "Nest", "metadata": {"name": name}}
         body = json.dumps(head)[:-1] + f', "spec": {{"values": {nested(depth)}}}}}'
         path = f"/apis/deep.example.com/v1/namespaces/{namespace}/nests"
-        await client._connection.request("POST", path, body=body.encode())
+        await client._rest.connection.request("POST", path, body=body.encode())
 
     await control_plane.install(Nest)
     await create("listed", 2000)

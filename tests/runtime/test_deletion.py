@@ -3,6 +3,7 @@ import structlog.testing
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import FINALIZER, QUICK_RETRIES, Gadget, Noting, config_map, gadget
 from tests.support.waiting import eventually
 
@@ -116,12 +117,12 @@ async def test_a_deleted_object_leaves_no_timer_or_failure(client, namespace, op
     created = [await client.create(gadget(namespace, f"g{size}", size=size)) for size in (1, 13)]
     async with operate(Noting(act)) as manager:
         await manager.wait_settled()
-        agenda = manager._operation.controllers[0].work._queue._agenda
-        assert len(agenda.items) == 2
+        key_queue = runtime_of(manager).controllers[0].queue.key_queue
+        assert len(key_queue.items) == 2
         for obj in created:
             await client.delete(obj)
         await manager.wait_settled()
-        assert (agenda.items, manager.failures()) == ({}, {})
+        assert (key_queue.items, manager.failures()) == ({}, {})
 
 
 async def test_a_finalizer_left_outside_the_selector_is_warned_of_and_can_be_released(

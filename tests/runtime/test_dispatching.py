@@ -8,7 +8,7 @@ import weakref
 import anyio
 
 import reconcilekit as rk
-from reconcilekit.runtime.controllers.dispatcher import Dispatcher
+from reconcilekit.runtime.passes.lifecycle import Dispatcher
 from tests.support.gadgets import Noting, gadget
 from tests.support.waiting import eventually
 
@@ -61,7 +61,7 @@ async def test_cancelling_waits_for_passes_that_have_and_have_not_begun():
     for key in "abc":
         queue.add(key)
     with anyio.CancelScope() as whole:
-        await Dispatcher(queue, queue, run).run()
+        await Dispatcher(queue._queue, queue._queue, run).run()
 
     assert sorted(ended) == ["a", "b"]
 
@@ -73,7 +73,7 @@ def test_a_loop_can_end_while_a_pass_is_about_to_begin():
         begun.append(job)
 
     async def main():
-        dispatching = asyncio.create_task(Dispatcher(queue, queue, run).run())
+        dispatching = asyncio.create_task(Dispatcher(queue._queue, queue._queue, run).run())
         await asyncio.sleep(0)
         queue.add("a")
         others = asyncio.all_tasks() - {asyncio.current_task()}

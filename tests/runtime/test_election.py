@@ -8,7 +8,8 @@ from kubernetes_asyncio.client import V1Lease
 
 import reconcilekit as rk
 from reconcilekit.cache import reflector
-from reconcilekit.runtime.observing.inspection import explain
+from reconcilekit.runtime.debug.inspection import explain
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import Gadget, Noting, gadget
 from tests.support.looking import Port
 from tests.support.replicas import has_passed, replicas_of
@@ -294,7 +295,7 @@ async def test_a_leader_that_never_caught_up_leaves_no_marks(
         catching_up = proxy.stall(path=f"{namespace}/gadgets")
         await put_lease(holderIdentity="", leaseTransitions=3)
         await eventually(lambda: catching_up.hits)
-        [explanation] = await explain(brief.manager._operation, "gadget", rk.Key(namespace, "x"))
+        [explanation] = await explain(runtime_of(brief.manager), "gadget", rk.Key(namespace, "x"))
         assert explanation.state == "unknown"
         await brief.stop()
     lease = await client.get(V1Lease, "gadgets", namespace=namespace)

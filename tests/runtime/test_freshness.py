@@ -6,22 +6,25 @@ import time
 import anyio
 import pytest
 
-from reconcilekit.runtime.operating import freshness
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
+from reconcilekit.runtime.manager import runtime_of
+from reconcilekit.runtime.sharding import barrier
 from tests.support.gadgets import Noting, gadget
 from tests.support.replicas import has_passed
 from tests.support.waiting import eventually
 
 
 def freshness_of(manager):
-    operation = manager._operation
-    return freshness.Freshness(operation._mirrors, operation._namespace_watch, False)
+    operation = runtime_of(manager)
+    return barrier.CacheBarrier(
+        operation.clusters[""].informers, operation.clusters[""].namespace_informers, False
+    )
 
 
 async def reach_present(manager):
-    mirrors = manager._operation._mirrors
+    informers = runtime_of(manager).clusters[""].informers
     await freshness_of(manager).reach_present()
-    return {entry.key.name for mirror in mirrors for entry in mirror.store.entries()}
+    return {entry.key.name for informer in informers for entry in informer.store.entries()}
 
 
 def count_lists(proxy):
@@ -29,7 +32,7 @@ def count_lists(proxy):
 
 
 async def test_a_busy_watch_needs_no_list(client, namespace, operate, proxy, monkeypatch):
-    monkeypatch.setattr(freshness, "_CHECKS_IN_VAIN", 10_000)
+    monkeypatch.setattr(barrier, "_CHECKS_IN_VAIN", 10_000)
 
     async def keep_editing():
         for size in itertools.count():
@@ -50,8 +53,8 @@ async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, prox
         if fault == "no version":
             proxy.answer(500, where=lambda one: one.query.get("limit") == "1")
         elif fault == "versions went back":
-            [mirror] = manager._operation._mirrors
-            mirror.reflectors[namespace].position = str(10**12)
+            [informer] = runtime_of(manager).clusters[""].informers
+            informer.reflectors[namespace].last_resource_version = str(10**12)
         await client.create(gadget(namespace, "last"))
         assert await reach_present(manager) == {"last"}
         assert count_lists(proxy) == 2
@@ -60,11 +63,11 @@ async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, prox
 async def test_a_list_that_is_under_way_is_waited_for(
     client, namespace, operate, proxy, monkeypatch
 ):
-    monkeypatch.setattr(freshness, "_CHECKS_IN_VAIN", 1)
+    monkeypatch.setattr(barrier, "_CHECKS_IN_VAIN", 1)
     async with operate(Noting(), through=proxy) as manager, background_tasks(wait=True) as tasks:
-        mirrors = manager._operation._mirrors
+        informers = runtime_of(manager).clusters[""].informers
         slow_list = proxy.stall(path="/gadgets", watch=False)
-        tasks.start_soon(mirrors.relist)
+        tasks.start_soon(informers.relist)
         await eventually(lambda: slow_list.hits)
         last = await client.create(gadget(namespace, "last"))
         [name] = freshness_of(manager).marks({})
@@ -75,7 +78,7 @@ async def test_a_list_that_is_under_way_is_waited_for(
             reached.set()
 
         tasks.start_soon(reach)
-        await has_passed(10 * freshness._CHECK_SECONDS, since=time.monotonic())
+        await has_passed(10 * barrier._CHECK_SECONDS, since=time.monotonic())
         assert not reached.is_set()
         slow_list.release()
         await reached.wait()

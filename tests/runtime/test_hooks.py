@@ -9,6 +9,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Gadget, Noting, config_map, gadget, running
 from tests.support.looking import Port
 from tests.support.waiting import eventually
@@ -171,7 +172,11 @@ async def test_the_other_objects_are_served(client, namespace, new_manager, sort
                 await eventually(lambda name=name: (name, 2) in hooks.served)
                 await client.delete(gadget(namespace, name))
             if culprit == "released":
-                await manager._operation.controllers[0].work._partings.release([rk.Key("", name)])
+                await (
+                    runtime_of(manager)
+                    .controllers[0]
+                    .home.handler._tombstones.call_released([rk.Key("", name)])
+                )
         await eventually(lambda: hooks.met == BAD.keys())
         await client.patch(gadget(namespace, "good"), {"spec": {"size": 3}})
         await eventually(lambda: ("good", 3) in hooks.served)
@@ -265,7 +270,7 @@ async def test_a_request_from_before_the_start_is_served_once(client, namespace,
 
     async with operate(Batches()) as manager:
         await manager.wait_settled()
-        await manager._operation.controllers[0].open_slots({0})  # As when a Lease is regained.
+        await runtime_of(manager).controllers[0].open_slots({0})  # As when a Lease is regained.
         await manager.wait_settled()
     assert calls == ["empty"]
 

@@ -5,6 +5,7 @@ from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
 from reconcilekit import Cause, Lane
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import (
     NO_RETRIES,
     QUICK_RETRIES,
@@ -134,7 +135,9 @@ async def test_own_writes_leave_a_backoff_alone_and_an_edit_cuts_it_short(
     async with operate(noting, backoff=NO_RETRIES) as manager:
         await client.create(gadget(namespace))
         await eventually(manager.failures)
-        await eventually(lambda: all(one.echoes.is_idle() for one in manager.client._mirrors))
+        await eventually(
+            lambda: all(one.writes.is_idle() for one in runtime_of(manager).all_informers())
+        )
         await client.patch(Gadget, "one", {"spec": {"size": 2}}, namespace=namespace)
         await eventually(lambda: len(noting.passes) > 1)
 

@@ -21,7 +21,7 @@ def lease(namespace, name, **spec):
 
 
 def transport_of(client, namespace):
-    return Transport(client, namespace, name="gadgets", is_group=False, timeout=30)
+    return Transport(client._rest, namespace, name="gadgets", is_group=False, timeout=30)
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ async def test_a_passing_refusal_does_not_turn_updates_into_patches(client, name
 @pytest.mark.parametrize("home", ["kube-system", "default"])
 async def test_renewals_get_the_priority_of_leader_election(client, control_plane, namespace, home):
     async def dispatched():
-        metrics = (await client._connection.request("GET", "/metrics", accept="*/*")).decode()
+        metrics = (await client._rest.connection.request("GET", "/metrics", accept="*/*")).decode()
         name = "apiserver_flowcontrol_dispatched_requests_total"
         wanted = f'{name}{{flow_schema="{schema}",priority_level="leader-election"}}'
         return sum(int(one.split()[1]) for one in metrics.splitlines() if one.startswith(wanted))

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.operating.settings import Settings, from_environment
+from reconcilekit.runtime.settings import Settings, from_environment
 from tests.support.gadgets import Gadget, Noting, gadget, running
 from tests.support.waiting import eventually
 

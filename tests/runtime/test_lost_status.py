@@ -67,7 +67,9 @@ class Kind:
         path = f"/apis/{self.crd['spec']['group']}/v1"
 
         async def is_told():
-            return (b"things/status" in await self.client._connection.request("GET", path)) == is_on
+            return (
+                b"things/status" in await self.client._rest.connection.request("GET", path)
+            ) == is_on
 
         await eventually(is_told)
 
@@ -119,6 +121,7 @@ async def test_a_pruned_field_is_named_in_the_log_an_event_and_why(kind, new_man
         ("externalId", Status(external_id="id-1"), ("status.externalId",)),
         ("enabled", Status(enabled=False), ("status.enabled",)),
         ("parts/items/properties/size", Status(parts=[Part("a", 0)]), ("status.parts[0].size",)),
+        ("parts/items", Status(parts=[Part("a")]), ("status.parts[0].name",)),
         ("enabled", Status(phase="It reads back as it was meant."), ()),
     ],
 )
@@ -133,10 +136,13 @@ async def test_save_raises_for_what_would_not_read_back(kind, operate, removed, 
             found.extend(error.fields)
         assert obj.status == status
 
-    await kind.create(f"{STATUS}/{removed}")
+    paths = (
+        [f"{removed}/properties/name", f"{removed}/required"] if "name" in str(lost) else [removed]
+    )
+    await kind.create(*(f"{STATUS}/{path}" for path in paths))
     async with operate(kind.reconciler(act), backoff=NO_RETRIES) as manager:
         await manager.wait_settled()
-        assert not manager.failures()
+        assert not manager.failures() or "name" in str(lost)  # Then it cannot be read again.
     assert tuple(found) == lost
 
 

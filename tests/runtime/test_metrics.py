@@ -5,8 +5,9 @@ import prometheus_client
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.operating import watchdog
-from reconcilekit.runtime.passes import journal
+from reconcilekit.runtime import watchdog
+from reconcilekit.runtime.manager import runtime_of
+from reconcilekit.runtime.observers import history
 from tests.support.gadgets import NO_RETRIES, Noting, gadget, running
 from tests.support.looking import Port
 from tests.support.waiting import eventually
@@ -83,7 +84,7 @@ async def test_passes_are_counted_as_controller_runtime_counts_them(
 async def test_series_and_bookkeeping_stay_bounded_as_tenants_come_and_go(
     client, namespace, new_manager, port, monkeypatch
 ):
-    monkeypatch.setattr(journal, "_OBJECTS_REMEMBERED", 20)
+    monkeypatch.setattr(history, "_OBJECTS_REMEMBERED", 20)
     may_go_on = anyio.Event()
 
     async def wait(obj, ctx):
@@ -109,7 +110,7 @@ async def test_series_and_bookkeeping_stay_bounded_as_tenants_come_and_go(
         assert busy(name) == 59
     assert busy("reconcilekit_group_active_workers") == 1
     assert not [one for one in idle if "group" in one.labels]
-    assert len(manager._operation.controllers[0].work.journal._history) <= 22
+    assert len(runtime_of(manager).histories["gadget"]._history) <= 22
 
 
 async def test_a_watch_that_fails_shows_as_down(new_manager, port, proxy):

@@ -7,7 +7,8 @@ import pytest
 
 import reconcilekit as rk
 from reconcilekit.cache import reflector
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
+from reconcilekit.scheduling.priority_queue import PriorityQueue
 from tests.support.gadgets import Noting, gadget, running
 from tests.support.looking import Port
 from tests.support.waiting import eventually
@@ -105,7 +106,7 @@ async def test_a_dead_dispatcher_fails_health_while_a_thread_keeps_the_process(
         try:
             await eventually(is_blocked.is_set)
             assert not await is_dead()
-            monkeypatch.setattr(rk.Scheduler, "take", lambda _: 1 / 0)
+            monkeypatch.setattr(PriorityQueue, "take", lambda _: 1 / 0)
             await client.create(gadget(namespace, "two"))
             await eventually(is_dead)
         finally:

@@ -4,11 +4,11 @@ import attrs
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.controllers.record import Record
+from reconcilekit.runtime.batch.membership import BatchAnnotation
 
 NAME = "example.com/cleanup"
 FORMAT_1 = '{"v":1,"uid":"u-1","scope":"at=x","batches":["old","new"]}'
-RECORD = Record(NAME, "at=x")
+RECORD = BatchAnnotation(NAME, "at=x")
 STORED = rk.ObjectMeta(uid="u-1", finalizers=[NAME], annotations={NAME: FORMAT_1})
 
 

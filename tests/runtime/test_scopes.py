@@ -6,6 +6,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import (
     FINALIZER,
     Fleet,
@@ -135,7 +136,7 @@ async def test_each_mode_runs_its_controllers_with_the_least_permissions(
         assert await note_of(client, one) == (None if mode == "cluster" else "done")
         assert await note_of(client, fleet) == (None if mode == "namespace" else "done")
         manager.stop()
-        await eventually(lambda: manager._operation.has_ended)
+        await eventually(lambda: runtime_of(manager).has_ended)
     log = capsys.readouterr().err
     assert '"error"' not in log
     assert '"warning"' not in log

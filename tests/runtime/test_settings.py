@@ -1,7 +1,8 @@
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.operating.settings import Settings, address_of, from_environment
+from reconcilekit.runtime.manager import spec_of
+from reconcilekit.runtime.settings import Settings, address_of, from_environment
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_a_flag_can_change_the_shard_group_or_replace_sharding():
     manager = rk.Manager(sharding=rk.Sharding(group="code", by=rk.by_object))
 
     def sharding_with(**flags):
-        return manager._sharding_for(Settings(**flags).over(manager._settings))
+        return spec_of(manager).sharding_for(Settings(**flags).over(spec_of(manager).settings))
 
     assert sharding_with(shard_group="flag") == rk.Sharding(group="flag", by=rk.by_object)
     assert sharding_with(leader_election="flag") is None

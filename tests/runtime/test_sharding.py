@@ -6,6 +6,7 @@ from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
 from reconcilekit.coordination.slots import slot_of
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import FINALIZER, Gadget, Noting, config_map, gadget
 from tests.support.replicas import replicas_of
 from tests.support.waiting import eventually
@@ -361,7 +362,7 @@ async def test_claimed_slots_open_while_later_releases_keep_coming(client, names
         one = await replicas.start(Sharded(wait))
         await eventually(lambda: len(one.reconciler.passes) == 3)
         two = await replicas.start(Sharded(), kubeconfig=proxy.kubeconfig)
-        handover = two.manager._operation.handover
+        handover = runtime_of(two.manager).handover
         one.manager.stop()
         await eventually(lambda: len(two.slots) == SLOTS - 3)
 
@@ -371,7 +372,7 @@ async def test_claimed_slots_open_while_later_releases_keep_coming(client, names
         async def release(name):
             slot = slot_of(f"{namespace}/{name}", SLOTS)
             may_end[name].set()
-            await eventually(lambda: slot in handover.standing.serve)
+            await eventually(lambda: slot in handover.assignment.serve)
             return slot
 
         # The first list may have begun before the claim. The second cannot have.

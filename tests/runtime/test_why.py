@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.observing.explanation import describe
-from reconcilekit.runtime.observing.inspection import explain
-from reconcilekit.runtime.observing.reports import Explanation
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
+from reconcilekit.runtime.debug.inspection import explain
+from reconcilekit.runtime.debug.reports import Explanation, describe
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import NO_RETRIES, Gadget, Noting, gadget, running
 from tests.support.looking import Port, cli
 from tests.support.replicas import replicas_of
@@ -181,7 +181,7 @@ async def test_on_another_replica_and_the_shards_command(
     async with replicas_of(new_manager, **common) as replicas:
         one = await replicas.start(Noting(), http=port.address)
         # A new table is waited out first.
-        [early] = await explain(one.manager._operation, "gadget", rk.Key(namespace, "g0"))
+        [early] = await explain(runtime_of(one.manager), "gadget", rk.Key(namespace, "g0"))
         assert early.state in ("between replicas", "not seen yet")
         two = await replicas.start(Noting())
         await replicas.settle(8)

@@ -79,14 +79,14 @@ def shares(ran, by):
 
 
 def assert_nothing_is_left(queue):
-    pool, budget = queue._pool, queue._budget
-    assert not queue._agenda.items
-    assert not queue._agenda.groups
-    assert not queue._agenda.timers.size
+    pool, arbiter = queue._queue, queue._queue.arbiter
+    assert not queue._queue.key_queue.items
+    assert not queue._queue.key_queue.groups
+    assert not queue._queue.key_queue.timers.size
     assert not any(line.size for line in pool.lines)
     assert not pool.granted
     assert not pool.gate.running
     assert not pool.gate.ordinary
-    assert not budget.runs
-    assert not budget.accounts
+    assert not arbiter.runs
+    assert not arbiter.accounts
     assert queue.next_due() is None

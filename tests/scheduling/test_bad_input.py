@@ -5,12 +5,8 @@ import re
 import pytest
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.delays import Backoff, Debounce
-from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.grouping import by_label
-from reconcilekit.scheduling.lanes import LanePolicy
-from reconcilekit.scheduling.quotas import Quota
-from reconcilekit.scheduling.results import Poll, Requeue
+from reconcilekit.scheduling.fairness import Fairness, by_label
+from reconcilekit.scheduling.policy import Backoff, Debounce, LanePolicy, Poll, Quota, Requeue
 from reconcilekit.scheduling.scheduler import Scheduler
 from tests.scheduling.helpers import assert_nothing_is_left, scheduler
 

@@ -14,7 +14,7 @@ class Rig:
         self.now = 0.0
         self.calls = rk.Scheduler(workers=workers, fairness=fairness, clock=lambda: self.now)
         self.batcher = Batcher(
-            self.calls,
+            self.calls._queue,
             limit=limit,
             window=window,
             lanes=rk.LanePolicy(),
@@ -217,7 +217,11 @@ def test_no_key_is_lost_no_batch_has_two_calls_and_nothing_is_left(steps, limit)
         rig.finish(running.pop())
 
     assert not owed
-    assert (rig.batcher.agenda.items, rig.batcher._batches, rig.calls._agenda.groups) == (
+    assert (
+        rig.batcher.key_queue.items,
+        rig.batcher._batches,
+        rig.calls._queue.key_queue.groups,
+    ) == (
         {},
         {},
         {},

@@ -4,10 +4,17 @@ import random
 
 import pytest
 
-from reconcilekit.scheduling.agenda import Agenda, Group
-from reconcilekit.scheduling.delays import Backoff, Debounce
-from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.results import Poll, Requeue, TerminalError
+from reconcilekit.scheduling.key_queue import Group, KeyQueue
+from reconcilekit.scheduling.policy import (
+    Backoff,
+    Cause,
+    Debounce,
+    Lane,
+    LanePolicy,
+    Poll,
+    Requeue,
+    TerminalError,
+)
 from tests.scheduling.helpers import (
     assert_nothing_is_left,
     drain,
@@ -139,7 +146,7 @@ def test_urgency_wears_off_until_a_new_change(queue, clock, by_echo):
         lanes.append(job.lane)
         queue.finish(job, None if by_echo else Requeue())
         if by_echo:
-            queue._add_echo("a", Cause.CHILD, job, None)
+            queue._queue.add_echo("a", Cause.CHILD, job, None)
     assert lanes == [CHANGE] * 10 + [CATCH_UP] * 90 + [BACKGROUND] * 5
 
     queue.finish(start(queue), Requeue())
@@ -150,7 +157,7 @@ def waits_between_passes(queue, clock, passes, outcome, *, echo=False):
     job, waits = start(queue), []
     for _ in range(passes):
         if echo:
-            queue._add_echo("a", Cause.CHILD, job, None)
+            queue._queue.add_echo("a", Cause.CHILD, job, None)
         queue.finish(job, outcome)
         ended = clock.now
         job = take_when_due(queue, clock)
@@ -188,9 +195,9 @@ def test_the_bounds_of_urgency_are_settable(clock):
 
 def test_a_terminal_error_ignores_resyncs_and_its_own_echoes(queue):
     job = start(queue)
-    queue._add_echo("a", Cause.CHILD, job, None)
+    queue._queue.add_echo("a", Cause.CHILD, job, None)
     queue.finish(job, TerminalError())
-    queue._add_echo("a", Cause.CHILD, job, None)
+    queue._queue.add_echo("a", Cause.CHILD, job, None)
     queue.add("a", cause=Cause.RESYNC, lane=BACKGROUND)
     assert queue.take() is None
     assert queue.next_due() is None
@@ -198,23 +205,23 @@ def test_a_terminal_error_ignores_resyncs_and_its_own_echoes(queue):
 
 def test_the_write_of_another_pass_ends_the_wait_after_a_terminal_error(queue, clock):
     queue.finish(start(queue), TerminalError())
-    queue._add_echo("a", Cause.WATCH, start(scheduler(clock)), None)
+    queue._queue.add_echo("a", Cause.WATCH, start(scheduler(clock)), None)
     assert keys(drain(queue)) == ["a"]
 
 
 @pytest.mark.parametrize("lane", Lane)
 def test_an_echo_takes_the_lane_of_its_pass_in_any_queue(queue, clock, lane):
-    queue._add_echo("b", Cause.CHILD, start(scheduler(clock), lane=lane), "tenant")
+    queue._queue.add_echo("b", Cause.CHILD, start(scheduler(clock), lane=lane), "tenant")
     job = queue.take()
     assert (job.key, job.lane, job.cause, job.group) == ("b", lane, Cause.CHILD, "tenant")
 
 
 def test_echoes_and_resyncs_never_cut_a_backoff_short(queue, clock):
     job = start(queue)
-    queue._add_echo("a", Cause.CHILD, job, None)
+    queue._queue.add_echo("a", Cause.CHILD, job, None)
     queue.finish(job, OSError())
-    queue._add_echo("a", Cause.CHILD, job, None)
-    queue._add_echo("a", Cause.WATCH, start(scheduler(clock)), None)
+    queue._queue.add_echo("a", Cause.CHILD, job, None)
+    queue._queue.add_echo("a", Cause.WATCH, start(scheduler(clock)), None)
     queue.add("a", cause=Cause.RESYNC, lane=BACKGROUND)
     assert queue.take() is None
     assert take_when_due(queue, clock).lane is CATCH_UP
@@ -268,7 +275,7 @@ def test_a_key_that_changes_group_keeps_its_work_and_never_runs_twice_at_once(qu
     queue.add("ready", group="old")
     queue.add("timed", group="old", after=1)
     for key in ("running", "ready", "timed", "unknown"):
-        queue._regroup(key, "new")
+        queue._queue.regroup(key, "new")
     (ready,) = take_all(queue)
     assert (ready.key, ready.group) == ("ready", "new")
     queue.finish(ready)
@@ -288,16 +295,16 @@ def test_closing_drops_waiting_work_and_lets_jobs_finish(queue):
 
 
 def test_an_agenda_works_without_a_scheduler():
-    agenda = Agenda(Group, LanePolicy(), Backoff(), None, random.Random(0))
-    agenda.add("a", Cause.CREATE, CHANGE, "batch", 5, 0)
-    assert agenda.next_due() == 5
-    agenda.release_due(5)
-    job = agenda.start(agenda.groups["batch"], CHANGE)
-    assert not agenda.is_settled()
-    agenda.finish(job, Poll(after=1), 6)
-    assert agenda.is_settled()
-    agenda.forget("a", 6)
-    assert not agenda.groups
+    key_queue = KeyQueue(Group, LanePolicy(), Backoff(), None, random.Random(0))
+    key_queue.add("a", Cause.CREATE, CHANGE, "batch", 5, 0)
+    assert key_queue.next_due() == 5
+    key_queue.release_due(5)
+    job = key_queue.start(key_queue.groups["batch"], CHANGE)
+    assert not key_queue.is_settled()
+    key_queue.finish(job, Poll(after=1), 6)
+    assert key_queue.is_settled()
+    key_queue.forget("a", 6)
+    assert not key_queue.groups
 
 
 @pytest.mark.parametrize(("planned", "wait"), [(3600, 8), (5, 5)])

@@ -6,9 +6,7 @@ import attrs
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from reconcilekit.scheduling.delays import Backoff
-from reconcilekit.scheduling.lanes import Lane, LanePolicy
-from reconcilekit.scheduling.results import Poll, Requeue, TerminalError
+from reconcilekit.scheduling.policy import Backoff, Lane, LanePolicy, Poll, Requeue, TerminalError
 from reconcilekit.scheduling.scheduler import Scheduler
 from tests.scheduling.helpers import FakeClock, assert_nothing_is_left
 
@@ -91,7 +89,7 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
 
     @rule(key=KEYS, group=st.sampled_from("ab"))
     def regroup(self, key, group):
-        self.queue._regroup(key, group)
+        self.queue._queue.regroup(key, group)
         self.groups[key] = group
 
     @rule(key=KEYS)
@@ -158,7 +156,7 @@ class SchedulerAgainstModel(RuleBasedStateMachine):
         waiting = {wish.lane for wish in self.due().values()}
         flood = range(100, 110)
         # A lower lane first earns what its runs are thought to cost, at a tenth of the time.
-        step = max(1, *self.queue._pool.lanes.estimates) * 4
+        step = max(1, *self.queue._queue.lanes.estimates) * 4
         for _ in range(60):
             if not waiting:
                 break

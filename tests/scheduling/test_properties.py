@@ -8,8 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.lanes import Lane
-from reconcilekit.scheduling.quotas import Quota
+from reconcilekit.scheduling.policy import Lane, Quota
 from tests.scheduling.helpers import (
     FakeClock,
     assert_nothing_is_left,
@@ -68,7 +67,7 @@ class Limit:
 
 
 class World:
-    """Several queues on one budget, which sleep for as long as `next_due` lets them."""
+    """Several queues on one arbiter, which sleep for as long as `next_due` lets them."""
 
     def __init__(self, workers, quotas, total):
         self.clock = clock = FakeClock()

@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.lanes import Lane, LanePolicy
-from reconcilekit.scheduling.quotas import Quota
+from reconcilekit.scheduling.policy import Lane, LanePolicy, Quota
 from tests.scheduling.helpers import (
     assert_nothing_is_left,
     drain,

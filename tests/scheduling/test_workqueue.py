@@ -6,8 +6,8 @@ import anyio
 import pytest
 
 from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.quotas import Quota
-from reconcilekit.scheduling.workqueue import Workqueue
+from reconcilekit.scheduling.policy import Quota
+from reconcilekit.scheduling.scheduler import Workqueue
 from tests.scheduling.helpers import fill
 
 pytestmark = pytest.mark.timeout(30)

@@ -6,7 +6,7 @@ import socket
 import time
 
 import reconcilekit as rk
-from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.informer import SharedInformer
 
 _SECONDS_BETWEEN_DROPS = 10
 _leaked = []
@@ -14,7 +14,7 @@ _leaked = []
 
 def dropped_delete(_):
     """Now and then loses the event of a child's deletion."""
-    _drop_some(lambda mirror, event, *_: (mirror.kind, event) == ("ConfigMap", "DELETED"))
+    _drop_some(lambda informer, event, *_: (informer.kind, event) == ("ConfigMap", "DELETED"))
 
 
 def dropped_edit(_):
@@ -68,18 +68,18 @@ def leaks(keeper):
 
 
 def _drop_some(is_wanted):
-    apply_event, not_before = Mirror.apply_event, 0
+    apply_event, not_before = SharedInformer.apply_event, 0
 
-    def apply_or_drop(mirror, data, event):
+    def apply_or_drop(informer, data, event):
         nonlocal not_before
-        new, now = mirror.parse(data), time.monotonic()
-        old = mirror.store.get(new.key)
-        if old and now > not_before and is_wanted(mirror, event, old, new):
+        new, now = informer.parse(data), time.monotonic()
+        old = informer.store.get(new.key)
+        if old and now > not_before and is_wanted(informer, event, old, new):
             not_before = now + _SECONDS_BETWEEN_DROPS
-            return new.version
-        return apply_event(mirror, data, event)
+            return new.resource_version
+        return apply_event(informer, data, event)
 
-    Mirror.apply_event = apply_or_drop
+    SharedInformer.apply_event = apply_or_drop
 
 
 PLANTS = {

@@ -9,7 +9,7 @@ import time
 
 import anyio
 
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing import ControlPlane, FaultProxy
 from tests.soak import checks
 from tests.soak.cluster import connect

@@ -4,7 +4,7 @@ import itertools
 
 import anyio
 
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 _WRITES_A_SECOND = 10
 # They get many edits, so that passes are under way on them whenever a slot moves.

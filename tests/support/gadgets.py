@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 import reconcilekit as rk
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
 
 FINALIZER = "runtime.example.com/cleanup"
 QUICK_RETRIES = rk.Backoff(first=0.01, cap=0.05)

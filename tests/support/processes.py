@@ -13,10 +13,10 @@ from pathlib import Path
 import anyio
 from kubernetes_asyncio.client import V1Lease
 
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.coordination.formats import decode_table
 from reconcilekit.coordination.slots import slot_of
 from reconcilekit.coordination.transport import NOTE
-from reconcilekit.scheduling.tasks import background_tasks
 from tests.support.gadgets import Gadget, gadget
 from tests.support.journal import Journal, violations
 from tests.support.journalled import SLOTS

@@ -46,5 +46,5 @@ async def _is_allowed(client, account, rule, namespace):
     attributes["name"] = rule.get("resourceNames", [""])[0]
     review = {"spec": {"user": _user(account), "resourceAttributes": attributes}}
     path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-    reply = await client._connection.request("POST", path, body=json.dumps(review).encode())
+    reply = await client._rest.connection.request("POST", path, body=json.dumps(review).encode())
     return json.loads(reply)["status"]["allowed"]

@@ -3,7 +3,8 @@
 import contextlib
 import time
 
-from reconcilekit.scheduling.tasks import background_tasks
+from reconcilekit.concurrency import background_tasks
+from reconcilekit.runtime.manager import runtime_of
 from tests.support.waiting import eventually
 
 
@@ -15,15 +16,17 @@ class Replica:
 
     @property
     def slots(self):
-        return set(self.manager._operation._territory.served)
+        return set(runtime_of(self.manager).handover.served)
 
     def stored(self, kind):
-        mirrors = [one for one in self.manager._operation._mirrors if one.kind == kind]
-        return {entry.key.name for mirror in mirrors for entry in mirror.store.entries()}
+        informers = [
+            one for one in runtime_of(self.manager).clusters[""].informers if one.kind == kind
+        ]
+        return {entry.key.name for informer in informers for entry in informer.store.entries()}
 
     @property
     def is_ready(self):
-        return not any(self.manager._operation.readiness().values())
+        return not any(runtime_of(self.manager).readiness().values())
 
     async def serve(self):
         await self.manager.serve()

@@ -86,7 +86,9 @@ class FailingWriter:
 
 
 @pytest.mark.parametrize(
-    "config", [{"processors": [fail]}, {"logger_factory": FailingWriter}], ids=str
+    "config",
+    [{"processors": [fail]}, {"logger_factory": FailingWriter}],
+    ids=["processor", "writer"],
 )
 async def test_a_failure_of_the_programs_configuration_is_told_without_the_line(config, capsys):
     structlog.configure(**config)

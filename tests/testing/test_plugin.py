@@ -9,6 +9,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta, V1Secret
 
 import reconcilekit as rk
+from reconcilekit.runtime.manager import spec_of
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Gadget, Noting, gadget
 from tests.test_docs import ROOT, blocks
 
@@ -45,7 +46,7 @@ async def test_a_modules_manager_runs_again_and_again(rk_run, rk_client):
             assert manager.registry.get_sample_value("marker_passes_total") > 0
             with pytest.raises(rk.SetupError, match="already running"):
                 await rk_run(manager).__aenter__()
-    assert manager._settings.namespaces == ("prod",)
+    assert spec_of(manager).settings.namespaces == ("prod",)
 
 
 async def test_an_operator_sees_only_its_tests_namespace_and_plane(
@@ -53,7 +54,7 @@ async def test_an_operator_sees_only_its_tests_namespace_and_plane(
 ):
     async def read_with_a_client_of_its_own(obj, ctx):
         async with rk.Client.connect() as own:
-            obj.status.note = own._connection.server
+            obj.status.note = own._rest.connection.server
 
     await rk_client.create(gadget(control_plane.create_namespace(), "other"))
     async with rk_run(reconciler := Noting(read_with_a_client_of_its_own)) as operator:

@@ -22,9 +22,9 @@ from reconcilekit.api.proxies import proxy_for
 from reconcilekit.api.refusals import refusal
 from reconcilekit.api.settings import Settings
 from reconcilekit.api.warnings import WarningLogger
+from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
-from reconcilekit.scheduling.tasks import scope_class
 
 Guard = Callable[[], None]
 

@@ -11,16 +11,15 @@ import anyio.lowlevel
 import attrs
 import msgspec
 
-from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound, Unreachable
 from reconcilekit.api.listwatch import list_pages, watch
-from reconcilekit.cache.entry import Entry, is_newer, version_of
-from reconcilekit.cache.pacing import paced
-from reconcilekit.cache.store import Shown
+from reconcilekit.api.rest import RestClient
+from reconcilekit.cache.store import Entry, Shown, is_newer, version_of
+from reconcilekit.concurrency import paced
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
-from reconcilekit.scheduling.delays import Backoff, backoff_delay
+from reconcilekit.scheduling.policy import Backoff, backoff_delay
 from reconcilekit.telemetry.logs import get_logger
 
 # The server ends each watch after this long, and the client gives up just after. That bounds how
@@ -49,18 +48,18 @@ class Listing:
 
     began: int
     """The store's moment before the first request."""
-    version: str = NO_VERSION
+    resource_version: str = NO_VERSION
     entries: dict[Key, Entry] = attrs.Factory(dict)
     elsewhere: set[Key] = attrs.Factory(set)
     """Stored objects that are now in another replica's portion."""
 
     def is_older_than(self, version: str, moment: int) -> bool:
         """Whether the watch that follows is to tell of a version that we learned at `moment`."""
-        return moment > self.began and bool(is_newer(version, self.version))
+        return moment > self.began and bool(is_newer(version, self.resource_version))
 
 
 class Sink(Protocol):
-    client: Client
+    client: RestClient
     resource: ApiResource
     api_version: str
     kind: str
@@ -83,7 +82,7 @@ class Reflector:
     def __init__(self, sink: Sink, namespace: str) -> None:
         self.namespace = namespace
         # The store has every change up to this version. Empty until the first list is in.
-        self.position = ""
+        self.last_resource_version = ""
         # The version of a list of which only a part has been stored so far.
         self.arriving = ""
         # What subscribers last heard of each key that a list has changed, until they are told.
@@ -91,7 +90,7 @@ class Reflector:
         # What responses showed and no watch will, by key and version, until a list has been told.
         self.skipped: dict[tuple[Key, str], Shown] = {}
         # Listed once, and allowed to watch.
-        self.filled = False
+        self.has_synced = False
         # The kind is optional, and the cluster did not serve it when last listed, or never has.
         self.is_absent = False
         self.error: ApiError | None = None
@@ -115,11 +114,11 @@ class Reflector:
         return self._lists_wanted
 
     def skip(self, shown: Shown) -> None:
-        self.skipped[shown.key, shown.version] = shown
+        self.skipped[shown.key, shown.resource_version] = shown
 
     def has_listed(self, wanted: int) -> bool:
         """Whether the list that `relist` promised is in, or is no longer needed."""
-        return (self.filled and self.lists_done >= wanted) or self.scope.cancel_called
+        return (self.has_synced and self.lists_done >= wanted) or self.scope.cancel_called
 
     def has_given_up(self, wanted: int) -> bool:
         """Whether the kind is optional, and its API has been down since that list was asked for."""
@@ -207,8 +206,8 @@ class Reflector:
     def _give_up(self, last_list: float) -> None:
         """Lets those who wait go on with what is stored, which at the start is nothing."""
         self._given_up_list = last_list
-        self.is_absent |= not self.position
-        self.filled = True
+        self.is_absent |= not self.last_resource_version
+        self.has_synced = True
         self._sink.progressed()
 
     async def _back_off(self, asked: float, delay: float) -> None:
@@ -225,7 +224,7 @@ class Reflector:
         sink = self._sink
         wanted, nothing = self._lists_wanted, sink.begin_list()
         try:
-            resource = await sink.client._discovery.resolve(sink.api_version, sink.kind)
+            resource = await sink.client.discovery.resolve(sink.api_version, sink.kind)
         except KindNotServed:
             if not sink.is_optional:
                 raise
@@ -248,7 +247,7 @@ class Reflector:
         await anyio.lowlevel.checkpoint_if_cancelled()
         self.is_absent = True
         await self._sink.commit_list(self, nothing)
-        self.error, self.filled, self.lists_done = None, True, wanted
+        self.error, self.has_synced, self.lists_done = None, True, wanted
         # A list that was asked for meanwhile does not wait for a pause.
         self._failures = self._failures + 1 if self.is_listed else 0
         self._sink.progressed()
@@ -257,7 +256,7 @@ class Reflector:
         sink = self._sink
         wanted, listing = self._lists_wanted, sink.begin_list()
         pages = list_pages(
-            sink.client._connection,
+            sink.client.connection,
             resource,
             namespace=self.namespace,
             selector=sink.selector,
@@ -266,7 +265,7 @@ class Reflector:
         async with contextlib.aclosing(pages):
             async for page in pages:
                 if page.first:
-                    listing = Listing(began=listing.began, version=page.resource_version)
+                    listing = Listing(began=listing.began, resource_version=page.resource_version)
                 self._show_life()
                 self._stop_expecting()
                 if sink.stores_nothing():
@@ -286,9 +285,9 @@ class Reflector:
 
     async def _watch(self, resource: ApiResource, seconds: int) -> None:
         sink = self._sink
-        start = self.position
+        start = self.last_resource_version
         async with watch(
-            sink.client._connection,
+            sink.client.connection,
             resource,
             resource_version=start,
             namespace=self.namespace,
@@ -306,15 +305,15 @@ class Reflector:
                         return
                     for event in events:
                         if event.type == "BOOKMARK":
-                            self.position = version_of(event.object)
+                            self.last_resource_version = version_of(event.object)
                             sink.catch_up(self)
                         else:
-                            self.position = sink.apply_event(event.object, event.type)
+                            self.last_resource_version = sink.apply_event(event.object, event.type)
                     if len(events) > _EVENTS_WITHOUT_PAUSE:
                         await anyio.lowlevel.checkpoint()
             finally:
                 sink.catch_up(self)
-                healthy = self.position != start or anyio.current_time() > healthy_at
+                healthy = self.last_resource_version != start or anyio.current_time() > healthy_at
                 if healthy:
                     self._failures = 0
         self._failures += not healthy
@@ -323,12 +322,12 @@ class Reflector:
         self._stop_expecting()
         if self.error and self._is_reported():
             self._log.info("watching again")
-        self.error, self.filled = None, True
+        self.error, self.has_synced = None, True
         self._sink.progressed()
 
     def _is_reported(self) -> bool:
         """Whoever waits for the first list reports what stops it, unless it goes on."""
-        return self.filled or self._failures > 1
+        return self.has_synced or self._failures > 1
 
     def _needs_list(self, error: ApiError) -> bool:
         if isinstance(error, Gone | NotFound) or "ResourceVersionTooLarge" in error.causes:
@@ -340,7 +339,7 @@ class Reflector:
     def _failed(self, error: ApiError) -> None:
         self._failures += 1
         if isinstance(error, NotFound):
-            self._sink.client._discovery.forget(self._sink.api_version)
+            self._sink.client.discovery.forget(self._sink.api_version)
         if self._needs_list(error):
             self.relist()
         is_routine = isinstance(error, Gone) or (error.status == 404 and self._sink.is_optional)

@@ -9,7 +9,7 @@ import msgspec
 from yarl import URL
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.operating.settings import address_of
+from reconcilekit.runtime.settings import address_of
 
 T = TypeVar("T")
 

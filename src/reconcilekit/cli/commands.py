@@ -10,7 +10,7 @@ from reconcilekit.cli.flags import coordination_flags, manager_flags
 from reconcilekit.cli.looking import shards, top, why
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import dump_documents
-from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.settings import Settings
 from reconcilekit.telemetry.logs import printable
 
 
@@ -52,9 +52,9 @@ def run(target: str, **flags: Any) -> None:
     beats the code.
     """
     from reconcilekit.cli.loading import load, manager_of
-    from reconcilekit.runtime.process import run_process
+    from reconcilekit.runtime.manager import run_with_flags
 
-    run_process(manager_of(load(target), target), Settings(**flags))
+    run_with_flags(manager_of(load(target), target), Settings(**flags))
 
 
 @main.command()

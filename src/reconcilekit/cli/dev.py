@@ -16,9 +16,8 @@ from reconcilekit.cli.staging import apply_samples, describe, install_sample_crd
 from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.operating.settings import Settings, from_environment
-from reconcilekit.runtime.process import run_process
+from reconcilekit.runtime.manager import Manager, run_with_flags, spec_of
+from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
 from reconcilekit.testing.control_plane import CONTEXT
@@ -44,7 +43,7 @@ def run_dev(
             flags, kubeconfig=plane.kubeconfig, context=CONTEXT, leader_election="", shard_group=""
         )
         flags = attrs.evolve(flags, http=flags.http or f"127.0.0.1:{free_port()}")
-        namespaces = flags.over(manager._settings).named_namespaces
+        namespaces = flags.over(spec_of(manager).settings).named_namespaces
 
         # First, so that a class of the same kind does not stand in for one of these.
         install_sample_crds(plane, samples)
@@ -57,7 +56,7 @@ def run_dev(
         click.echo(f"For kubectl, `why` and `top`, in another terminal:\n  {exports}", err=True)
 
         if not exit_when_settled:
-            run_process(manager, flags)
+            run_with_flags(manager, flags)
         failures = _run_until_settled(manager, flags)
         click.echo(printable(describe(plane, samples)), nl=False)
     if failures:
@@ -93,7 +92,7 @@ def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key
             manager.stop()
 
     try:
-        run_process(manager, flags, alongside=stop_when_settled)
+        run_with_flags(manager, flags, alongside=stop_when_settled)
     except SystemExit as end:
         if end.code:
             raise

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from reconcilekit.runtime.operating.settings import DEBUG_ACCESS, MODES
+from reconcilekit.runtime.settings import DEBUG_ACCESS, MODES
 from reconcilekit.telemetry.logs import LEVELS
 
 Command = Callable[..., Any]

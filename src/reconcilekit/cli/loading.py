@@ -13,7 +13,7 @@ from unittest import mock
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Resource, definition_of
-from reconcilekit.runtime.manager import Manager
+from reconcilekit.runtime.manager import Manager, spec_of
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -71,14 +71,14 @@ def resource_classes_of(module: ModuleType) -> list[type[Resource]]:
     """Those that the module defines or imports, and those that its manager uses."""
     candidates = list(vars(module).values())
     if isinstance(manager := getattr(module, "manager", None), Manager):
-        candidates += manager._types()
+        candidates += spec_of(manager).types()
     return list(dict.fromkeys(filter(definition_of, candidates)))
 
 
 def reconciled_kinds_of(module: ModuleType) -> set[tuple[str, str]]:
     """The group and kind of each reconciler of the module's manager, if it has one."""
     manager = getattr(module, "manager", None)
-    added = manager._added if isinstance(manager, Manager) else []
+    added = spec_of(manager).controllers if isinstance(manager, Manager) else []
     codecs = [one.declaration.codec for one in added]
     return {(codec.api_version.rpartition("/")[0], codec.kind) for codec in codecs}
 

@@ -8,8 +8,7 @@ import click
 import msgspec
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.observing.explanation import describe
-from reconcilekit.runtime.observing.reports import Explanation
+from reconcilekit.runtime.debug.reports import Explanation, describe
 
 _http = click.option(
     "--http",

@@ -14,10 +14,11 @@ from reconcilekit.cli.rbac import rbac_for
 from reconcilekit.cli.release import Manifest, Release
 from reconcilekit.cli.workload import workload_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.authoring.declaration import Declaration
-from reconcilekit.runtime.authoring.permissions import target_of
-from reconcilekit.runtime.operating.scope import choose_by_mode
-from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.builder import choose_by_mode
+from reconcilekit.runtime.manager import spec_of
+from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.permissions import target_of
+from reconcilekit.runtime.settings import Settings
 
 _HTTP = ":8080"
 
@@ -38,19 +39,19 @@ def manifests_of(
     release = Release(name=name, namespace=namespace, image=image)
     module = load_for_printing(target)
     manager = manager_of(module, target)
-    if not manager._added:
+    if not spec_of(manager).controllers:
         raise SetupError(f"{target} has nothing to run. Call manager.add(YourReconciler()).")
-    settings = attrs.evolve(flags, http=flags.http or _HTTP).over(manager._settings)
-    _check_overrides(manager._settings, settings)
-    declarations = [one.declaration for one in manager._added]
+    settings = attrs.evolve(flags, http=flags.http or _HTTP).over(spec_of(manager).settings)
+    _check_overrides(spec_of(manager).settings, settings)
+    declarations = spec_of(manager).declarations
     namespaced = {one.name for one in declarations if target_of(one.codec).namespaced is not False}
     chosen = choose_by_mode(declarations, settings, namespaced=namespaced)
     workload = workload_for(
         release,
         settings,
-        sharding=manager._sharding_for(settings),
+        sharding=spec_of(manager).sharding_for(settings),
         replicas=replicas,
-        shutdown_grace=manager._operation._grace,
+        shutdown_grace=spec_of(manager).shutdown_grace,
     )
     _warn_of_doubts(chosen, settings)
     return [

@@ -9,9 +9,9 @@ from reconcilekit.model.builtin import is_model
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.fields import wire_name
 from reconcilekit.model.resource import definition_of
-from reconcilekit.runtime.authoring.declaration import Declaration
-from reconcilekit.runtime.authoring.permissions import Permission, Target, target_of
-from reconcilekit.runtime.operating.settings import Settings
+from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.permissions import Grant, Target, target_of
+from reconcilekit.runtime.settings import Settings
 
 EVERYWHERE = ""
 
@@ -52,9 +52,9 @@ def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator
     if _has_status(declaration.codec):
         yield from _on(own, ("patch",), watched, subresource="status")
     for watch in declaration.watches:
-        yield from _on(target_of(watch._codec), _READ, watched)
-        if watch._to is None:
-            yield from _on(target_of(watch._codec), ("create", "patch"), watched)
+        yield from _on(target_of(watch.codec), _READ, watched)
+        if watch.to is None:
+            yield from _on(target_of(watch.codec), ("create", "patch"), watched)
             yield from _on(own, ("update",), watched, subresource="finalizers")
     # Events about cluster-scoped objects are kept in `default`.
     yield from _on(
@@ -64,15 +64,15 @@ def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator
         yield from _of_permission(permission, watched)
 
 
-def _of_permission(permission: Permission, watched: Sequence[str]) -> Iterator[Need]:
-    if permission._cluster_wide or permission._namespace:
-        watched = [permission._namespace or EVERYWHERE]
+def _of_permission(permission: Grant, watched: Sequence[str]) -> Iterator[Need]:
+    if permission.cluster_wide or permission.namespace:
+        watched = [permission.namespace or EVERYWHERE]
     return _on(
-        permission._target,
-        permission._verbs,
+        permission.target,
+        permission.verbs,
         watched,
-        subresource=permission._subresource,
-        names=permission._names,
+        subresource=permission.subresource,
+        names=permission.names,
     )
 
 

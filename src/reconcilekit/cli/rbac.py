@@ -6,7 +6,7 @@ from typing import Any
 
 from reconcilekit.cli.needs import Need
 from reconcilekit.cli.release import Manifest, Release
-from reconcilekit.runtime.authoring.permissions import VERBS
+from reconcilekit.runtime.reconciler.permissions import VERBS
 
 _GROUP = "rbac.authorization.k8s.io"
 

@@ -5,7 +5,7 @@ import datetime
 import anyio
 import msgspec
 
-from reconcilekit.api.client import Client
+from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.api.errors import ApiError
 from reconcilekit.cli.tables import print_plainly, table, text
 from reconcilekit.coordination.formats import Table, decode_heartbeat, decode_table
@@ -14,7 +14,7 @@ from reconcilekit.coordination.sharding import check_lease_name
 from reconcilekit.coordination.transport import GROUP_LABEL, LEASES, NOTE
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.untyped import Untyped
-from reconcilekit.runtime.observing.explanation import duration
+from reconcilekit.runtime.debug.reports import duration
 
 
 class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):
@@ -44,7 +44,7 @@ def read_groups(
 
     async def read() -> tuple[str, list[Untyped]]:
         async with Client.connect(kubeconfig=kubeconfig, context=context) as client:
-            where = namespace or client._namespace
+            where = namespace or rest_client_of(client).namespace
             kind = Untyped.of(LEASES.api_version, LEASES.kind)
             return where, await client.list(kind, namespace=where, selector=GROUP_LABEL)
 

@@ -11,8 +11,7 @@ from rich.text import Text
 from reconcilekit.cli.asking import ask
 from reconcilekit.cli.tables import console, print_plainly, table, text
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.observing.explanation import duration
-from reconcilekit.runtime.observing.reports import LeaseReport, Snapshot
+from reconcilekit.runtime.debug.reports import LeaseReport, Snapshot, duration
 
 _LANES = ">CHANGE >CATCH-UP >BACKGROUND"
 

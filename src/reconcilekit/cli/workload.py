@@ -11,7 +11,7 @@ from reconcilekit.coordination.assigners import Ordinal, Pinned
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.operating.settings import Settings, address_of, variable_of
+from reconcilekit.runtime.settings import Settings, address_of, variable_of
 
 # After the grace: saving the cancelled passes' statuses, posting Events and giving up the Lease.
 _SECONDS_TO_WIND_UP = 15

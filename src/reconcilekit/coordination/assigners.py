@@ -7,8 +7,8 @@ from typing import Protocol
 import attrs
 
 from reconcilekit.coordination.slots import slot_of
+from reconcilekit.model.checks import checked, positive
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.checks import checked, positive
 
 
 @attrs.frozen(kw_only=True)

@@ -17,25 +17,24 @@ from typing import Any
 import anyio
 import attrs
 
-from reconcilekit.api.client import Client
 from reconcilekit.api.errors import ApiError
 from reconcilekit.api.kubeconfig import Kubeconfig
+from reconcilekit.api.rest import connect
+from reconcilekit.concurrency import Notifier, background_tasks
+from reconcilekit.coordination.assignment import Assignment, Participant, Timings
 from reconcilekit.coordination.election import Candidate
 from reconcilekit.coordination.leases import Miss, Steps, Wait
 from reconcilekit.coordination.replica import Replica
 from reconcilekit.coordination.sharding import Sharding
-from reconcilekit.coordination.standing import Participant, Standing, Timings
 from reconcilekit.coordination.transport import Transport
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.signal import Signal
-from reconcilekit.scheduling.tasks import background_tasks
 from reconcilekit.telemetry.logs import get_logger
 
 _REPEAT_COMPLAINT_SECONDS = 60.0
 
 
 @attrs.frozen(kw_only=True)
-class Membership:
+class CoordinationConfig:
     """What to take part in: a shard group, or else the election called `name`."""
 
     name: str
@@ -51,14 +50,14 @@ class Membership:
 class Coordinator:
     """Its methods are for the main loop. Those with an underscore run in its own thread."""
 
-    def __init__(self, membership: Membership) -> None:
-        self.standing = Standing()
+    def __init__(self, membership: CoordinationConfig) -> None:
+        self.assignment = Assignment()
         """The newest, even while the main loop has yet to hear of it."""
         self.has_left = False
         self._membership = membership
         self._loop = asyncio.new_event_loop()
-        self._news = Signal()
-        self._tell_main: Callable[[Standing], object] = lambda _: None
+        self._news = Notifier()
+        self._tell_main: Callable[[Assignment], object] = lambda _: None
         self._participant: Participant | None = None
         self._is_leaving = self._is_stopped = False
         # Until then a refusal is a mistake in the set-up, and ends the start. Later, it may pass.
@@ -67,8 +66,8 @@ class Coordinator:
         self._log = get_logger(identity=membership.identity, lease=membership.name)
 
     @contextlib.asynccontextmanager
-    async def running(self, on_standing: Callable[[Standing], None]) -> AsyncIterator[None]:
-        """Calls `on_standing` with each standing in turn, and raises what ends the protocol."""
+    async def running(self, on_assignment: Callable[[Assignment], None]) -> AsyncIterator[None]:
+        """Calls `on_assignment` with each assignment in turn, and raises what ends the protocol."""
         main_loop = asyncio.get_running_loop()
         ended = anyio.Event()
         errors: list[BaseException] = []
@@ -80,17 +79,19 @@ class Coordinator:
             except BaseException as error:
                 errors.append(error)
             finally:
-                self._publish(Standing())
+                self._publish(Assignment())
                 main_loop.call_soon_threadsafe(ended.set)
 
         async def watch_thread() -> None:
             await ended.wait()
             self.has_left = True
-            on_standing(self.standing)
+            on_assignment(self.assignment)
             if errors:
                 raise errors[0]
 
-        self._tell_main = lambda standing: main_loop.call_soon_threadsafe(on_standing, standing)
+        self._tell_main = lambda assignment: main_loop.call_soon_threadsafe(
+            on_assignment, assignment
+        )
         threading.Thread(target=thread_main, name="reconcilekit-leases", daemon=True).start()
         try:
             async with background_tasks() as tasks:
@@ -107,7 +108,7 @@ class Coordinator:
 
         def deliver() -> None:
             participant = self._participant
-            if participant and incarnation in (None, participant.standing().incarnation):
+            if participant and incarnation in (None, participant.assignment().incarnation):
                 message(participant)
             self._notice()
 
@@ -120,9 +121,7 @@ class Coordinator:
 
     async def _take_part(self) -> None:
         membership = self._membership
-        async with Client.connect(
-            kubeconfig=membership.kubeconfig, context=membership.context
-        ) as client:
+        async with connect(kubeconfig=membership.kubeconfig, context=membership.context) as client:
             transport = Transport(
                 client,
                 membership.namespace,
@@ -141,7 +140,7 @@ class Coordinator:
     async def _sit_out(self, error: Exception) -> None:
         """Gives everything up for a while, as when somebody has spoilt the shard table."""
         self._participant = None
-        self._publish(Standing())
+        self._publish(Assignment())
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         cause = str(error) if isinstance(error, SetupError) else repr(error)
@@ -211,7 +210,7 @@ class Coordinator:
             # Only a reply is news: otherwise the tasks would wake each other for ever.
             if reply is not None or (self._participant and self._participant.has_ended):
                 self._news.fire()
-            self._publish_standing()
+            self._publish_assignment()
             if isinstance(request, Wait):
                 await self._news.wait(request.until - time.monotonic())
                 reply = None
@@ -225,14 +224,14 @@ class Coordinator:
     def _is_starting(self) -> bool:
         return time.monotonic() < self._starting_until
 
-    def _note_start(self, standing: Standing) -> None:
+    def _note_start(self, assignment: Assignment) -> None:
         """The start is over once it knows who holds what, or has been in touch for a duration.
 
         A read alone is not enough: if nobody leads, the write that follows may be refused.
         """
-        if standing.in_touch_until == -math.inf:
+        if assignment.in_touch_until == -math.inf:
             return
-        has_place = standing.epoch if self._membership.sharding else any(standing.holders)
+        has_place = assignment.epoch if self._membership.sharding else any(assignment.holders)
         left = 0 if has_place else self._membership.timings.duration
         self._starting_until = min(self._starting_until, time.monotonic() + left)
 
@@ -254,15 +253,15 @@ class Coordinator:
             self._log.error(message)
 
     def _notice(self) -> None:
-        self._publish_standing()
+        self._publish_assignment()
         self._news.fire()
 
-    def _publish_standing(self) -> None:
+    def _publish_assignment(self) -> None:
         if self._participant:
-            self._publish(self._participant.standing())
+            self._publish(self._participant.assignment())
 
-    def _publish(self, standing: Standing) -> None:
-        if standing != self.standing:
-            self.standing = standing
-            self._note_start(standing)
-            self._tell_main(standing)
+    def _publish(self, assignment: Assignment) -> None:
+        if assignment != self.assignment:
+            self.assignment = assignment
+            self._note_start(assignment)
+            self._tell_main(assignment)

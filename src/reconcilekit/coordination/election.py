@@ -4,9 +4,9 @@ import math
 import random
 from collections.abc import Callable, Hashable, Mapping
 
+from reconcilekit.coordination.assignment import Assignment, Marks, Timings
 from reconcilekit.coordination.formats import Parting, can_store, decode_parting, encode
 from reconcilekit.coordination.leases import Create, Edit, Lease, Miss, Steps, Swap, Wait
-from reconcilekit.coordination.standing import Marks, Standing, Timings
 from reconcilekit.coordination.tenure import Tenure
 from reconcilekit.coordination.view import View
 
@@ -47,12 +47,12 @@ class Candidate:
     def tasks(self) -> list[Steps[None]]:
         return [self._run()]
 
-    def standing(self) -> Standing:
+    def assignment(self) -> Assignment:
         if self.has_ended:
-            return Standing(keep=_THE_SLOT)
+            return Assignment(keep=_THE_SLOT)
         lease = self.view.leases.get(self._name)
         held = _THE_SLOT if self._is_leading else frozenset()
-        return Standing(
+        return Assignment(
             incarnation=self._incarnation,
             valid_until=self._tenure.until,
             in_touch_until=max(self._in_touch_until, self._tenure.until),

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from reconcilekit.coordination.assignment import Marks
 from reconcilekit.coordination.formats import NOBODY, Table, can_store
-from reconcilekit.coordination.standing import Marks
 
 
 class Holdings:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 
 
-class Meter:
+class LoadAverage:
     """Averages over about `window` seconds, and is silent on a slot until it has seen enough."""
 
     def __init__(self, window: float) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import msgspec
 
 from reconcilekit.coordination.assigners import Assigner
+from reconcilekit.coordination.assignment import Timings
 from reconcilekit.coordination.formats import NOBODY, Table, encode_table
 from reconcilekit.coordination.leases import Delete, Edit, Lease, ListAll, Miss, Steps, Swap
 from reconcilekit.coordination.members import Member, lease_name, member_of, members_in
 from reconcilekit.coordination.plans import eligible, replan
-from reconcilekit.coordination.standing import Timings
 from reconcilekit.coordination.view import View
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 import msgspec
 
+from reconcilekit.coordination.assignment import Assignment, Marks, Timings
 from reconcilekit.coordination.formats import (
     NOBODY,
     Heartbeat,
@@ -20,7 +21,6 @@ from reconcilekit.coordination.members import find_member, lease_name, members_i
 from reconcilekit.coordination.planner import Planner
 from reconcilekit.coordination.sharding import Sharding, key_name
 from reconcilekit.coordination.slots import HASH_NAME
-from reconcilekit.coordination.standing import Marks, Standing, Timings
 from reconcilekit.coordination.tenure import Tenure
 from reconcilekit.coordination.view import View
 from reconcilekit.model.errors import SetupError
@@ -72,12 +72,12 @@ class Replica:
         # Apart, so that a renewal never waits for a write to the table.
         return [self._keep_lease(), self._tend_table()]
 
-    def standing(self) -> Standing:
+    def assignment(self) -> Assignment:
         if self.has_ended:
-            return Standing()
+            return Assignment()
         holdings = self._holdings
         lease, table = self._table or (None, None)
-        return Standing(
+        return Assignment(
             incarnation=self._incarnation,
             valid_until=self._tenure.until,
             in_touch_until=self._tenure.until,
@@ -93,7 +93,7 @@ class Replica:
 
     def loaded(self, epoch: Hashable) -> None:
         holdings = self._holdings
-        if self._table and epoch == self.standing().epoch and holdings.wanted - holdings.serving:
+        if self._table and epoch == self.assignment().epoch and holdings.wanted - holdings.serving:
             self._announce(loaded=self._table[1].epoch)
 
     def drained(self, slots: frozenset[int], marks: Marks | None) -> None:

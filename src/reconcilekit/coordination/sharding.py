@@ -5,10 +5,10 @@ import re
 import attrs
 
 from reconcilekit.coordination.assigners import Assigner, Balanced, Pinned, check_assigner
+from reconcilekit.model.checks import checked, whole
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.metadata import ObjectMeta
-from reconcilekit.scheduling.checks import checked, whole
-from reconcilekit.scheduling.grouping import ByLabel, Grouping, by_namespace, check_grouping
+from reconcilekit.scheduling.fairness import ByLabel, Grouping, by_namespace, check_grouping
 
 # With more, a table or a heartbeat might not fit in a Lease's annotations.
 _MOST_SLOTS = 8192

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from reconcilekit.coordination.standing import Timings
+from reconcilekit.coordination.assignment import Timings
 from reconcilekit.coordination.view import View
 
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from reconcilekit.api.client import Client
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Conflict, Forbidden, NotFound
 from reconcilekit.api.listwatch import watch
 from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import MERGE_PATCH
 from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
 from reconcilekit.coordination.view import View
@@ -71,9 +71,9 @@ class Transport:
     """Serves the Leases of a shard group, or else the one Lease of an election."""
 
     def __init__(
-        self, client: Client, namespace: str, *, name: str, is_group: bool, timeout: float
+        self, client: RestClient, namespace: str, *, name: str, is_group: bool, timeout: float
     ) -> None:
-        self._connection = client._connection
+        self._connection = client.connection
         self._namespace = namespace
         self._labels = {GROUP_LABEL: name} if is_group else {}
         self._fields = "" if is_group else f"metadata.name={name}"

@@ -1,33 +1,35 @@
 """The front door: says what to run and where, and runs it once."""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import anyio
-import attrs
 from prometheus_client import CollectorRegistry
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.coordination.sharding import Sharding
+from reconcilekit.model.checks import instance_of, not_negative, optional
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector, SelectorLike
-from reconcilekit.runtime.authoring.declaration import declaration_of
-from reconcilekit.runtime.authoring.reconciler import BaseReconciler
-from reconcilekit.runtime.controllers.options import Options
-from reconcilekit.runtime.observing.gauges import Gauges
-from reconcilekit.runtime.operating.assembly import Registration
-from reconcilekit.runtime.operating.operation import Operation
-from reconcilekit.runtime.operating.settings import DebugAccess, Mode, Settings
-from reconcilekit.runtime.process import run_process
-from reconcilekit.scheduling.checks import instance_of, not_negative, optional
-from reconcilekit.scheduling.delays import Backoff, Debounce
+from reconcilekit.runtime.builder import ManagerSpec
+from reconcilekit.runtime.controller.controller import ControllerSpec
+from reconcilekit.runtime.debug.gauges import Gauges
+from reconcilekit.runtime.manager_runtime import ManagerRuntime
+from reconcilekit.runtime.process.main import Companion, run_process
+from reconcilekit.runtime.reconciler.base import BaseReconciler
+from reconcilekit.runtime.reconciler.declaration import declaration_of
+from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
 from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.lanes import LanePolicy
-from reconcilekit.telemetry.logs import STDERR
+from reconcilekit.scheduling.policy import (
+    Backoff,
+    Debounce,
+    LanePolicy,
+)
 
 _SETTLED_CHECK_SECONDS = 0.02
 
@@ -62,7 +64,7 @@ class Manager:
     ) -> None:
         not_negative("Manager(shutdown_grace=)", shutdown_grace)
         optional(instance_of(Sharding))("Manager(sharding=)", sharding)
-        self._settings = Settings(
+        settings = Settings(
             mode=mode,
             namespaces=checked_namespaces(namespaces),
             namespace_selector=namespace_selector,
@@ -77,11 +79,8 @@ class Manager:
             kubeconfig=kubeconfig,
             context=context,
         )
-        self._sharding = sharding
-        self._added: list[Registration] = []
-        self._operation = Operation(shutdown_grace)
-        self._served = False
-        self.registry.register(Gauges(self._operation))
+        spec = ManagerSpec(settings=settings, sharding=sharding, shutdown_grace=shutdown_grace)
+        self._runtime = new_runtime(spec)
 
     def add(
         self,
@@ -102,15 +101,17 @@ class Manager:
         `workers` caps its passes at once, `timeout` cancels one, and every object gets one in each
         `resync` period. `selector` limits the reconciled type, not what it owns or watches.
         """
-        if self._served:
+        if self._runtime.has_begun:
             raise SetupError("This Manager has started. Add every reconciler before running it.")
         declaration = declaration_of(reconciler)
-        if any(declaration.name == other.declaration.name for other in self._added):
+        if any(declaration.name == other.name for other in self._runtime.spec.declarations):
             raise SetupError(
                 f"Two reconcilers are named {declaration.name!r}. "
                 f'Give {type(reconciler).__name__} one of its own: name = "...".'
             )
-        options = Options(
+        spec = ControllerSpec(
+            reconciler=reconciler,
+            declaration=declaration,
             workers=workers,
             timeout=timeout,
             resync=resync,
@@ -120,39 +121,39 @@ class Manager:
             backoff=backoff,
             debounce=debounce,
         )
-        self._added.append(Registration(reconciler, declaration, options))
+        self._runtime.spec.controllers.append(spec)
 
     def run(self) -> NoReturn:
         """Is the whole process: reads `RECONCILEKIT_*`, sets up logs and signals, and exits."""
-        run_process(self, Settings())
+        run_with_flags(self, Settings())
 
     async def serve(self) -> None:
         """Runs inside another program, until `stop()` or cancellation. A Manager runs once."""
-        await self._serve(self._settings)
+        await _serve(self._runtime, self._runtime.spec.settings)
 
     def stop(self) -> None:
         """Makes `serve` start no more passes, wait for those that are running, and return."""
-        self._operation.stop()
+        self._runtime.stop()
 
     @property
     def registry(self) -> CollectorRegistry:
         """What `/metrics` serves. Give it to your own metrics as `registry=`."""
-        return self._operation.metrics.registry
+        return self._runtime.metrics.registry
 
     @property
     def client(self) -> Client:
         """A client on the Manager's connection and caches, for use outside passes."""
-        if self._operation.client is None:
+        if self._runtime.client is None:
             raise SetupError(
                 "This Manager is not running. Use its client in `lifespan`, or after `wait_ready`."
             )
-        return self._operation.client
+        return self._runtime.client
 
     async def wait_ready(self) -> None:
         """Waits until the caches are filled, and it has joined its election or shard group."""
-        operation = self._operation
-        await operation.changed.until(lambda: operation.has_started or operation.has_ended)
-        if operation.has_ended:
+        runtime = self._runtime
+        await runtime.changed.until(lambda: runtime.has_started or runtime.has_ended)
+        if runtime.has_ended:
             raise RuntimeError("The Manager has stopped.")
 
     async def wait_settled(self) -> None:
@@ -164,48 +165,72 @@ class Manager:
         caught_up = False
         while True:
             await self.wait_ready()
-            if not self._operation.is_idle():
+            if not self._runtime.is_idle():
                 await anyio.sleep(_SETTLED_CHECK_SECONDS)
             elif caught_up:
                 return
             else:
-                await self._operation.relist()
+                await self._runtime.relist()
                 caught_up = True
 
     def failures(self) -> dict[tuple[str, Key], str]:
         """The error of each object whose last pass failed, by controller name and key."""
         return {
-            (controller.name, key): error
-            for controller in self._operation.controllers
-            for key, error in controller.work.failures().items()
+            (controller.name, request.key): error
+            for controller in self._runtime.controllers
+            for request, error in controller.errors().items()
         }
 
-    def _types(self) -> list[type[Any]]:
-        codecs = [codec for added in self._added for codec in added.declaration.named_codecs()]
-        return list(dict.fromkeys(codec.cls for codec in codecs))
 
-    def _sharding_for(self, settings: Settings) -> Sharding | None:
-        if not (group := settings.shard_group):
-            return None
-        return (
-            attrs.evolve(self._sharding, group=group) if self._sharding else Sharding(group=group)
-        )
+def new_runtime(spec: ManagerSpec) -> ManagerRuntime:
+    runtime = ManagerRuntime(spec, servers=[_http_server])
+    runtime.metrics.registry.register(Gauges(runtime))
+    return runtime
 
-    async def _serve(self, settings: Settings) -> None:
-        if self._served:
-            raise SetupError("A Manager runs only once. Make a new one.")
-        if not self._added:
-            raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
-        self._served = True
-        with STDERR.guarding(), self._operation.lifetime():
-            async with self._serving_http(settings):
-                await self._operation.run(self._added, settings, self._sharding_for(settings))
 
-    def _serving_http(self, settings: Settings) -> contextlib.AbstractAsyncContextManager[None]:
-        if not settings.http:
-            return contextlib.nullcontext()
-        # Here, so that only a process that listens pays for importing a web server.
-        from reconcilekit.runtime.observing.routes import serving_http
+def runtime_of(manager: Manager) -> ManagerRuntime:
+    return manager._runtime  # noqa: SLF001
 
-        open_debug = settings.debug_access == "any"
-        return serving_http(settings.http, self._operation, open_debug=open_debug)
+
+def spec_of(manager: Manager) -> ManagerSpec:
+    return runtime_of(manager).spec
+
+
+@contextlib.contextmanager
+def running_as(manager: Manager, runtime: ManagerRuntime) -> Iterator[None]:
+    """Gives a Manager another runtime for a while, so that one Manager can serve many tests."""
+    own, manager._runtime = runtime_of(manager), runtime  # noqa: SLF001
+    try:
+        yield
+    finally:
+        manager._runtime = own  # noqa: SLF001
+
+
+def run_with_flags(
+    manager: Manager, flags: Settings, *, alongside: Companion | None = None
+) -> NoReturn:
+    """As `manager.run()`, with flags that beat the variables, and a task to run beside it."""
+    runtime = runtime_of(manager)
+    serve = functools.partial(_serve, runtime)
+    run_process(serve, manager.stop, flags, runtime.spec.settings, alongside)
+
+
+async def _serve(runtime: ManagerRuntime, settings: Settings) -> None:
+    if runtime.has_begun:
+        raise SetupError("A Manager runs only once. Make a new one.")
+    if not runtime.spec.controllers:
+        raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
+    await runtime.run(settings)
+
+
+def _http_server(
+    runtime: ManagerRuntime, settings: Settings
+) -> contextlib.AbstractAsyncContextManager[None]:
+    if not settings.http:
+        return contextlib.nullcontext()
+    # Here, so that only a process that listens pays for importing a web server.
+    from reconcilekit.runtime.debug.routes import routes_of, serving_http
+
+    return serving_http(
+        settings.http, routes_of(runtime, open_debug=settings.debug_access == "any")
+    )

@@ -9,13 +9,22 @@ from typing import Any, Generic
 
 import attrs
 
-from reconcilekit.scheduling.agenda import Agenda, Group, Job, K, State
-from reconcilekit.scheduling.delays import Backoff, Debounce, backoff_delay
-from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.results import Outcome, Poll, Requeue, TerminalError
-from reconcilekit.scheduling.scheduler import Scheduler
+from reconcilekit.scheduling.key_queue import ActiveJob, Group, K, KeyQueue, State
+from reconcilekit.scheduling.policy import (
+    Backoff,
+    Cause,
+    Debounce,
+    Lane,
+    LanePolicy,
+    Outcome,
+    Poll,
+    Requeue,
+    TerminalError,
+    backoff_delay,
+)
+from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.scheduling.shares import LaneShares
-from reconcilekit.scheduling.survey import Survey
+from reconcilekit.scheduling.stats import QueueStats
 
 _TRUSTED = 0
 
@@ -23,9 +32,9 @@ _TRUSTED = 0
 @attrs.frozen(eq=False)
 class Call(Generic[K]):
     batch: str
-    jobs: Mapping[K, Job[tuple[str, K]]]
+    jobs: Mapping[K, ActiveJob[tuple[str, K]]]
     """The most urgent comes first."""
-    turn: Job[str]
+    turn: ActiveJob[str]
 
 
 @attrs.define(eq=False)
@@ -78,7 +87,7 @@ class Batcher(Generic[K]):
 
     def __init__(
         self,
-        calls: Scheduler[str],
+        calls: PriorityQueue[str],
         *,
         limit: int | None,
         window: float,
@@ -88,7 +97,7 @@ class Batcher(Generic[K]):
         rng: random.Random,
     ) -> None:
         self._calls = calls
-        self._clock: Callable[[], float] = calls._clock
+        self._clock: Callable[[], float] = calls.clock
         self._limit = limit or math.inf
         self._window = window
         self._rng = rng
@@ -96,7 +105,7 @@ class Batcher(Generic[K]):
         self._jitter = _SharedJitter()
         self._batches: dict[str, _Batch] = {}
         self._cohort_numbers = itertools.count(_TRUSTED + 1)
-        self.agenda: Agenda[tuple[str, K]] = Agenda(
+        self.key_queue: KeyQueue[tuple[str, K]] = KeyQueue(
             self._new_cohort, lanes, backoff, debounce, self._jitter
         )
 
@@ -107,16 +116,16 @@ class Batcher(Generic[K]):
             if lane is Lane.CHANGE
             else self._cohort_if_new(batch, key)
         )
-        self.agenda.add((batch, key), cause, lane, cohort, after, self._clock())
-        self._calls._pool.wake()
+        self.key_queue.add((batch, key), cause, lane, cohort, after, self._clock())
+        self._calls.wake()
 
-    def add_echo(self, batch: str, key: K, cause: Cause, origin: Job[Any]) -> None:
+    def add_echo(self, batch: str, key: K, cause: Cause, origin: ActiveJob[Any]) -> None:
         cohort = self._cohort_if_new(batch, key)
-        self.agenda.add_echo((batch, key), cause, origin, cohort, self._clock())
-        self._calls._pool.wake()
+        self.key_queue.add_echo((batch, key), cause, origin, cohort, self._clock())
+        self._calls.wake()
 
     def forget(self, batch: str, key: K) -> None:
-        self.agenda.forget((batch, key), self._clock())
+        self.key_queue.forget((batch, key), self._clock())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -126,12 +135,12 @@ class Batcher(Generic[K]):
             yield
         finally:
             self._pauses -= 1
-            self._calls._pool.wake()
+            self._calls.wake()
 
     def take(self) -> Call[K] | None:
         if self._pauses:
             return None
-        self.agenda.release_due(self._clock())
+        self.key_queue.release_due(self._clock())
         while turn := self._calls.take():
             now = self._clock()
             batch = self._batches.get(turn.key)
@@ -152,24 +161,24 @@ class Batcher(Generic[K]):
         self._jitter.drawn = self._rng.random()
         if failed_whole:
             batch.failed_calls += 1
-            delay = backoff_delay(self.agenda.backoff, batch.failed_calls, self._jitter)
+            delay = backoff_delay(self.key_queue.backoff, batch.failed_calls, self._jitter)
             batch.suspects_wait_until = now + delay
             halves = next(self._cohort_numbers), next(self._cohort_numbers)
         else:
             batch.failed_calls, batch.suspects_wait_until = 0, -math.inf
             halves = _TRUSTED, _TRUSTED
-        source = next(iter(call.jobs.values()))._group
+        source = next(iter(call.jobs.values())).held_group
         assert isinstance(source, _Cohort)
         was_rejoined = source.is_suspect and not source.may_rejoin
         for position, (key, job) in enumerate(call.jobs.items()):
-            has_changed = self.agenda.has_changed(job.key, now)
+            has_changed = self.key_queue.has_changed(job.key, now)
             number = _TRUSTED if has_changed else halves[2 * position // len(call.jobs)]
-            self.agenda.regroup(job.key, _cohort_name(call.batch, number), now)
+            self.key_queue.regroup(job.key, _cohort_name(call.batch, number), now)
             if number != _TRUSTED and not was_rejoined:
-                cohort = self.agenda.items[job.key].group
+                cohort = self.key_queue.items[job.key].group
                 assert isinstance(cohort, _Cohort)
                 cohort.may_rejoin.append(job.key)
-            self.agenda.finish(job, outcomes.get(key), now)
+            self.key_queue.finish(job, outcomes.get(key), now)
         if source.is_suspect and not failed_whole:
             self._rejoin_suspects(batch, now)
         for key, outcome in outcomes.items():
@@ -178,34 +187,34 @@ class Batcher(Generic[K]):
         for cohort in batch.cohorts:
             self._ask_for_call(cohort, now, gather=True)
         self._calls.finish(call.turn)
-        self._calls._pool.wake()  # For the timers that were set.
+        self._calls.wake()  # For the timers that were set.
 
     def next_due(self) -> float | None:
         if self._pauses:
             return None
         calls_due = self._calls.next_due()
-        due = min(self.agenda.next_due(), math.inf if calls_due is None else calls_due)
+        due = min(self.key_queue.next_due(), math.inf if calls_due is None else calls_due)
         return None if due == math.inf else due
 
-    def survey(self) -> Survey:
-        return Survey(
-            self.agenda, self._calls._budget, lambda cohort: cohort.name.partition(":")[2]
+    def stats(self) -> QueueStats:
+        return QueueStats(
+            self.key_queue, self._calls.arbiter, lambda cohort: cohort.name.partition(":")[2]
         )
 
     def seconds_until(self, batch: str, key: K) -> float | None:
-        return self.agenda.seconds_until((batch, key), self._clock())
+        return self.key_queue.seconds_until((batch, key), self._clock())
 
     def _cohort_if_new(self, batch: str, key: K) -> str | None:
-        return None if (batch, key) in self.agenda.items else _cohort_name(batch, _TRUSTED)
+        return None if (batch, key) in self.key_queue.items else _cohort_name(batch, _TRUSTED)
 
     def _rejoin_suspects(self, batch: _Batch, now: float) -> None:
         name = _cohort_name(batch.name, next(self._cohort_numbers))
         for cohort in list(batch.cohorts):
             for key in cohort.may_rejoin:
-                item = self.agenda.items.get(key)
+                item = self.key_queue.items.get(key)
                 if item and item.group is cohort and item.state is not State.HALTED:
-                    self.agenda.regroup(key, name, now)
-                    self.agenda.end_wait(key, now)  # Their own backoffs would part them again.
+                    self.key_queue.regroup(key, name, now)
+                    self.key_queue.end_wait(key, now)  # Their own backoffs would part them again.
 
     def _follow_up_unasked(self, call: Call[K], key: K, outcome: Outcome) -> None:
         """Never as a change, so a key that is backing off or halted stays so."""
@@ -216,15 +225,15 @@ class Batcher(Generic[K]):
         elif isinstance(outcome, Requeue):
             member, now = (call.batch, key), self._clock()
             cohort = self._cohort_if_new(call.batch, key)
-            self.agenda.add_requeue(member, lane, first, outcome.after, cohort, now)
+            self.key_queue.add_requeue(member, lane, first, outcome.after, cohort, now)
         elif outcome is not None and not isinstance(outcome, TerminalError):
-            delay = backoff_delay(self.agenda.backoff, 1, self._jitter)
+            delay = backoff_delay(self.key_queue.backoff, 1, self._jitter)
             self.add(call.batch, key, Cause.RETRY, lane, delay)
 
     def _new_cohort(self, name: str) -> _Cohort:
         number, _, batch_name = name.partition(":")
         if batch_name not in self._batches:
-            lanes = LaneShares(self.agenda.policy.lower_share)
+            lanes = LaneShares(self.key_queue.policy.lower_share)
             lanes.estimates = [1.0] * len(Lane)  # Each call counts as one.
             self._batches[batch_name] = _Batch(batch_name, lanes)
         batch = self._batches[batch_name]
@@ -239,9 +248,9 @@ class Batcher(Generic[K]):
             wait = max(0.0, cohort.batch.suspects_wait_until - now)
         else:
             wait = self._window if gather and _size(cohort) < self._limit else 0.0
-        self._calls.add(cohort.batch.name, lane=lane, group=cohort.batch.name, after=wait)
+        self._calls.add(cohort.batch.name, Cause.EXTERNAL, lane, cohort.batch.name, wait)
 
-    def _fill(self, batch: _Batch, now: float) -> dict[K, Job[tuple[str, K]]]:
+    def _fill(self, batch: _Batch, now: float) -> dict[K, ActiveJob[tuple[str, K]]]:
         may_run = [
             cohort
             for cohort in batch.cohorts
@@ -258,10 +267,10 @@ class Batcher(Generic[K]):
             (one for one in may_run if one.ready[leading].size),
             key=lambda one: one.ready[leading].top().place,
         )
-        jobs: list[Job[tuple[str, K]]] = []
+        jobs: list[ActiveJob[tuple[str, K]]] = []
         for lane in dict.fromkeys((leading, *Lane)):
             while cohort.ready[lane].size and len(jobs) < self._limit:
-                jobs.append(self.agenda.start(cohort, lane))
+                jobs.append(self.key_queue.start(cohort, lane))
         return {job.key[1]: job for job in sorted(jobs, key=lambda job: job.lane)}
 
 

@@ -1,12 +1,46 @@
 """How work is grouped, and what each group may use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
+import attrs
+
+from reconcilekit.model.checks import instance_of, optional
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.budget import Budget
-from reconcilekit.scheduling.checks import instance_of, optional
-from reconcilekit.scheduling.grouping import Grouping, by_namespace, check_grouping
-from reconcilekit.scheduling.quotas import Quota
+from reconcilekit.model.metadata import ObjectMeta
+from reconcilekit.model.selector import Selector
+from reconcilekit.scheduling.policy import Quota
+from reconcilekit.scheduling.priority_queue import Arbiter
+
+Grouping: TypeAlias = Callable[[ObjectMeta], str]
+
+
+def by_namespace(metadata: ObjectMeta) -> str:
+    """Each namespace is a group. Cluster-scoped objects share the group `""`."""
+    return metadata.namespace
+
+
+@attrs.frozen
+class ByLabel:
+    label: str
+
+    def __call__(self, metadata: ObjectMeta) -> str:
+        return metadata.labels.get(self.label, "")
+
+
+def by_label(label: str) -> Grouping:
+    """Each value of a label is a group. Objects without it share the group `""`."""
+    Selector.parse({label: ""})
+    return ByLabel(label)
+
+
+def check_grouping(name: str, by: object) -> None:
+    if not callable(by) or by is by_label:
+        raise SetupError(
+            f"{name} must be rk.by_namespace, rk.by_label('key') or a function of the metadata, "
+            f"not {by!r}."
+        )
+
 
 _check_quota = optional(instance_of(Quota))
 
@@ -29,7 +63,7 @@ class Fairness:
     ) -> None:
         check_grouping("Fairness(by=)", by)
         self._by = by
-        self._budget = Budget()
+        self._arbiter = Arbiter()
         self.update(default=default, quotas=quotas, total=total)
 
     def update(
@@ -52,4 +86,10 @@ class Fairness:
             _check_quota(f"Fairness(quotas=)[{name!r}]", quota)
         if total and total.weight != 1:
             raise SetupError("Fairness(total=) is weighed against nothing. Leave its weight out.")
-        self._budget.update(default, quotas, total)
+        self._arbiter.update(default, quotas, total)
+
+
+def internals_of(fairness: Fairness | None) -> tuple[Grouping, Arbiter]:
+    """What a Fairness hides from users. Without one, a queue is fair between namespaces."""
+    fairness = fairness or Fairness()
+    return fairness._by, fairness._arbiter  # noqa: SLF001

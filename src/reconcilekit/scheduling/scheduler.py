@@ -1,19 +1,28 @@
-"""The scheduler: lanes, fair shares and quotas behind add, take and finish."""
+"""The queue as users get it: `Scheduler`, and `Workqueue` for tasks to wait on."""
 
-import math
 import random
 import time
 from collections.abc import Callable
-from typing import Any, Generic
+from typing import Generic, Self
 
+import anyio.lowlevel
+
+from reconcilekit.concurrency import Notifier
+from reconcilekit.model.checks import instance_of, not_negative, optional, whole
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.agenda import Agenda, Job, K
-from reconcilekit.scheduling.checks import instance_of, not_negative, optional, whole
-from reconcilekit.scheduling.delays import Backoff, Debounce
-from reconcilekit.scheduling.fairness import Fairness
-from reconcilekit.scheduling.lanes import Cause, Lane, LanePolicy
-from reconcilekit.scheduling.pool import Pool, Tenant
-from reconcilekit.scheduling.results import Outcome, Poll, Requeue
+from reconcilekit.scheduling.fairness import Fairness, internals_of
+from reconcilekit.scheduling.key_queue import Job, K
+from reconcilekit.scheduling.policy import (
+    Backoff,
+    Cause,
+    Debounce,
+    Lane,
+    LanePolicy,
+    Outcome,
+    Poll,
+    Requeue,
+)
+from reconcilekit.scheduling.priority_queue import PriorityQueue
 
 _OUTCOMES = (Requeue, Poll, Exception)
 
@@ -38,22 +47,15 @@ class Scheduler(Generic[K]):
         rng: random.Random | None = None,
     ) -> None:
         check_options(workers, fairness, lanes, backoff, debounce)
-        lanes = lanes or LanePolicy()
-        self._budget = budget = (fairness or Fairness())._budget
-        if budget.pools and budget.clock != clock:
-            raise SetupError("Schedulers that share a Fairness must be given the same clock.")
-        self._clock = budget.clock = clock
-        self._pool = pool = Pool(budget, workers, lanes)
-        self._agenda: Agenda[K] = Agenda(
-            lambda name: Tenant(name, pool),
-            lanes,
-            backoff or Backoff(),
-            debounce,
-            rng or random.Random(),
+        self._queue: PriorityQueue[K] = PriorityQueue(
+            internals_of(fairness)[1],
+            workers=workers,
+            lanes=lanes,
+            backoff=backoff,
+            debounce=debounce,
+            clock=clock,
+            rng=rng,
         )
-        pool.agenda = self._agenda
-        budget.pools.append(pool)
-        self._closed = False
 
     def add(
         self,
@@ -76,13 +78,11 @@ class Scheduler(Generic[K]):
             instance_of(Cause)("cause", cause)
         if group is not None and not isinstance(group, str):
             raise SetupError(f"group must be a str, not {group!r}.")
-        if not self._closed:
-            self._agenda.add(key, cause, lane, group, after, self._clock())
-            self._pool.wake()
+        self._queue.add(key, cause, lane, group, after)
 
     def take(self) -> Job[K] | None:
         """Starts the next job, if there is one that may run now. Hand it back to `finish`."""
-        return None if self._closed else self._budget.take(self._pool, self._clock())
+        return self._queue.take()
 
     def finish(self, job: Job[K], outcome: Outcome = None) -> None:
         """Ends a job with `None`, a `Requeue`, a `Poll` or the exception that it raised."""
@@ -90,51 +90,28 @@ class Scheduler(Generic[K]):
             raise TypeError(
                 f"A job ends with None, rk.Requeue, rk.Poll or an exception, not {outcome!r}."
             )
-        if job not in self._budget.runs:
+        if job not in self._queue.arbiter.runs:
             raise ValueError(f"The job for {job.key!r} is not running. Finish each job once.")
-        self._budget.finish(job, outcome, self._clock())
+        self._queue.finish(job, outcome)
 
     def forget(self, key: K) -> None:
         """Drops a key's waiting run, timer and backoff. If it is running, no run follows."""
-        self._agenda.forget(key, self._clock())
-        for job in [job for job in self._pool.granted if job.key == key]:
-            self._pool.granted.remove(job)
-            self.finish(job)
-        self._pool.wake()
+        self._queue.forget(key)
 
     def next_due(self) -> float | None:
         """After `take` gave nothing: the clock time at which it may, with no `add` or `finish`."""
-        due = min(self._agenda.next_due(), self._budget.next_due(self._pool))
-        return None if due == math.inf else due
+        return self._queue.next_due()
 
     def depth(self, lane: Lane | None = None) -> int:
         """How many keys are due and waiting, in one lane or in all."""
-        now = self._clock()
-        self._agenda.release_due(now)
+        keys = self._queue.key_queue
+        keys.release_due(self._queue.clock())
         lanes = list(Lane) if lane is None else [lane]
-        return sum(group.ready[at].size for group in self._agenda.groups.values() for at in lanes)
+        return sum(group.ready[at].size for group in keys.groups.values() for at in lanes)
 
     def close(self) -> None:
         """Drops all waiting work and accepts no more. Jobs that are out can still be finished."""
-        if self._closed:
-            return
-        self._closed = True
-        for key in list(self._agenda.items):
-            self.forget(key)
-        self._budget.pools.remove(self._pool)
-        self._pool.wake()
-
-    def _add_echo(self, key: K, cause: Cause, origin: Job[Any], group: str | None) -> None:
-        if not self._closed:
-            self._agenda.add_echo(key, cause, origin, group, self._clock())
-            self._pool.wake()
-
-    def _regroup(self, key: K, group: str) -> None:
-        self._agenda.regroup(key, group, self._clock())
-        self._pool.wake()
-
-    def _seconds_until(self, key: K) -> float | None:
-        return self._agenda.seconds_until(key, self._clock())
+        self._queue.close()
 
 
 def check_options(
@@ -154,3 +131,44 @@ def check_options(
             f"LanePolicy(seats={lanes.seats}) leaves none of the {workers} workers for other "
             "work. Keep fewer seats, or add workers."
         )
+
+
+# A consumer that never awaits still lets other tasks run, after this many jobs.
+_JOBS_BETWEEN_YIELDS = 64
+
+
+class Workqueue(Scheduler[K]):
+    """A `Scheduler` on the real clock, whose jobs are taken with `async for job in queue`.
+
+    Any number of tasks may iterate. All of them stop when the queue is closed.
+    """
+
+    def __init__(
+        self,
+        *,
+        workers: int,
+        fairness: Fairness | None = None,
+        lanes: LanePolicy | None = None,
+        backoff: Backoff | None = None,
+        debounce: Debounce | None = None,
+    ) -> None:
+        super().__init__(
+            workers=workers, fairness=fairness, lanes=lanes, backoff=backoff, debounce=debounce
+        )
+        self._changed = Notifier()
+        self._queue.wake = self._changed.fire
+        self._asked = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Job[K]:
+        self._asked += 1
+        if self._asked % _JOBS_BETWEEN_YIELDS == 0:
+            await anyio.lowlevel.checkpoint()
+        while not self._queue.is_closed:
+            if job := self.take():
+                return job
+            due = self.next_due()
+            await self._changed.wait(None if due is None else due - self._queue.clock())
+        raise StopAsyncIteration

@@ -1,1 +1,1 @@
-"""Logs and metrics."""
+"""Logs that never raise and never block."""

@@ -8,9 +8,9 @@ import yaml
 from reconcilekit.api.client import Client
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.manager import Manager
-from reconcilekit.runtime.observing.explanation import describe
-from reconcilekit.runtime.observing.inspection import explain
+from reconcilekit.runtime.debug.inspection import explain
+from reconcilekit.runtime.debug.reports import describe
+from reconcilekit.runtime.manager import Manager, runtime_of
 from reconcilekit.telemetry.logs import printable
 
 _MOST_OBJECTS = 3
@@ -20,10 +20,10 @@ _MOST_FAILURES = 10
 async def object_report(manager: Manager, codec: Codec[Any], key: Key, obj: object) -> str:
     """The object, and its place in the queue of each controller that reconciles it."""
     text = "It does not exist.\n" if obj is None else _as_yaml(codec.encode(obj))
-    for controller in manager._operation.controllers:
-        own = controller.workplace.codec
+    for controller in runtime_of(manager).controllers:
+        own = controller.home.deps.codec
         if (own.api_version, own.kind) == (codec.api_version, codec.kind):
-            explanations = await explain(manager._operation, controller.name, key)
+            explanations = await explain(runtime_of(manager), controller.name, key)
             text += "".join(describe(e) for e in explanations if e.controller == controller.name)
     return printable(text)
 
@@ -31,10 +31,10 @@ async def object_report(manager: Manager, codec: Codec[Any], key: Key, obj: obje
 async def queue_report(manager: Manager, client: Client) -> str:
     """The first few objects that keep the operator from settling."""
     busy = [
-        (controller.workplace.codec, entry.key)
-        for controller in manager._operation.controllers
-        for entry in controller.workplace.primary.store.entries()
-        if (place := controller.work.place_of(entry.key))
+        (controller.home.deps.codec, entry.key)
+        for controller in runtime_of(manager).controllers
+        for entry in controller.home.deps.primary.store.entries()
+        if (place := controller.home.handler.status_of(entry.key))
         and place.state not in ("polling", "halted")
     ]
     text = f"Objects with work left: {len(busy)}\n"

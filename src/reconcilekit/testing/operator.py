@@ -5,7 +5,7 @@ from typing import Any, TypeVar, overload
 
 import anyio
 
-from reconcilekit.api.client import Client
+from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.manager import Manager
@@ -108,7 +108,7 @@ class Operator:
         timeout: float,
     ) -> Any:
         __tracebackhide__ = True
-        codec, _, key = await self._client._locate(target, name, namespace)
+        codec, _, key = await rest_client_of(self._client).locate(target, name, namespace)
         deadline = anyio.current_time() + timeout
         while True:
             obj = await self._client.get_or_none(codec.cls, key.name, namespace=key.namespace)

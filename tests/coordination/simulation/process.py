@@ -106,7 +106,7 @@ class Life:
         self._run(deliver, ())
 
     def _notice(self):
-        self.workers.follow(self.participant.standing())
+        self.workers.follow(self.participant.assignment())
         self._wake_all()
 
     def _wake_all(self):
@@ -118,7 +118,7 @@ class Life:
         if self.participant.has_ended:
             return
         request = next(task, None) if reply is None else _send(task, reply)
-        self.workers.follow(self.participant.standing())
+        self.workers.follow(self.participant.assignment())
         if reply is not None:
             self._wake_all()
         if isinstance(request, Wait):

@@ -6,7 +6,7 @@ without draining it is caught.
 
 import math
 
-from reconcilekit.coordination.standing import Standing
+from reconcilekit.coordination.assignment import Assignment
 
 # In lease durations: how long cancelled passes take to end.
 CANCELLING = 0.05
@@ -23,7 +23,7 @@ class StaleCache(AssertionError):
 class Workers:
     def __init__(self, life):
         self.life, self.process, self.world = life, life.process, life.world
-        self.standing = Standing()
+        self.assignment = Assignment()
         self.busy = set()
         """Slots that may have a pass running, until `busy_until`."""
         self.busy_until = self.valid_until = -math.inf
@@ -35,31 +35,31 @@ class Workers:
     @property
     def serving(self):
         is_able = self.process.paused_until <= self.world.now < self.valid_until
-        return self.standing.serve if is_able else frozenset()
+        return self.assignment.serve if is_able else frozenset()
 
-    def follow(self, standing):
-        before = self.standing
-        if standing == before or self.life.participant.has_ended:
+    def follow(self, assignment):
+        before = self.assignment
+        if assignment == before or self.life.participant.has_ended:
             return
-        self.standing = standing
-        if standing.takeover != before.takeover:
+        self.assignment = assignment
+        if assignment.takeover != before.takeover:
             self._listed_at = self.world.now
-        self.valid_until = self.process.when(standing.valid_until)
+        self.valid_until = self.process.when(assignment.valid_until)
         if self.world.now < self.valid_until:
             self.busy_until = self.valid_until + CANCELLING * self.process.timings.duration
-            self._start(standing.serve - self.busy)
-        if slots := standing.drain - self._draining:
+            self._start(assignment.serve - self.busy)
+        if slots := assignment.drain - self._draining:
             self._draining |= slots
             self.life.after(self.world.drain_time(), self._drained, slots)
-        if standing.epoch != before.epoch:
-            seconds = 0 if standing.keep <= self._cached else self.world.load_time()
-            self.life.after(seconds, self._loaded, standing)
+        if assignment.epoch != before.epoch:
+            seconds = 0 if assignment.keep <= self._cached else self.world.load_time()
+            self.life.after(seconds, self._loaded, assignment)
         self.world.note_service()
 
     def stop(self, *, is_killed):
         cancelling = 0 if is_killed else CANCELLING * self.process.timings.duration
         self.busy_until = min(self.busy_until, self.world.now + cancelling)
-        self.standing = Standing()
+        self.assignment = Assignment()
         self.world.note_service()
 
     def last_write(self, slot):
@@ -79,7 +79,7 @@ class Workers:
                 )
         world.working = [self, *(one for one in world.working if world.now < one.busy_until)]
         # The world's time stands in for resource versions.
-        fresh_as_of = max(self._listed_at, self.standing.marks.get("objects", 0) / 1e6)
+        fresh_as_of = max(self._listed_at, self.assignment.marks.get("objects", 0) / 1e6)
         for slot in slots:
             last = world.last_workers.get(slot)
             if last and last.process is not self.process:
@@ -102,6 +102,6 @@ class Workers:
         )
         self.life.tell(lambda participant: participant.drained(slots, marks))
 
-    def _loaded(self, standing):
-        self._cached = standing.keep
-        self.life.tell(lambda participant: participant.loaded(standing.epoch))
+    def _loaded(self, assignment):
+        self._cached = assignment.keep
+        self.life.tell(lambda participant: participant.loaded(assignment.epoch))

@@ -5,12 +5,12 @@ import heapq
 import itertools
 import random
 
+from reconcilekit.coordination.assignment import Timings
 from reconcilekit.coordination.election import Candidate
 from reconcilekit.coordination.formats import decode_table
 from reconcilekit.coordination.members import table_name
 from reconcilekit.coordination.replica import Replica
 from reconcilekit.coordination.sharding import Sharding
-from reconcilekit.coordination.standing import Timings
 from tests.coordination.simulation.process import Process
 from tests.coordination.simulation.store import Store
 
@@ -117,12 +117,12 @@ class World:
         if sum(len(one.serving) for one in workers) != self.slots:
             return False
         if not self.sharding:
-            return all(one.standing.in_touch_until > one.process.clock() for one in workers)
+            return all(one.assignment.in_touch_until > one.process.clock() for one in workers)
         table = self.table
         return bool(
             table
             and table.wanted == table.holders
-            and set(table.members) == {one.standing.incarnation for one in workers}
+            and set(table.members) == {one.assignment.incarnation for one in workers}
             and len(self.store.leases) == len(running) + 1
         )
 

@@ -1,1 +1,1 @@
-"""One pass: its context, its copy of the object, its slot and its outcome."""
+"""One pass: its lifecycle, its context, its copy of the object and its children."""

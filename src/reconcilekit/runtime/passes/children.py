@@ -13,8 +13,8 @@ from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import AlreadyExists, Conflict, Forbidden, KindNotServed, NotFound
 from reconcilekit.api.write import MERGE_PATCH, Write
 from reconcilekit.cache.client import CachedClient
-from reconcilekit.cache.entry import Entry, Owner, parse
-from reconcilekit.cache.mirror import Mirror
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.store import Entry, Owner, parse
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
@@ -32,7 +32,7 @@ class Children:
     client: CachedClient
     owner: Entry
     """As the pass was given it."""
-    owners: Mirror
+    owners: SharedInformer
     field_manager: str
     takes_over: frozenset[str]
 
@@ -50,7 +50,7 @@ class Children:
             is_owned = await self._may_own(kind, child, is_locked=is_locked)
             try:
                 version = await self._take_over(kind, child, body) if child else _ABSENT
-                write = self.client._apply_write(kind, document)
+                write = self.client.apply_write(kind, document)
                 metadata = write.body["metadata"]  # type: ignore[call-overload]
                 if is_owned:
                     metadata["ownerReferences"] = self._references(metadata)
@@ -58,7 +58,7 @@ class Children:
                     metadata["resourceVersion"] = version
                 elif child:
                     metadata["uid"] = child.uid
-                return await self.client._write(write)
+                return await self.client.write(write)
             except Conflict:
                 if attempt == _LOCKED_ATTEMPTS:
                     raise
@@ -87,20 +87,20 @@ class Children:
 
     def _cached(self, kind: ApiResource, key: Key) -> tuple[bool, Entry | None]:
         """Whether the cache has a view of the child, which may be that there is none."""
-        mirrors = [
+        informers = [
             one
-            for one in self.client._mirrors_of(kind, key.namespace)
-            if self.field_manager in one.field_managers and key not in one.store.doubts
+            for one in self.client.informers_of(kind, key.namespace)
+            if self.field_manager in one.field_managers and key not in one.store.stale_keys
         ]
-        return bool(mirrors), next(filter(None, (one.store.get(key) for one in mirrors)), None)
+        return bool(informers), next(filter(None, (one.store.get(key) for one in informers)), None)
 
     async def _read(self, kind: ApiResource, key: Key) -> bytes | None:
         try:
             try:
-                return await self.client._read(kind, key, live=True)
+                return await self.client.read(kind, key, live=True)
             except Forbidden:
                 # An apply needs only `create` and `patch`. An empty patch shows the object too.
-                return await self.client._write(Write(kind, key, "patch", {}, MERGE_PATCH))
+                return await self.client.write(Write(kind, key, "patch", {}, MERGE_PATCH))
         except KindNotServed:
             raise
         except NotFound:
@@ -140,7 +140,7 @@ class Children:
 
     async def _current_owner(self, *, live: bool) -> Entry | None:
         owners, key = self.owners, self.owner.key
-        cached = None if live or key in owners.store.doubts else owners.store.get(key)
+        cached = None if live or key in owners.store.stale_keys else owners.store.get(key)
         if cached:
             return cached
         # One that is not cached may only have left the scope.
@@ -156,14 +156,14 @@ class Children:
     async def _take_over(self, kind: ApiResource, child: Entry, body: bytes | None) -> str:
         """Returns the child's resourceVersion."""
         if not has_fields_to_take(child.managed, self.field_manager, self.takes_over):
-            return child.version
+            return child.resource_version
         body = body or await self._read(kind, child.key)
         if body is None:
             return _ABSENT
         entries = taken_over(msgspec.json.decode(body), self.field_manager, self.takes_over)
-        patch = {"metadata": {"resourceVersion": child.version, "managedFields": entries}}
-        reply = await self.client._write(Write(kind, child.key, "patch", patch, MERGE_PATCH))
-        return self._parse(kind, reply).version
+        patch = {"metadata": {"resourceVersion": child.resource_version, "managedFields": entries}}
+        reply = await self.client.write(Write(kind, child.key, "patch", patch, MERGE_PATCH))
+        return self._parse(kind, reply).resource_version
 
     def _references(self, metadata: dict[str, Any]) -> list[dict[str, Any]]:
         owner, kind = self.owner, self.owners.resource

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from reconcilekit.cache.entry import ManagedFields
+from reconcilekit.cache.store import ManagedFields
 
 Document = dict[str, Any]
 

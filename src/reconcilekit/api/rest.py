@@ -1,0 +1,191 @@
+"""Reads and writes objects as JSON bytes."""
+
+import base64
+import functools
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import attrs
+
+from reconcilekit.api.connection import Connection, Guard
+from reconcilekit.api.discovery import ApiResource, Discovery
+from reconcilekit.api.errors import KindNotServed
+from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
+from reconcilekit.api.listwatch import list_pages
+from reconcilekit.api.openapi import Shapes
+from reconcilekit.api.status import StatusWriter
+from reconcilekit.api.write import APPLY_PATCH, Write
+from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector
+
+_SET_BY_SERVER = frozenset(
+    (
+        "creationTimestamp",
+        "deletionGracePeriodSeconds",
+        "deletionTimestamp",
+        "generation",
+        "managedFields",
+        "resourceVersion",
+        "selfLink",
+        "uid",
+    )
+)
+
+
+@attrs.define(eq=False, repr=False, on_setattr=attrs.setters.NO_OP)
+class RestClient:
+    """The client that the library itself uses, and that `rk.Client` adds types to.
+
+    All I/O on objects goes through `read`, `read_all` and `write`, so a subclass can add a cache.
+    """
+
+    connection: Connection
+    discovery: Discovery
+    field_manager: str
+    namespace: str
+    """For a call that names none."""
+    guard: Guard | None = None
+    """Called as each write is sent, and may raise to stop it."""
+
+    async def read(self, resource: ApiResource, key: Key, *, live: bool) -> bytes:
+        try:
+            return await self.connection.request("GET", resource.path(key.namespace, key.name))
+        except KindNotServed:
+            self.discovery.forget(resource.api_version)
+            raise
+
+    async def read_all(
+        self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
+    ) -> list[bytes]:
+        items: list[bytes] = []
+        pages = list_pages(self.connection, resource, namespace=namespace, selector=selector)
+        try:
+            async for page in pages:
+                if page.first:
+                    items.clear()
+                items += map(bytes, page.items)
+        except KindNotServed:
+            self.discovery.forget(resource.api_version)
+            raise
+        return items
+
+    async def write(self, write: Write) -> bytes:
+        manager = {} if write.verb == "delete" else {"fieldManager": self.field_manager}
+        body = write.encode()
+        if write.verb in ("create", "apply") and b":null" in body:
+            write.body = await self.shapes.storable(write.resource, write.body)
+            body = write.encode()
+        try:
+            return await self.connection.request(
+                write.method,
+                write.path,
+                params={**manager, **write.params},
+                body=body,
+                content_type=write.content_type,
+                guard=self.guard,
+                warnings=write.warnings,
+            )
+        except KindNotServed:
+            self.discovery.forget(write.resource.api_version)
+            raise
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.discovery, self.connection)
+
+    async def write_status(self, write: Write, status: Any) -> bytes:
+        read = functools.partial(self.read, live=True)
+        return await StatusWriter(self.discovery, self.write, read).write(write, status)
+
+    async def locate(
+        self, target: Any, name: str | None, namespace: str | None
+    ) -> tuple[Codec[Any], ApiResource, Key]:
+        """Where to find an object, or a type and name."""
+        if isinstance(target, type):
+            codec: Codec[Any] = codec_for(target)
+        elif name is None and namespace is None:
+            codec, metadata = codec_of(target), metadata_of(target)
+            name, namespace = metadata.name, metadata.namespace
+        else:
+            raise SetupError(
+                f"A name or namespace goes with a class, not with a {type(target).__name__} "
+                "object. Pass the object alone, or a class such as V1ConfigMap."
+            )
+        resource = await self.discovery.resolve(codec.api_version, codec.kind)
+        return codec, resource, self._key(resource, namespace, _require_name(resource, name))
+
+    def _key(self, resource: ApiResource, namespace: str | None, name: str) -> Key:
+        return Key((namespace or self.namespace) if resource.namespaced else "", name)
+
+    def apply_write(
+        self,
+        resource: ApiResource,
+        encoded: dict[str, Any],
+        field_manager: str | None = None,
+        *,
+        force: bool = True,
+    ) -> Write:
+        key, body = self.intent(resource, encoded)
+        _require_name(resource, key.name)
+        body.pop("status", None)
+        # An older server takes `labels: {}` for a change, so each apply would start another pass.
+        body["metadata"] = {
+            name: value for name, value in body["metadata"].items() if value not in ({}, [])
+        }
+        if (resource.api_version, resource.kind) == ("v1", "Secret"):
+            _fold_string_data(body)
+        params = {
+            "fieldManager": field_manager or self.field_manager,
+            "force": "true" if force else "false",
+        }
+        return Write(resource, key, "apply", body, APPLY_PATCH, params=params)
+
+    def intent(self, resource: ApiResource, encoded: dict[str, Any]) -> tuple[Key, dict[str, Any]]:
+        """A copy of an encoded object, placed in its namespace, less what the server sets."""
+        given = encoded.get("metadata") or {}
+        metadata = {field: value for field, value in given.items() if field not in _SET_BY_SERVER}
+        key = self._key(resource, metadata.pop("namespace", None), metadata.get("name") or "")
+        if key.namespace:
+            metadata["namespace"] = key.namespace
+        return key, {**encoded, "metadata": metadata}
+
+
+@asynccontextmanager
+async def connect(
+    kubeconfig: Kubeconfig | None,
+    context: str | None,
+    *,
+    field_manager: str = "reconcilekit",
+    timeout: float = 30.0,
+    max_reply_bytes: int | None = None,
+) -> AsyncIterator[RestClient]:
+    settings = load_settings(kubeconfig, context=context)
+    async with Connection.open(
+        settings, timeout=timeout, max_reply_bytes=max_reply_bytes
+    ) as opened:
+        yield RestClient(opened, Discovery(opened), field_manager, opened.default_namespace)
+
+
+def _fold_string_data(secret: dict[str, Any]) -> None:
+    """The server copies `stringData` to `data` without an owner, so a dropped key would stay."""
+    texts, data = secret.get("stringData"), secret.get("data") or {}
+    # Whatever is not text is left for the server to refuse.
+    if isinstance(texts, dict) and isinstance(data, dict):
+        encoded = {
+            k: base64.b64encode(v.encode()).decode() for k, v in texts.items() if isinstance(v, str)
+        }
+        del secret["stringData"]
+        if encoded:
+            secret["data"] = data | encoded
+        if rest := {name: value for name, value in texts.items() if name not in encoded}:
+            secret["stringData"] = rest
+
+
+def _require_name(resource: ApiResource, name: object) -> str:
+    # Without a name, the path would be that of the whole collection.
+    if not (name and isinstance(name, str)):
+        raise SetupError(f"This {resource.kind} has no name. Pass one, or set metadata.name.")
+    return name

@@ -1,0 +1,123 @@
+"""The informers of one program: one for each kind and scope, however many use it."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import ApiError
+from reconcilekit.api.rest import RestClient
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.reflector import Reflector
+from reconcilekit.concurrency import Notifier
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.resource import plural_of
+from reconcilekit.model.selector import Selector
+
+# How long the start waits to learn where an optional kind is served. Its watch asks again.
+DISCOVERY_SECONDS = 5.0
+
+
+class InformerFactory:
+    def __init__(self, client: RestClient) -> None:
+        self.progress = Notifier()
+        self._client = client
+        self.by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
+
+    def __iter__(self) -> Iterator[SharedInformer]:
+        return (informer for informers in self.by_kind.values() for informer in informers)
+
+    def of(self, resource: ApiResource) -> Sequence[SharedInformer]:
+        return self.by_kind.get((resource.api_version, resource.kind), ())
+
+    async def get(
+        self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
+    ) -> SharedInformer:
+        resource = await self._resolve(codec, optional=optional)
+        for informer in self.of(resource):
+            if (informer.selector, informer.metadata_only) == (selector, metadata_only):
+                informer.is_optional &= optional
+                return informer
+        informer = SharedInformer(self._client, resource, selector, metadata_only, self.progress)
+        informer.is_optional = optional
+        self.by_kind.setdefault((resource.api_version, resource.kind), []).append(informer)
+        return informer
+
+    async def _resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:
+        """Guesses for an optional kind that cannot be found. Its watch reports a refusal."""
+        with anyio.move_on_after(DISCOVERY_SECONDS if optional else None):
+            try:
+                return await self._client.discovery.resolve(codec.api_version, codec.kind)
+            except ApiError:
+                if not optional:
+                    raise
+        plural = plural_of(codec.kind)
+        return ApiResource(codec.api_version, codec.kind, plural, True, has_status=False)
+
+    def set_namespaces(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
+        for informer in self:
+            informer.set_namespaces(namespaces, tasks)
+        self.progress.fire()
+
+    async def wait_started(self) -> None:
+        # A list, so that a refusal is raised even while another informer is still filling.
+        await self.progress.until(lambda: all([informer.has_started() for informer in self]))  # noqa: C419
+
+    async def relist(self) -> None:
+        """Returns once the informers hold everything that was written before the call.
+
+        It does not wait for a namespace that may not be listed, nor for an optional kind whose API
+        is down.
+        """
+        await self._list_anew(self, may_skip=lambda _: True)
+
+    async def refresh(self, chosen: Iterable[SharedInformer], *, needs_all: bool) -> None:
+        """As `relist`, for one who is about to act on the result, so a refusal is not enough.
+
+        Unless it `needs_all`, a refused namespace beside others counts as unfilled until its list
+        is in.
+        """
+
+        def may_skip(informer: SharedInformer) -> bool:
+            return not (needs_all or all(one.is_refused for one in informer.reflectors.values()))
+
+        for reflector in await self._list_anew(chosen, may_skip=may_skip):
+            reflector.has_synced = False
+        self.progress.fire()
+
+    async def _list_anew(
+        self, chosen: Iterable[SharedInformer], *, may_skip: Callable[[SharedInformer], bool]
+    ) -> list[Reflector]:
+        """Gives those that were refused, and not waited for."""
+        asked = [
+            (informer, one, one.relist())
+            for informer in chosen
+            for one in informer.reflectors.values()
+        ]
+
+        def is_over() -> bool:
+            return all(
+                one.has_listed(wanted)
+                or one.has_given_up(wanted)
+                or (one.is_refused and may_skip(informer))
+                for informer, one, wanted in asked
+            )
+
+        await self.progress.until(is_over)
+        # The whole server may have been away. It is back, so the optional kinds get another try.
+        for at, (informer, one, wanted) in enumerate(asked):
+            if one.has_given_up(wanted) and not one.has_listed(wanted):
+                asked[at] = informer, one, one.relist()
+        await self.progress.until(is_over)
+        return [
+            one
+            for _, one, wanted in asked
+            if not (one.has_listed(wanted) or one.has_given_up(wanted))
+        ]
+
+    async def wait_synced(self) -> None:
+        await self.progress.until(
+            lambda: all(one.has_synced for informer in self for one in informer.reflectors.values())
+        )

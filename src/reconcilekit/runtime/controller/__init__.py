@@ -1,0 +1,1 @@
+"""From a watched change to the pass that it asks for."""

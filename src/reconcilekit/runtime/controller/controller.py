@@ -1,0 +1,214 @@
+"""Runs one reconciler: its queue, its workers, and a source for each of its clusters."""
+
+import abc
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+import anyio
+import attrs
+
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.typed import Cache
+from reconcilekit.concurrency import Notifier, background_tasks
+from reconcilekit.model.checks import optional, positive
+from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector
+from reconcilekit.runtime.cluster import HOME, Cluster
+from reconcilekit.runtime.controller.source import Source
+from reconcilekit.runtime.passes.deps import ControllerDeps, Request
+from reconcilekit.runtime.passes.lifecycle import ActivePass, Dispatcher, PassLifecycle, WorkSource
+from reconcilekit.runtime.reconciler.base import BaseReconciler, receiving_enqueues
+from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.watch import WatchSpec
+from reconcilekit.scheduling.fairness import Fairness, internals_of
+from reconcilekit.scheduling.policy import Backoff, Debounce, Lane, LanePolicy
+from reconcilekit.scheduling.priority_queue import PriorityQueue
+from reconcilekit.scheduling.scheduler import check_options
+from reconcilekit.scheduling.stats import QueueStats
+from reconcilekit.telemetry.logs import get_logger
+
+Watched = Sequence[tuple[WatchSpec, SharedInformer]]
+
+
+@attrs.frozen(kw_only=True)
+class ControllerSpec:
+    """One call of `Manager.add`: a reconciler, and how it is to be run."""
+
+    reconciler: BaseReconciler[Any]
+    declaration: Declaration
+    workers: int
+    timeout: float | None
+    resync: float | None
+    selector: Selector
+    fairness: Fairness | None
+    lanes: LanePolicy | None
+    backoff: Backoff | None
+    debounce: Debounce | None
+    new_queue: Callable[..., PriorityQueue[Any]] = PriorityQueue
+    only: Key | None = None
+    """If set, no other object is ever due. The test kit runs a single pass that way."""
+
+    def __attrs_post_init__(self) -> None:
+        check_options(self.workers, self.fairness, self.lanes, self.backoff, self.debounce)
+        optional(positive)("timeout", self.timeout)
+        optional(positive)("resync", self.resync)
+
+
+class Controller(abc.ABC):
+    """Runs one reconciler. A subclass says what a piece of work is: an object, or a batch."""
+
+    needs_all_objects = False
+    """Whether a pass must see every object of its kind, of all namespaces and all slots."""
+    stats: QueueStats
+
+    def __init__(self, spec: ControllerSpec, lifecycle: PassLifecycle, **key_options: Any) -> None:
+        self.name = spec.declaration.name
+        self.spec = spec
+        self.lifecycle = lifecycle
+        self.group_by, arbiter = internals_of(spec.fairness)
+        self.queue = spec.new_queue(arbiter, workers=spec.workers, lanes=spec.lanes, **key_options)
+        self.sources: dict[str, Source] = {}
+        """By the names of their clusters."""
+        self.has_started = False
+        self.dispatcher: Dispatcher[Any] = Dispatcher(
+            self.queue, self._work_source(), self._run_pass
+        )
+
+    @property
+    def home(self) -> Source:
+        return self.sources[HOME]
+
+    async def add_cluster(self, cluster: Cluster) -> Source:
+        """Asks the cluster for the informers that the reconciler needs. Call before it starts."""
+        declaration, slots = self.spec.declaration, self.lifecycle.slots
+        primary = await cluster.primary_informer(declaration.codec, self.spec.selector)
+        slots.store_objects(primary, everything=self.needs_all_objects)
+        watched = []
+        for watch in declaration.watches:
+            informer = await cluster.informers.get(
+                watch.codec,
+                watch.selector,
+                metadata_only=watch.metadata_only,
+                optional=watch.optional,
+            )
+            watched.append((watch, informer))
+            everything = bool(watch.to) or self.needs_all_objects
+            slots.store_objects(informer, everything=everything, owned_by=primary)
+            if watch.to is None:
+                informer.keep_managed_fields({declaration.name, *declaration.takes_over})
+        used = list(dict.fromkeys([primary, *(informer for _, informer in watched)]))
+        for informer in used:
+            for index in declaration.indexes:
+                informer.add_index(index)
+        deps = ControllerDeps(
+            name=self.name,
+            codec=declaration.codec,
+            takes_over=declaration.takes_over,
+            cluster=cluster,
+            primary=primary,
+            scope=cluster.describe_scope(primary),
+            cache=Cache(used),
+            log=get_logger(controller=self.name),
+            # The workers are the cap. anyio's default of 40 threads would be a hidden one.
+            threads=anyio.CapacityLimiter(math.inf),
+            holds_lease=slots.holds_lease,
+        )
+        source = self.sources[cluster.name] = self._new_source(deps, watched)
+        return source
+
+    async def remove_cluster(self, name: str) -> None:
+        """Drops its waiting passes, and cancels and waits for those that run."""
+        if source := self.sources.get(name):
+            source.stop()
+        # A pass that was taken from the queue shows as running only after a turn of the loop.
+        while waiting := [pair for pair in self._waiting() if pair[1].cluster == name]:
+            for subject, request in waiting:
+                self.forget(subject, request)
+            running = [active for active in self.running() if active.subject.cluster == name]
+            for active in running:
+                active.scope.cancel()
+            tasks = [active.task for active in running if active.task]
+            await (asyncio.wait(tasks) if tasks else asyncio.sleep(0))
+        self.sources.pop(name, None)
+
+    @contextlib.asynccontextmanager
+    async def watching(self, source: Source) -> AsyncIterator[None]:
+        """Queues a source's objects, and goes on with new namespaces and resyncs."""
+        async with background_tasks() as tasks:
+            await source.start()
+            tasks.start_soon(source.follow_namespaces)
+            if self.spec.resync:
+                tasks.start_soon(source.resync, self.spec.resync)
+            yield
+
+    async def run(self, started: Notifier) -> None:
+        """Dispatches until its queue is closed, and returns when the last pass has ended."""
+        reconciler = self.spec.reconciler
+        with receiving_enqueues(reconciler, self._enqueuer()), contextlib.closing(self.queue):
+            async with reconciler.lifespan(), self.watching(self.home):
+                self.has_started = True
+                started.fire()
+                await self.dispatcher.run()
+
+    async def open_slots(self, slots: set[int]) -> None:
+        for source in list(self.sources.values()):
+            await source.open_slots(slots)
+        for observer in self.lifecycle.observers:
+            observer.slots_opened(set(filter(self.lifecycle.slots.serves, slots)))
+
+    def close_slots(self, slots: set[int]) -> None:
+        for observer in self.lifecycle.observers:
+            observer.slots_closed(slots)
+        for source in self.sources.values():
+            source.handler.close_slots(slots)
+
+    async def release_slots(self, slots: set[int]) -> None:
+        for source in list(self.sources.values()):
+            await source.handler.release_slots(slots)
+
+    def running(self) -> list[ActivePass]:
+        return [one for one in self.lifecycle.slots.running.copy() if one.deps.name == self.name]
+
+    def errors(self) -> dict[Request, str]:
+        """The last error of each object whose last pass failed."""
+        errors = self.lifecycle.failures.errors()
+        for source in self.sources.values():
+            errors |= source.handler.errors()
+        return errors
+
+    def is_settled(self) -> bool:
+        sources = self.sources.values()
+        return all(source.is_settled() for source in sources) and self.stats.key_queue.is_settled()
+
+    @abc.abstractmethod
+    def forget(self, subject: Request, request: Request) -> None:
+        """Drops an object's waiting pass, backoff and failure."""
+
+    @abc.abstractmethod
+    def _waiting(self) -> list[tuple[Request, Request]]:
+        """The subject and object of all that is in the queue."""
+
+    @abc.abstractmethod
+    def _work_source(self) -> WorkSource[Any]: ...
+
+    @abc.abstractmethod
+    def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...
+
+    @abc.abstractmethod
+    def _run_pass(self, work: Any, scope: anyio.CancelScope) -> Awaitable[None]: ...
+
+    def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+
+        def enqueue(key: Key | str, lane: Lane, after: float) -> None:
+            if threading.get_ident() == thread:
+                self.home.enqueue(key, lane, after)
+                return
+            with contextlib.suppress(RuntimeError):  # The Manager has just ended.
+                loop.call_soon_threadsafe(enqueue, key, lane, after)
+
+        return enqueue

@@ -1,0 +1,214 @@
+"""Queues and runs the passes of a Reconciler, one object at a time."""
+
+import collections
+import contextlib
+from collections.abc import Awaitable
+from typing import Any, cast
+
+import anyio
+
+from reconcilekit.cache.store import Entry
+from reconcilekit.model.codec import decode_metadata
+from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import as_exception, encodable
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.controller.controller import Controller, ControllerSpec, Watched
+from reconcilekit.runtime.controller.source import Origin, Source
+from reconcilekit.runtime.controller.tombstones import Tombstones
+from reconcilekit.runtime.passes.context import Context
+from reconcilekit.runtime.passes.deps import ControllerDeps, Request
+from reconcilekit.runtime.passes.lifecycle import (
+    ActivePass,
+    PassLifecycle,
+    WorkSource,
+    attempt,
+    checked_outcome,
+)
+from reconcilekit.runtime.passes.working_copy import WorkingCopy, newest_entry
+from reconcilekit.runtime.reconciler.base import Reconciler
+from reconcilekit.scheduling.fairness import by_namespace
+from reconcilekit.scheduling.key_queue import ActiveJob
+from reconcilekit.scheduling.policy import Cause, Lane, Outcome, Requeue, TerminalError
+from reconcilekit.scheduling.stats import KeyStatus, QueueStats
+
+
+class ObjectController(Controller):
+    """The controller of a `Reconciler`. Its queue holds a request for each object."""
+
+    def __init__(self, spec: ControllerSpec, lifecycle: PassLifecycle) -> None:
+        super().__init__(spec, lifecycle, backoff=spec.backoff, debounce=spec.debounce)
+        self.stats = QueueStats(self.queue.key_queue, self.queue.arbiter)
+
+    def forget(self, subject: Request, request: Request) -> None:
+        self.queue.forget(request)
+        self.lifecycle.forget(subject, request)
+
+    def _waiting(self) -> list[tuple[Request, Request]]:
+        return [(request, request) for request in self.queue.key_queue.items]
+
+    def _work_source(self) -> WorkSource[Any]:
+        return self.queue
+
+    def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
+        return Source(deps, self.spec.declaration, ObjectHandler(self, deps), watched)
+
+    def _run_pass(self, work: ActiveJob[Request], scope: anyio.CancelScope) -> Awaitable[None]:
+        return self.lifecycle.run(self.sources[work.key.cluster].handler, work, scope)
+
+
+class ObjectHandler:
+    """Queues the objects of one cluster, and runs `reconcile` or `finalize` on each."""
+
+    def __init__(self, controller: ObjectController, deps: ControllerDeps) -> None:
+        self._controller = controller
+        self._spec = spec = controller.spec
+        self._reconciler = cast(Reconciler[Any], spec.reconciler)
+        self._queue = controller.queue
+        self._slots = controller.lifecycle.slots
+        self._deps = deps
+        self._cluster, self._store = deps.cluster.name, deps.primary.store
+        self._tombstones = Tombstones(self._reconciler, deps, spec.timeout)
+        self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
+
+    def add(
+        self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0, origin: Origin = None
+    ) -> None:
+        if not self._serves(entry) or self._spec.only not in (None, entry.key):
+            return
+        request = Request(self._cluster, entry.key)
+        if origin:
+            self._queue.add_echo(request, cause, origin, self._group(entry))
+            return
+        self._queue.add(request, cause, lane, self._group(entry), after)
+        if lane is Lane.CHANGE and not after:
+            self._controller.lifecycle.changed(request)
+
+    def on_update(self, old: Entry, new: Entry) -> None:
+        if not self._slots.is_sharded:
+            return
+        was_ours, is_ours = self._serves(old), self._serves(new)
+        if was_ours and not is_ours:
+            self.on_delete(old, None, has_moved=True)
+        elif is_ours and not was_ours:
+            self.add(new, Cause.UPDATE, Lane.CHANGE)
+
+    def reclassify(self, entry: Entry) -> None:
+        if self._controller.group_by is not by_namespace:
+            self._queue.regroup(Request(self._cluster, entry.key), self._group(entry))
+
+    def on_delete(self, last: Entry, origin: Origin, *, has_moved: bool) -> None:
+        self._forget(last.key)
+        was_finalized = last.deleting and origin is not None
+        if self._serves(last) and self._tombstones.add(
+            last, has_moved=has_moved, was_finalized=was_finalized
+        ):
+            self.add(last, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def add_if_in(self, slots: set[int], entry: Entry, lane: Lane) -> None:
+        if self.slot_of(entry) in slots:
+            self.add(entry, Cause.INITIAL, lane)
+
+    def close_slots(self, slots: set[int]) -> None:
+        for entry in self._store.entries():
+            if (slot := self.slot_of(entry)) in slots:
+                self._forget(entry.key)
+                self._unreleased[slot].append(entry.key)
+        for key, tombstone in list(self._tombstones.pending.items()):
+            if (slot := self.slot_of(tombstone.last)) in slots:
+                del self._tombstones.pending[key]
+                self._unreleased[slot].append(key)
+
+    async def release_slots(self, slots: set[int]) -> None:
+        if keys := {key for slot in slots for key in self._unreleased.pop(slot, ())}:
+            await self._tombstones.call_released(sorted(keys))
+
+    def slot_of(self, entry: Entry) -> int:
+        return self._slots.slot_of(entry)
+
+    def status_of(self, key: Key) -> KeyStatus | None:
+        return self._controller.stats.status_of(Request(self._cluster, key))
+
+    def errors(self) -> dict[Request, str]:
+        return {}
+
+    def begin(self, job: ActiveJob[Request], scope: anyio.CancelScope) -> ActivePass | None:
+        request = job.key
+        tombstone = self._tombstones.pending.get(request.key)
+        entry = tombstone.last if tombstone else self._store.get(request.key)
+        if entry is None:
+            return None
+        slot = self._slots.slot_of(entry)
+        return ActivePass(self._deps, request, {request: job}, job, job.group, slot, scope)
+
+    async def run(self, job: ActiveJob[Request], active: ActivePass) -> None:
+        key, ctx, finalizer = job.key.key, Context(active), self._spec.declaration.finalizer
+        if key in self._tombstones.pending:
+            await self._tombstones.call_hook(key, active, ctx)
+        entry = await newest_entry(active, key)
+        # With a tombstone, this is a successor, and has a pass of its own coming after the hook.
+        if entry is None or key in self._tombstones.pending:
+            return
+        if self._slots.slot_of(entry) != active.slot:
+            active.outcomes[job.key] = Requeue(after=0) if self._serves(entry) else None
+            return
+        if entry.deleting and not self._tombstones.has_our_finalizer(entry):
+            return
+        if not job.group and self._controller.group_by is not by_namespace:
+            self._checked_group(entry)
+        try:
+            copy: WorkingCopy[Any] = WorkingCopy(active, entry, job, self._has_moved)
+        except DecodeError as error:
+            raise TerminalError(str(error)) from None
+        if finalizer and not (copy.has_finalizer(finalizer) or await copy.add_finalizer(finalizer)):
+            return
+        method = self._reconciler.finalize if entry.deleting else self._reconciler.reconcile
+        outcome: Outcome = None
+        try:
+            outcome = checked_outcome(
+                await attempt(lambda: method(copy.obj, ctx), self._spec.timeout)
+            )
+        finally:
+            outcome = await copy.save_at_end(outcome)
+        if outcome is not None:
+            active.outcomes[job.key] = outcome
+        elif finalizer and entry.deleting:
+            await copy.remove_finalizer(finalizer)
+
+    def finish(self, job: ActiveJob[Request], active: ActivePass | None) -> None:
+        self._queue.finish(job, active.results.get(job.key) if active else None)
+
+    def is_ours(self, active: ActivePass, request: Request) -> bool:
+        entry = self._store.get(request.key)
+        return entry is not None and self._serves(entry)
+
+    def retry_in(self, active: ActivePass, request: Request) -> float | None:
+        return self._queue.key_queue.seconds_until(request, self._queue.clock())
+
+    def _serves(self, entry: Entry) -> bool:
+        return self._slots.serves(self._slots.slot_of(entry))
+
+    def _has_moved(self, given: Entry, newer: Entry) -> bool:
+        return not self._serves(newer) and self.slot_of(newer) != self.slot_of(given)
+
+    def _forget(self, key: Key) -> None:
+        request = Request(self._cluster, key)
+        self._controller.forget(request, request)
+
+    def _group(self, entry: Entry) -> str:
+        """An object that cannot be grouped waits in `""`, and its pass fails with the reason."""
+        if self._controller.group_by is by_namespace:
+            return entry.key.namespace
+        try:
+            return self._checked_group(entry)
+        except BaseException as error:
+            as_exception(error)
+            return ""
+
+    def _checked_group(self, entry: Entry) -> str:
+        group: object = self._controller.group_by(decode_metadata(entry.body))
+        if not isinstance(group, str):
+            raise TypeError(f"Fairness(by=) must give a str, not {type(group).__name__}.")
+        return encodable(group)

@@ -1,0 +1,304 @@
+"""Turns the events of one cluster's informers into requests for one controller."""
+
+import functools
+import random
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import anyio
+
+from reconcilekit.cache.index import decode
+from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
+from reconcilekit.cache.store import Entry, is_newer
+from reconcilekit.cache.writes import Delta
+from reconcilekit.concurrency import paced
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.failures import as_exception, text_of
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.passes.deps import ControllerDeps, Request
+from reconcilekit.runtime.passes.lifecycle import Runner
+from reconcilekit.runtime.reconciler.base import check_key
+from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.watch import Predicate, WatchSpec, lets_through
+from reconcilekit.scheduling.key_queue import ActiveJob
+from reconcilekit.scheduling.policy import Cause, Lane
+from reconcilekit.scheduling.stats import KeyStatus
+
+Origin = ActiveJob[Any] | None
+"""The job whose write caused an event. `None` if somebody else caused it."""
+
+
+class Handler(Runner[Any], Protocol):
+    """Queues and runs one controller's passes in one cluster. Its source tells it what happened."""
+
+    def add(
+        self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0, origin: Origin = None
+    ) -> None:
+        """Asks for a pass. With an `origin`, the lane follows from that job's."""
+
+    def on_update(self, old: Entry, new: Entry) -> None:
+        """Any update may have moved the object to another slot."""
+
+    def reclassify(self, entry: Entry) -> None:
+        """The object changed in a way that needs no pass, but may have changed its group."""
+
+    def on_delete(self, last: Entry, origin: Origin, *, has_moved: bool) -> None:
+        """It was deleted or left the scope, or else has moved to a slot that is not stored."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Surrounds the enqueuing of a whole list."""
+
+    def add_if_in(self, slots: set[int], entry: Entry, lane: Lane) -> None:
+        """Asks for an initial pass, if the object has anything to do with these slots."""
+
+    def close_slots(self, slots: set[int]) -> None:
+        """Drops their waiting passes, timers and backoffs."""
+
+    async def release_slots(self, slots: set[int]) -> None:
+        """Tells the reconciler what it had in these closed slots, where no pass runs any more."""
+
+    def slot_of(self, entry: Entry) -> int | None:
+        """The slot that its passes run in. `None` if it gets none."""
+
+    def status_of(self, key: Key) -> KeyStatus | None: ...
+
+    def errors(self) -> dict[Request, str]:
+        """Those of objects that could not even be queued."""
+
+
+class Source:
+    """Subscribes to the informers of one controller in one cluster, and wakes the right objects.
+
+    A namespace is open once all those informers have synced it. Until then, its objects wait.
+    """
+
+    def __init__(
+        self,
+        deps: ControllerDeps,
+        declaration: Declaration,
+        handler: Handler,
+        watched: Sequence[tuple[WatchSpec, SharedInformer]],
+    ) -> None:
+        self.deps = deps
+        self.handler = handler
+        self._declaration = declaration
+        self._primary = deps.primary
+        self._others = [informer for _, informer in watched]
+        self._has_started = False
+        # The reflector of each open namespace, or of "" for all of them.
+        self._open: dict[str, object] = {}
+        # Live changes, and calls of `enqueue`, from before their namespace was open.
+        self._early_changes: dict[Key, Cause] = {}
+        self._early_requests: dict[Any, tuple[Lane, float]] = {}
+        deps.primary.subscribe(self._on_primary_event)
+        for watch, informer in watched:
+            informer.subscribe(functools.partial(self._on_related_event, watch))
+
+    async def start(self) -> None:
+        await self._open_synced_namespaces()
+        self._has_started = True
+
+    def stop(self) -> None:
+        """Closes every namespace, so that no event asks for a pass any more."""
+        self._open, self._has_started = {}, False
+
+    async def follow_namespaces(self) -> None:
+        while True:
+            progress = self.deps.cluster.informers.progress
+            await progress.until(lambda: self._synced_namespaces() != self._open)
+            await self._open_synced_namespaces()
+
+    async def resync(self, period: float) -> None:
+        """Gives each object one pass in each period, at a moment of its own."""
+        slices = max(10, min(1000, round(period)))
+        salt = random.random()
+        while True:
+            keys_by_slice: list[list[Key]] = [[] for _ in range(slices)]
+            async for key in self._stored_keys(ALL_NAMESPACES):
+                keys_by_slice[hash((salt, key)) % slices].append(key)
+            for keys in keys_by_slice:
+                await anyio.sleep(period / slices)
+                async for key in paced(keys):
+                    self._request(key, Cause.RESYNC, Lane.BACKGROUND)
+
+    async def open_slots(self, slots: set[int]) -> None:
+        """Enqueues their objects as an initial list does."""
+        with self.handler.paused():
+            await self._open_synced_namespaces()
+            async for key in self._stored_keys(ALL_NAMESPACES):
+                if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
+                    self.handler.add_if_in(slots, entry, self._initial_lane(entry))
+
+    def enqueue(self, target: Any, lane: Lane, after: float) -> None:
+        if self._open:
+            self._request(self._checked(target), Cause.EXTERNAL, lane, after)
+        # Once started with no namespace to serve, an object's first pass will do for its requests.
+        elif not (self._has_started and isinstance(target, Key)):
+            earlier = self._early_requests.get(target, (lane, after))
+            self._early_requests[target] = min(earlier, (lane, after))
+
+    def is_settled(self) -> bool:
+        return self._synced_namespaces() == self._open
+
+    def is_open(self, namespace: str) -> bool:
+        return ALL_NAMESPACES in self._open or namespace in self._open
+
+    def _on_primary_event(self, delta: Delta) -> None:
+        # An object of the first list gets its pass when its namespace opens.
+        if delta.cause is Cause.INITIAL or delta.superseded:
+            return
+        old, new, is_open = delta.old, delta.new, self.is_open(delta.key.namespace)
+        if new is None:
+            self._early_changes.pop(delta.key, None)
+            if old and (self._has_started or is_open):
+                self.handler.on_delete(old, _origin_of(delta), has_moved=delta.moved)
+            return
+        if old and is_open:
+            self.handler.on_update(old, new)
+        declaration = self._declaration
+        if not self._is_own_bookkeeping(delta) and self._matches_predicates(
+            delta, declaration.when, declaration.codec, metadata_only=False
+        ):
+            # Even a pass that deleted its own object, and then failed for good, must finalize it.
+            is_news = new.deleting and not (old and old.deleting) and self._is_own_write(delta)
+            cause = Cause.DELETE if new.deleting else delta.cause
+            self._wake(delta.key, cause, None if is_news else _origin_of(delta))
+        elif is_open and (newest := self._primary.store.get(delta.key)):
+            self.handler.reclassify(newest)
+
+    def _on_related_event(self, watch: WatchSpec, delta: Delta) -> None:
+        is_initial, is_bookkeeping = delta.cause is Cause.INITIAL, self._is_own_bookkeeping(delta)
+        if (is_initial and not self._open) or (is_bookkeeping and not watch.to):
+            return
+        if not self._matches_predicates(delta, watch.when, watch.codec, watch.metadata_only):
+            return
+        origin = _origin_of(delta)
+        # Both the old and the new state count: a child can change its owner.
+        states = filter(None, (delta.old, delta.new))
+        for key in dict.fromkeys(key for entry in states for key in self._map(entry, watch)):
+            if is_bookkeeping:
+                # A status that we wrote is news only to other objects, which may depend on it.
+                writer = origin and origin.key
+                if (
+                    not isinstance(key, Key)
+                    or key == delta.key
+                    or writer == (self.deps.cluster.name, key)
+                ):
+                    continue
+            if is_initial:  # From a namespace that opened late, about an object elsewhere.
+                self._request(key, Cause.INITIAL, Lane.BACKGROUND)
+            else:
+                self._wake(key, Cause.WATCH if watch.to else Cause.CHILD, origin)
+
+    def _is_own_write(self, delta: Delta) -> bool:
+        origin = delta.echo_of.origin if delta.echo_of else None
+        return origin is not None and origin.controller is self.deps
+
+    def _is_own_bookkeeping(self, delta: Delta) -> bool:
+        """Whether this controller wrote a status or a finalizer, which asks for no pass."""
+        echo = delta.echo_of
+        return bool(echo and echo.is_status_or_finalizer and self._is_own_write(delta))
+
+    def _matches_predicates(
+        self, delta: Delta, when: Sequence[Predicate], codec: Codec[Any], metadata_only: bool
+    ) -> bool:
+        old, new = delta.old, delta.new
+        if not (when and old and new) or old.deleting != new.deleting:
+            return True
+        if is_newer(new.resource_version, old.resource_version) is False:
+            return True  # etcd was restored, which may have undone what a pass wrote.
+        read = functools.partial(decode, codec, metadata_only=metadata_only)
+        try:
+            return any(lets_through(predicate, old, new, read) for predicate in when)
+        except DecodeError:
+            return True
+        except BaseException as error:
+            changed, trace = f"{codec.kind} {new.key}", as_exception(error)
+            self.deps.log.error(
+                "a predicate failed; running a pass", changed=changed, exc_info=trace
+            )
+            return True
+
+    def _map(self, entry: Entry, watch: WatchSpec) -> list[Any]:
+        """The owner of a child, or what a watch's `to` gives."""
+        if watch.to is None:
+            owner, primary = entry.owner, self._primary.resource
+            if owner is None or (owner.group, owner.kind) != (primary.group, primary.kind):
+                return []
+            return [Key(entry.key.namespace if primary.namespaced else "", owner.name)]
+        try:
+            found = watch.to(decode(watch.codec, entry, watch.metadata_only), self.deps.cache)
+            keys = [found] if isinstance(found, Key | str) else list(found or ())
+            return [self._checked(key) for key in keys]
+        except BaseException as error:
+            self.deps.log.error(
+                "a watch's `to` failed",
+                changed=f"{watch.codec.kind} {entry.key}",
+                error=text_of(as_exception(error)),
+                exc_info=not isinstance(error, DecodeError),
+            )
+            return []
+
+    def _checked(self, key: object) -> Any:
+        if not isinstance(key, Key):
+            raise TypeError(f"It must give rk.Key(namespace, name), not a {type(key).__name__}.")
+        check_key(key)
+        return key if self._primary.resource.namespaced else Key("", key.name)
+
+    def _wake(self, key: Key, cause: Cause, origin: Origin) -> None:
+        if entry := self._primary.store.get(key):
+            if self.is_open(key.namespace):
+                self.handler.add(entry, cause, Lane.CHANGE, 0.0, origin)
+            elif origin is None:
+                self._early_changes.setdefault(key, cause)
+
+    def _request(self, key: Key, cause: Cause, lane: Lane, after: float = 0.0) -> None:
+        if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
+            self.handler.add(entry, cause, lane, after)
+
+    def _synced_namespaces(self) -> dict[str, object]:
+        return {
+            namespace: reflector
+            for namespace, reflector in self._primary.reflectors.items()
+            if reflector.has_synced
+            and (not namespace or all(one.has_synced(namespace) for one in self._others))
+        }
+
+    async def _open_synced_namespaces(self) -> None:
+        synced = self._synced_namespaces()
+        # One that has left the scope and come back has a new reflector.
+        opening = [name for name in synced if synced[name] is not self._open.get(name)]
+        self._open = synced
+        with self.handler.paused():
+            async for key in self._stored_keys(*opening):
+                if cause := self._early_changes.pop(key, None):
+                    self._request(key, cause, Lane.CHANGE)
+                elif entry := self._primary.store.get(key):
+                    self._request(key, Cause.INITIAL, self._initial_lane(entry))
+            for target in list(self._early_requests) if self._open else ():
+                if self._is_ready_for(target):
+                    self.enqueue(target, *self._early_requests.pop(target))
+
+    def _is_ready_for(self, target: object) -> bool:
+        """Whether an early request can be made now."""
+        return True
+
+    def _initial_lane(self, entry: Entry) -> Lane:
+        """What changed while nobody was looking goes ahead of what did not."""
+        observed = entry.observed_generation
+        if observed is None:
+            is_behind = self._declaration.codec.tracks_generation
+        else:
+            is_behind = observed < entry.generation
+        return Lane.CATCH_UP if entry.deleting or is_behind else Lane.BACKGROUND
+
+    def _stored_keys(self, *namespaces: str) -> AsyncIterator[Key]:
+        """The keys that are stored now. An object may have gone by the time of its turn."""
+        stored = [self._primary.store.entries(namespace) for namespace in namespaces]
+        return paced(entry.key for entries in stored for entry in entries)
+
+
+def _origin_of(delta: Delta) -> Origin:
+    return delta.echo_of.origin.job if delta.echo_of and delta.echo_of.origin else None

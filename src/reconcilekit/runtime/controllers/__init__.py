@@ -1,1 +1,0 @@
-"""From a watched change to the pass or call that it asks for."""

@@ -1,0 +1,1 @@
+"""What a running Manager shows of itself: probes, gauges and the debug routes."""

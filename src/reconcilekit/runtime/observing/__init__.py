@@ -1,1 +1,0 @@
-"""What a running Manager shows of itself: probes, metrics and the debug routes."""

@@ -1,1 +1,0 @@
-"""A Manager's parts at work: its scope, its slots, and their start and stop."""

@@ -1,0 +1,50 @@
+"""What a pass is for, and what it needs of its controller and cluster."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import anyio
+import attrs
+
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.typed import Cache
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.cluster import Cluster
+from reconcilekit.telemetry.logs import Logger
+
+_MOST_WARNINGS_REMEMBERED = 1000
+
+
+class Request(NamedTuple):
+    """Names one object in one cluster. A batch is named as `Key("", batch_key)`."""
+
+    cluster: str
+    key: Key
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ControllerDeps:
+    """What all the passes of one controller in one cluster share."""
+
+    name: str
+    codec: Codec[Any]
+    takes_over: frozenset[str]
+    cluster: Cluster
+    primary: SharedInformer
+    """The informer of the reconciled kind."""
+    scope: str
+    """Describes the objects that the controller can see."""
+    cache: Cache
+    log: Logger
+    threads: anyio.CapacityLimiter
+    holds_lease: Callable[[], bool]
+    _warned: set[str] = attrs.field(factory=set, init=False)
+
+    def warn_once(self, event: str, **fields: str) -> None:
+        """For what would be the same in every pass on every object."""
+        if (text := f"{event} {fields}") not in self._warned:
+            if len(self._warned) >= _MOST_WARNINGS_REMEMBERED:
+                self._warned.clear()
+            self._warned.add(text)
+            self.log.warning(event, **fields)

@@ -1,0 +1,1 @@
+"""Runs a Manager as the whole process."""

@@ -1,0 +1,1 @@
+"""Which objects this replica serves, and how they are handed between replicas."""

@@ -1,0 +1,113 @@
+"""Makes sure that a slot's next holder has seen the writes of its last."""
+
+import contextlib
+from collections.abc import Iterable
+
+import anyio
+import attrs
+
+from reconcilekit.api.errors import ApiError
+from reconcilekit.api.listwatch import list_pages
+from reconcilekit.cache.factory import InformerFactory
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.concurrency import background_tasks
+from reconcilekit.coordination.assignment import Marks
+
+# A watch gets no event for the version of another replica's list, so it may never get there.
+# Checks are counted, not timed: a process that is starved of CPU is the one least able to list.
+_CHECKS_IN_VAIN = 40
+_CHECK_SECONDS = 0.008
+# The API of an optional kind may hang. A list knows when to give up on it.
+_OPTIONAL_VERSION_SECONDS = 2.0
+
+
+@attrs.frozen
+class CacheBarrier:
+    """Holds a slot back until the cache has reached the versions that its last holder had seen."""
+
+    informers: InformerFactory
+    namespace_watch: InformerFactory
+    needs_all_namespaces: bool
+    """So it is with batches: a call that lacked members could remove them from the shared thing."""
+
+    def marks(self, inherited: Marks) -> Marks | None:
+        """`None` asks the next holder to reach the present.
+
+        That is so after a write whose version we do not know, and with a watch in each of several
+        namespaces, whose marks could outgrow the table.
+        """
+        marks = {}
+        for informer in self.informers:
+            versions = [informer.last_change, *informer.store.versions_ahead()]
+            is_known = not informer.store.stale_keys and all(one.isdecimal() for one in versions)
+            if not is_known or len(informer.reflectors) != 1:
+                return None
+            name = _name(informer)
+            marks[name] = max(inherited.get(name, 0), *map(int, versions))
+        return marks
+
+    async def relist(self, chosen: Iterable[SharedInformer]) -> None:
+        await self.informers.refresh(chosen, needs_all=self.needs_all_namespaces)
+
+    async def reach(self, marks: Marks) -> None:
+        """After a takeover there are no marks, and the refresh that followed stands in for them."""
+        if self.needs_all_namespaces:
+            await self.namespace_watch.refresh(self.namespace_watch, needs_all=True)
+            await self.informers.wait_synced()
+        async with background_tasks(wait=True) as tasks:
+            for informer in self.informers if marks else ():
+                tasks.start_soon(self._reach, informer, marks.get(_name(informer)))
+
+    async def reach_present(self) -> None:
+        """A busy watch gets there much sooner than a list would."""
+
+        async def reach_one(informer: SharedInformer) -> None:
+            version = None
+            with anyio.move_on_after(_OPTIONAL_VERSION_SECONDS if informer.is_optional else None):
+                version = await _present_version(informer)
+            await self._reach(informer, version)
+
+        async with background_tasks(wait=True) as tasks:
+            for informer in self.informers:
+                tasks.start_soon(reach_one, informer)
+
+    async def _reach(self, informer: SharedInformer, mark: int | None) -> None:
+        """Waits for as long as the informer is on its way to the mark, and otherwise lists anew."""
+        last_positions, checks_in_vain = None, 0
+        while mark is not None and checks_in_vain < _CHECKS_IN_VAIN:
+            reflectors = informer.reflectors.values()
+            positions = [reflector.last_resource_version for reflector in reflectors]
+            if all(at.isdecimal() and int(at) >= mark for at in positions):
+                return
+            is_listing = any(not (one.is_listed or one.error) for one in reflectors)
+            checks_in_vain = 0 if is_listing or positions != last_positions else checks_in_vain + 1
+            last_positions = positions
+            await anyio.sleep(_CHECK_SECONDS)
+        await self.relist([informer])
+
+
+async def _present_version(informer: SharedInformer) -> int | None:
+    """`None` if only a list can make sure, as after a restore of etcd."""
+    if len(informer.reflectors) != 1:
+        return None
+    [reflector] = informer.reflectors.values()
+    before = reflector.last_resource_version
+    pages = list_pages(
+        informer.client.connection,
+        informer.resource,
+        namespace=reflector.namespace,
+        metadata_only=True,
+        page_size=1,
+    )
+    try:
+        async with contextlib.aclosing(pages):
+            version = (await anext(pages)).resource_version
+    except ApiError:
+        return None
+    is_ahead = version.isdecimal() and before.isdecimal() and int(version) >= int(before)
+    return int(version) if is_ahead else None
+
+
+def _name(informer: SharedInformer) -> str:
+    namespaces, form = ",".join(informer.reflectors), " metadata" if informer.metadata_only else ""
+    return f"{informer.api_version}/{informer.kind}/{namespaces}?{informer.selector}{form}"

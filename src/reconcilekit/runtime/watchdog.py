@@ -1,0 +1,81 @@
+"""Measures the event loop's lag, and names the pass that blocks it."""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+import anyio
+
+from reconcilekit.runtime.passes.lifecycle import Slots, attempt
+from reconcilekit.telemetry.logs import get_logger
+
+BLOCKED_SECONDS = 1.0
+_TICK_SECONDS = 0.25
+_REPEAT_SECONDS = 60.0
+
+
+class Watchdog:
+    """Watches the event loop from a thread, since a blocked loop cannot look for itself."""
+
+    def __init__(self, slots: Slots, on_lag: Callable[[float], None]) -> None:
+        self._slots = slots
+        self._on_lag = on_lag
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._tick_due = time.monotonic()
+        self._warned_at: dict[str, float] = {}
+
+    async def run(self) -> None:
+        stopped = threading.Event()
+        threading.Thread(
+            target=self._watch, args=[stopped], name="reconcilekit-watchdog", daemon=True
+        ).start()
+        try:
+            while True:
+                self._tick_due = time.monotonic() + _TICK_SECONDS
+                await anyio.sleep(_TICK_SECONDS)
+                self._on_lag(max(0.0, time.monotonic() - self._tick_due))
+        finally:
+            stopped.set()
+
+    def _watch(self, stopped: threading.Event) -> None:
+        # Many short passes can make a tick late too. Only one that stays put is blocking.
+        suspect, since = None, 0.0
+        while not stopped.wait(_TICK_SECONDS):
+            now, seen = time.monotonic(), (asyncio.current_task(self._loop), self._tick_due)
+            if seen != suspect:
+                suspect, since = seen, now
+            elif seen[0] and now - since >= BLOCKED_SECONDS:
+                self._warn(seen[0], now)
+
+    def _warn(self, task: "asyncio.Task[object]", now: float) -> None:
+        frame = sys._current_frames().get(self._loop_thread)
+        if frame is None:
+            return
+        line = _users_line(frame)
+        if now < self._warned_at.get(line, -_REPEAT_SECONDS) + _REPEAT_SECONDS:
+            return
+        self._warned_at[line] = now
+        active = next((one for one in self._slots.running.copy() if one.task is task), None)
+        culprit = {"controller": active.deps.name, "key": str(active.subject.key)} if active else {}
+        get_logger(**culprit).warning(
+            f"{'a pass' if culprit else 'a task'} is blocking the event loop",
+            line=line,
+            hint="Nothing else runs meanwhile. Use `await ctx.run_blocking(fn, ...)`.",
+        )
+
+
+def _users_line(innermost: FrameType) -> str:
+    """The deepest line in the package that we called, which is where a library was called from."""
+    stack = list(traceback.walk_stack(innermost))
+    ours = next((at for at, (frame, _) in enumerate(stack) if frame.f_code is attempt.__code__), 0)
+    called = [one for one in stack[:ours] if _package(one[0]) != "reconcilekit"] or stack[:1]
+    frame, number = next(one for one in called if _package(one[0]) == _package(called[-1][0]))
+    return f"{frame.f_code.co_filename}:{number} in {frame.f_code.co_name}"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
