@@ -15,8 +15,7 @@ from reconcilekit.cache.store import Entry, Shown, Store, parse
 from reconcilekit.cache.writes import Delta, WriteTracker
 from reconcilekit.concurrency import Notifier, paced
 from reconcilekit.model.codec import decode_metadata
-from reconcilekit.model.errors import DecodeError
-from reconcilekit.model.failures import as_exception, text_of
+from reconcilekit.model.errors import DecodeError, as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector

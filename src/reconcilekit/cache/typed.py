@@ -13,10 +13,10 @@ from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import Delta
 from reconcilekit.concurrency import background_tasks
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.codec import Codec, codec_for, decode_metadata
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.scheduling.policy import Cause
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.namespaces import checked_namespaces
 
 Manifest = dict[str, Any]
 

@@ -1,7 +1,8 @@
-"""Refuses impossible numbers at set-up, by name."""
+"""Checks the options that a user gives at set-up. Each error names what is wrong."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,9 @@ import attrs
 from reconcilekit.model.errors import SetupError
 
 Check = Callable[[str, object], None]
+"""Takes an option's name and its value, and raises `SetupError` if the value will not do."""
+
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 def positive(name: str, value: object) -> None:
@@ -49,6 +53,22 @@ def checked(check: Check, default: Any = attrs.NOTHING) -> Any:
         check(f"{type(owner).__name__}({field.name}=)", value)
 
     return attrs.field(default=default, validator=validate)
+
+
+def checked_namespaces(names: Iterable[str] | None) -> tuple[str, ...] | None:
+    """The names without repeats. None stands for all namespaces."""
+    if names is None:
+        return None
+    unique = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+    if not unique:
+        raise SetupError("The list of namespaces is empty. Name one, or pass None for all of them.")
+    for name in unique:
+        if not isinstance(name, str) or not _NAMESPACE.fullmatch(name):
+            raise SetupError(
+                f"{name!r} cannot be a namespace. "
+                "Use at most 63 lower-case letters, digits and hyphens."
+            )
+    return unique
 
 
 def _shown(value: object) -> str:

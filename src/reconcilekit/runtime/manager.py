@@ -11,10 +11,9 @@ from prometheus_client import CollectorRegistry
 from reconcilekit.api.client import Client
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.coordination.sharding import Sharding
-from reconcilekit.model.checks import instance_of, not_negative, optional
+from reconcilekit.model.checks import checked_namespaces, instance_of, not_negative, optional
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.controller.controller import ControllerSpec

@@ -9,8 +9,8 @@ import attrs
 
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.coordination.sharding import check_lease_name
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.telemetry.logs import LEVELS
 

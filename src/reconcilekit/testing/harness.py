@@ -12,9 +12,9 @@ from prometheus_client import CollectorRegistry, Metric
 from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.concurrency import background_tasks
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.namespaces import checked_namespaces
 from reconcilekit.model.resource import definition_of
 from reconcilekit.runtime.controller.controller import ControllerSpec
 from reconcilekit.runtime.manager import Manager, new_runtime, running_as, runtime_of, spec_of

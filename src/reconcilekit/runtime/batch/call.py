@@ -9,7 +9,7 @@ import anyio
 from reconcilekit.api.errors import KindNotServed, NotFound
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import decode_metadata
-from reconcilekit.model.failures import as_exception, text_of
+from reconcilekit.model.errors import as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.batch.membership import NO_BATCH, BatchAnnotation, BatchMembership
 from reconcilekit.runtime.passes.context import Context

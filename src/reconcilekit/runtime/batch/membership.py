@@ -8,7 +8,7 @@ import msgspec
 
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import Codec, decode_metadata
-from reconcilekit.model.failures import encodable
+from reconcilekit.model.errors import encodable
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import anyio
 
 from reconcilekit.cache.store import Entry
-from reconcilekit.model.failures import as_exception, encodable
+from reconcilekit.model.errors import as_exception, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.batch.call import WHOLE_BATCH, BatchCall
 from reconcilekit.runtime.batch.membership import NO_BATCH, BatchAnnotation, BatchMembership

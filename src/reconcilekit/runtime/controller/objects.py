@@ -9,8 +9,7 @@ import anyio
 
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import decode_metadata
-from reconcilekit.model.errors import DecodeError
-from reconcilekit.model.failures import as_exception, encodable
+from reconcilekit.model.errors import DecodeError, as_exception, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.controller.controller import Controller, ControllerSpec, Watched
 from reconcilekit.runtime.controller.source import Origin, Source

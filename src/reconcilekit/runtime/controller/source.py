@@ -14,8 +14,7 @@ from reconcilekit.cache.store import Entry, is_newer
 from reconcilekit.cache.writes import Delta
 from reconcilekit.concurrency import paced
 from reconcilekit.model.codec import Codec
-from reconcilekit.model.errors import DecodeError
-from reconcilekit.model.failures import as_exception, text_of
+from reconcilekit.model.errors import DecodeError, as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import Runner

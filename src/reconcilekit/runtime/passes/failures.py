@@ -3,8 +3,7 @@
 import attrs
 
 from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Forbidden
-from reconcilekit.model.errors import DecodeError
-from reconcilekit.model.failures import text_of
+from reconcilekit.model.errors import DecodeError, text_of
 from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.scheduling.policy import Outcome, Requeue, TerminalError, TransientError
 from reconcilekit.telemetry.logs import Logger

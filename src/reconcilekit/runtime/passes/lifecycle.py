@@ -19,7 +19,7 @@ from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import WriteSource
 from reconcilekit.concurrency import Notifier, scope_class
-from reconcilekit.model.failures import as_exception
+from reconcilekit.model.errors import as_exception
 from reconcilekit.runtime.events import Event
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.failures import (

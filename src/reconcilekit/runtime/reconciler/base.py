@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from reconcilekit.cache.index import Index
 from reconcilekit.model.checks import instance_of, not_negative
-from reconcilekit.model.errors import SetupError
-from reconcilekit.model.failures import encodable
+from reconcilekit.model.errors import SetupError, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.reconciler.permissions import Permission

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from reconcilekit.model.builtin import builtin_scopes, plural_of_kind
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.namespaces import checked_namespaces
 
 VERBS = (
     *("get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"),

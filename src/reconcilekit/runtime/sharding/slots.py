@@ -12,7 +12,7 @@ from reconcilekit.cache.store import Entry, Owner
 from reconcilekit.coordination.sharding import Sharding, by_object
 from reconcilekit.coordination.slots import slot_of
 from reconcilekit.model.codec import decode_metadata
-from reconcilekit.model.failures import as_exception, encodable, text_of
+from reconcilekit.model.errors import as_exception, encodable, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.lifecycle import ActivePass, Slots
 from reconcilekit.runtime.sharding.states import Data, SlotStates, Work
