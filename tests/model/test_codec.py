@@ -287,3 +287,29 @@ def test_a_fraction_that_another_crd_takes_for_a_quantity_survives_a_round_trip(
     widget = decode(Widget, spec={"resources": {"limits": {"cpu": 0.5}}})
     assert widget.spec.resources.limits == {"cpu": "0.5"}
     assert codec_of(widget).encode(widget)["spec"]["resources"] == {"limits": {"cpu": 0.5}}
+
+
+def test_salvaging_leaves_unset_what_a_post_init_hook_refuses():
+    @attrs.define
+    class Volume:
+        path: str
+        size: int = 0
+
+        def __attrs_post_init__(self):
+            if self.path == "/":
+                raise ValueError("not the root")
+            self.path = self.path.rstrip("/")
+
+    @resource(group="example.com", version="v1")
+    class Disk(Resource):
+        spec: Volume
+
+        def __attrs_post_init__(self):
+            if self.metadata.name == "refused":
+                raise ValueError("not this one")
+
+    salvage = codec_for(Disk).salvaging().decode
+    assert not hasattr(salvage(b'{"spec": {"path": "/"}}'), "spec")
+    assert salvage(b'{"spec": {"path": "/data/", "size": "big"}}').spec.path == "/data"
+    with pytest.raises(DecodeError, match="The object was refused"):
+        salvage(b'{"metadata": {"name": "refused"}, "spec": {"path": "/data"}}')

@@ -249,6 +249,42 @@ async def test_a_default_reaches_an_object_without_a_status(client, namespace, s
     assert (await stored(client, namespace))["status"]["ready"] is False
 
 
+def evolve_status(obj):
+    obj.status = attrs.evolve(obj.status, count=1)
+
+
+def evolve_slot(obj):
+    obj.status.count = 1
+    obj.status.slot = attrs.evolve(obj.status.slot, full=True)
+
+
+def clear_text_and_evolve(obj):
+    obj.status.text = ""
+    evolve_status(obj)
+
+
+@pytest.mark.parametrize("first", [None, {"note": "old"}])
+@pytest.mark.parametrize(
+    ("edit", "text"),
+    [(evolve_status, "vol-123"), (evolve_slot, "vol-123"), (clear_text_and_evolve, "")],
+)
+async def test_a_default_replaces_what_another_writer_stored_only_if_it_was_assigned(
+    client, namespace, settle, first, edit, text
+):
+    async def act(obj, ctx):
+        if not obj.status.count:
+            await client.patch_status(obj, {"text": "vol-123", "slot": {"name": "theirs"}})
+            edit(obj)
+
+    created = await client.create(plain(namespace, kind="Bare"))
+    if first:
+        await client.patch_status(created, first)
+    await settle(Bare, act)
+    status = (await stored(client, namespace, kind="Bare"))["status"]
+    assert (status["count"], status["text"], status["slot"]["name"]) == (1, text, "theirs")
+    assert ("ready" in status) == (edit is not evolve_slot)
+
+
 async def test_an_external_view_writes_a_first_status_without_its_defaults(
     client, namespace, settle
 ):
@@ -278,11 +314,23 @@ async def test_what_would_be_stored_as_something_else_is_refused(client, namespa
             await write
 
 
-async def test_nan_in_a_status_fails_the_pass(client, namespace, operate):
-    await client.patch_status(await client.create(crate(namespace)), {"count": 1})
-    async with operate(reconciler(Crate, setting(ratio=math.nan)), backoff=NO_RETRIES) as manager:
+@pytest.mark.parametrize("saves", [False, True])
+async def test_nan_in_a_status_fails_the_pass_and_the_rest_is_stored(
+    client, namespace, operate, saves
+):
+    def act(obj, ctx):
+        obj.status.text, obj.status.ratio = "vol-9", math.nan
+        obj.status.values = {"a": [{"id": 1, "big": 2**63 + 1}], "b": [math.inf], "\ud800": 1}
+        obj.status.values["none"] = None
+        return ctx.save(obj) if saves else None
+
+    await client.patch_status(await client.create(crate(namespace)), {"ratio": 0.5})
+    async with operate(reconciler(Crate, act), backoff=NO_RETRIES) as manager:
         await eventually(manager.failures)
         assert "status.ratio is NaN" in str(manager.failures())
+    status = (await stored(client, namespace))["status"]
+    assert (status["text"], status["ratio"]) == ("vol-9", 0.5)
+    assert status["values"] == {"a": [{"id": 1}], "none": None}
 
 
 async def test_a_large_float_that_was_read_can_be_written_again(client, namespace):

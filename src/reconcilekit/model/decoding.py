@@ -39,6 +39,12 @@ def _expected(what: str, value: Any) -> Misfit:
     return Misfit(f"must be {what}, but is {_JSON_NAMES[type(value)]}")
 
 
+def refused(cls: type, error: Exception) -> Misfit:
+    """Leaves out the text of the error, which usually quotes the value."""
+    culprit = f"a validator or converter of {cls.__name__}"
+    return Misfit(f"was refused by {culprit} ({type(error).__name__})")
+
+
 def _exactly(*classes: type) -> Reader:
     def read(value: Any) -> Any:
         if type(value) in classes:
@@ -146,9 +152,7 @@ class Readers:
             try:
                 return cls(**values)
             except Exception as error:
-                # The text of a validator's error usually quotes the value.
-                refuser = f"a validator or converter of {cls.__name__} ({type(error).__name__})"
-                raise Misfit(f"was refused by {refuser}") from None
+                raise refused(cls, error) from None
 
         self._classes[cls] = read  # before its fields, which may refer back to it
         members = hints.members_of(cls, self._scope)

@@ -12,8 +12,8 @@ import attrs
 
 from reconcilekit.model import hints
 from reconcilekit.model.conditions import Condition
-
-Path = tuple[str | int, ...]
+from reconcilekit.model.patch import WeakDefault
+from reconcilekit.model.storable import Path, discard, value_at
 
 # For each watched object, by its id: the attributes that were assigned.
 _assigned: dict[int, set[str]] = {}
@@ -57,68 +57,82 @@ def layouts_of(hint: Any, scope: hints.Scope) -> Layouts:
 
 
 class StandIns:
-    """The defaults that decoding put into one status, for fields that the stored one lacks."""
+    """The defaults that decoding put into one status, for fields that the stored one lacks.
+
+    A holder is an attrs object with such fields. Most passes touch none, so only the holders are
+    recorded at first, and their fields are listed on demand.
+    """
 
     def __init__(self, layouts: Layouts, status: Any, stored: Any) -> None:
-        self._layouts = layouts
-        # Each one's holder, attribute and path. Keeping the holder keeps its id from being reused.
-        self._fields: list[tuple[Any, str, Path]] = []
-        self._assigned: dict[int, set[str]] = {}
-        if stored is None:
-            self._fields.append((status, "", ("status",)))
-        for holder, part, path in _holders(layouts, status, stored, ("status",)):
-            for name, attribute in layouts[type(holder)].defaulted.items():
-                if name not in part:
-                    self._fields.append((holder, attribute, (*path, name)))
-                    self._watch(holder)
+        self._layouts, self._status, self._is_first = layouts, status, stored is None
+        # Each with its stored JSON, its path and the attributes that were assigned since.
+        # Keeping the holder keeps its id from being reused.
+        self._holders: list[tuple[Any, dict[str, Any], Path, set[str]]] = []
+        for holder, part, path in _objects_in(layouts, status, stored, ("status",)):
+            if not part.keys() >= layouts[type(holder)].defaulted.keys():
+                _report_assignments(type(holder))
+                assigned = _assigned[id(holder)] = set()
+                self._holders.append((holder, part, path, assigned))
 
     @staticmethod
     def find(layouts: Layouts, status: Any, stored: Any) -> "StandIns | None":
         """None for the usual status, which is stored whole."""
-        if layout := layouts.get(type(status)):
-            is_whole = type(stored) is dict and stored.keys() >= layout.defaulted.keys()
-            if is_whole and not layout.nested:
-                return None
+        layout = layouts.get(type(status)) if type(stored) is dict else None
+        if layout and not layout.nested and stored.keys() >= layout.defaulted.keys():
+            return None
         return StandIns(layouts, status, stored) if layouts else None
 
-    def set_in(self, status: Any) -> list[Path]:
-        """The paths of those that were assigned since, or whose holder was replaced."""
-        if not self._fields:
-            return []
-        kept = {id(status)} | {id(one) for one, _, _ in _holders(self._layouts, status, None, ())}
-        return [
-            path
-            for holder, attribute, path in self._fields
-            if id(holder) not in kept or attribute in self._assigned.get(id(holder), ())
-        ]
+    def set_in(self, status: Any) -> dict[Path, bool]:
+        """Those that the pass has set: True if it assigned one, False if it replaced the holder."""
+        found: dict[Path, bool] = {}
+        if self._is_first and status is not self._status:
+            found["status",] = False
+        kept = {id(status)}
+        if self._holders and self._holders[-1][0] is not status:  # Else it is the only one.
+            kept.update(id(one) for one, _, _ in _objects_in(self._layouts, status, None, ()))
+        for holder, part, path, assigned in self._holders:
+            if assigned or id(holder) not in kept:
+                for name, attribute in self._missing(holder, part).items():
+                    if attribute in assigned or id(holder) not in kept:
+                        # Assigning an object replaces a holder, and assigns none of its fields.
+                        is_object = type(getattr(holder, attribute, None)) in self._layouts
+                        found[*path, name] = attribute in assigned and not is_object
+        return found
 
-    def leave_out(self, before: Any, after: Any, status: Any, *, unchanged_too: bool) -> None:
+    def mark_as_changes(self, before: Any, after: Any, status: Any, *, omit_rest: bool) -> None:
         """Edits two encoded states, so that each default that was set is a change between them.
 
-        With `unchanged_too`, the others are in neither, and so a first status is written without.
+        With `omit_rest`, the other defaults are in neither, so a first status is written without.
         """
-        for path in self.set_in(status):
+        # Innermost first: a path cannot lead through a `WeakDefault`.
+        for path, is_assigned in reversed(self.set_in(status).items()):
             with contextlib.suppress(LookupError, TypeError):
-                del _at(before, path[:-1])[path[-1]]
-        for _, _, path in self._fields if unchanged_too else ():
+                value_at(before, path[:-1])[path[-1]] = WeakDefault(value_at(before, path))
+            if is_assigned:
+                discard(path, before)
+        if not omit_rest:
+            return
+        paths: list[Path] = [("status",)] if self._is_first else []
+        for holder, part, path, _ in self._holders:
             # An index may mean another item by now. Stored items are never written whole anyway.
             if all(isinstance(step, str) for step in path):
-                with contextlib.suppress(LookupError, TypeError):
-                    if _at(before, path) == _at(after, path):
-                        del _at(before, path[:-1])[path[-1]], _at(after, path[:-1])[path[-1]]
+                paths += [(*path, name) for name in self._missing(holder, part)]
+        for path in paths:
+            with contextlib.suppress(LookupError, TypeError):
+                if value_at(before, path) == value_at(after, path):
+                    discard(path, before, after)
 
-    def _watch(self, holder: Any) -> None:
-        if id(holder) not in self._assigned:
-            _report_assignments(type(holder))
-            _assigned[id(holder)] = self._assigned[id(holder)] = set()
+    def _missing(self, holder: Any, part: dict[str, Any]) -> dict[str, str]:
+        defaulted = self._layouts[type(holder)].defaulted
+        return {name: attribute for name, attribute in defaulted.items() if name not in part}
 
     def __del__(self) -> None:
-        for key, names in self._assigned.items():
-            if _assigned.get(key) is names:
-                del _assigned[key]
+        for holder, _, _, assigned in self._holders:
+            if _assigned.get(id(holder)) is assigned:
+                del _assigned[id(holder)]
 
 
-def _holders(
+def _objects_in(
     layouts: Layouts, value: Any, stored: Any, path: Path
 ) -> Iterator[tuple[Any, dict[str, Any], Path]]:
     """Each attrs object in `value`, with the stored JSON at its place."""
@@ -127,21 +141,15 @@ def _holders(
         yield value, fields, path
         for name, attribute in layout.nested.items():
             part = getattr(value, attribute, None)
-            yield from _holders(layouts, part, fields.get(name), (*path, name))
+            yield from _objects_in(layouts, part, fields.get(name), (*path, name))
     elif isinstance(value, dict):
         for key, part in value.items():
             text: Any = getattr(key, "value", key)  # A key may be an enum.
-            yield from _holders(layouts, part, fields.get(text), (*path, text))
+            yield from _objects_in(layouts, part, fields.get(text), (*path, text))
     elif isinstance(value, list | tuple):
         items = dict(enumerate(stored)) if isinstance(stored, list) else {}
         for index, part in enumerate(value):
-            yield from _holders(layouts, part, items.get(index), (*path, index))
-
-
-def _at(document: Any, path: Path) -> Any:
-    for step in path:
-        document = document[step]
-    return document
+            yield from _objects_in(layouts, part, items.get(index), (*path, index))
 
 
 def _report_assignments(cls: Any) -> None:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+import attrs
+
 from reconcilekit.model.storable import has_nulls
 
 _ABSENT: Any = object()
@@ -25,6 +27,16 @@ class NullBearingPatch(dict[str, Any]):
     def __init__(self, patch: dict[str, Any], result: dict[str, Any]) -> None:
         super().__init__(patch)
         self.result = result
+
+
+@attrs.frozen(eq=False)
+class WeakDefault:
+    """Wraps a default in `before`, so that its field is written if the stored state lacks it.
+
+    If the stored state has the field, it is overwritten only if `after` differs from `value`.
+    """
+
+    value: Any
 
 
 def merge_patch(
@@ -68,6 +80,8 @@ def _difference(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def _rebase(before: Any, after: Any, stored: Any) -> Any:
     """What `stored` should become."""
+    if isinstance(before, WeakDefault):
+        return after if stored is _ABSENT else _rebase(before.value, after, stored)
     if is_same(before, after):
         return stored
     if isinstance(after, dict) and isinstance(stored, dict):
@@ -176,7 +190,7 @@ def _compare(one: Any, other: Any) -> tuple[int, int]:
     elif isinstance(one, list) and isinstance(other, list):
         counts = [_compare(*pair) for pair in zip(one, other, strict=False)]
     else:
-        return (1, 0) if one == other else (0, 1)
+        return (1, 0) if one == other else (0, 0 if isinstance(other, WeakDefault) else 1)
     return sum(count[0] for count in counts), sum(count[1] for count in counts)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from reconcilekit.model import hints
-from reconcilekit.model.decoding import Misfit, Readers
+from reconcilekit.model.decoding import Misfit, Readers, refused
 
 
 class Salvager:
@@ -32,6 +32,10 @@ class Salvager:
         for member in hints.members_of(cls, self._scope):
             with contextlib.suppress(Exception):  # A converter or validator may raise anything.
                 object.__setattr__(obj, member.attribute.name, self._field(obj, member, data))
+        try:
+            getattr(obj, "__attrs_post_init__", lambda: None)()
+        except Exception as error:
+            raise refused(cls, error) from None
         return obj
 
     def _field(self, obj: Any, member: hints.Member, data: dict[str, Any]) -> Any:

@@ -1,8 +1,11 @@
 """Finds what the API server cannot store in JSON data: most nulls, and a few numbers and texts."""
 
+import contextlib
+import functools
 import math
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +13,9 @@ import attrs
 import msgspec
 
 from reconcilekit.model import quantity
+
+Path = tuple[str | int, ...]
+"""The keys and indexes that lead to a value in JSON data."""
 
 FREE_FORM = "x-kubernetes-preserve-unknown-fields"
 INT_OR_STRING = "x-kubernetes-int-or-string"
@@ -95,19 +101,42 @@ def check_storable(value: Any) -> None:
             return
     except UnicodeEncodeError:
         pass
-    _check(value, "")
+    for _, message in _problems(value, (), ""):
+        raise ValueError(message)
 
 
-def _check(value: Any, path: str) -> None:
+def discard_unstorable(*documents: Any) -> bool:
+    """Removes from all documents each field that is unstorable in one. False if there is none."""
+    paths = [path for document in documents for path, _ in _problems(document, (), "")]
+    for path in paths:
+        while isinstance(path[-1], int):  # A list cannot have a gap, so all of it goes.
+            path = path[:-1]
+        discard(path, *documents)
+    return bool(paths)
+
+
+def value_at(document: Any, path: Path) -> Any:
+    return functools.reduce(operator.getitem, path, document)
+
+
+def discard(path: Path, *documents: Any) -> None:
+    """Removes a field from each document that has it."""
+    for document in documents:
+        with contextlib.suppress(LookupError, TypeError):
+            del value_at(document, path[:-1])[path[-1]]
+
+
+def _problems(value: Any, path: Path, where: str) -> Iterator[tuple[Path, str]]:
+    """The path of each unstorable value, with a message. `where` is `path` as text."""
     if isinstance(value, dict):
         for name, item in value.items():
-            _check(name, f".A key of {path[1:] or 'the object'}")
-            _check(item, f"{path}.{name}")
+            yield from _problems(name, (*path, name), f".A key of {where[1:] or 'the object'}")
+            yield from _problems(item, (*path, name), f"{where}.{name}")
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            _check(item, f"{path}[{index}]")
+            yield from _problems(item, (*path, index), f"{where}[{index}]")
     elif problem := _problem(value):
-        raise ValueError(f"{path.removeprefix('.')} {problem}")
+        yield path, f"{where.removeprefix('.')} {problem}"
 
 
 def _problem(value: Any) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -20,6 +20,7 @@ from reconcilekit.model.errors import DecodeError
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.patch import NullBearingPatch, is_same, merge_patch
+from reconcilekit.model.storable import discard_unstorable
 from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.runtime.passes.failures import PassTimeout, describe_error
 from reconcilekit.runtime.passes.lifecycle import (
@@ -170,8 +171,8 @@ class ObjectWriter:
 
 
 T = TypeVar("T")
-Part = Callable[[Document], Document]
-Replay = Callable[[Document], Document]
+Send = Callable[[Callable[[Document], Document]], Awaitable[object]]
+"""`ObjectWriter.patch` or `ObjectWriter.rebase`."""
 
 _SAVED_METADATA = ("labels", "annotations")
 
@@ -215,8 +216,7 @@ class WorkingCopy(Generic[T]):
         after = self._codec.encode(self.obj)
         # If this fails, the end of the pass tries again: it may hold an external ID.
         self._owes_metadata = True
-        for patch_for in await self._patches(self._before, after):
-            await self.writer.patch(patch_for)
+        await self._write(self._before, after, self.writer.patch)
         self._warn_of_unsaved(after)
         self._owes_metadata = False
         self._refresh()
@@ -241,8 +241,7 @@ class WorkingCopy(Generic[T]):
                     if is_usual
                     else (self._before, self._codec.encode(self.obj))
                 )
-                for patch_for in await self._patches(before, after):
-                    await self.writer.rebase(patch_for)
+                await self._write(before, after, self.writer.rebase)
                 if not is_usual:
                     self._warn_of_unsaved(after)
                 return outcome
@@ -279,25 +278,33 @@ class WorkingCopy(Generic[T]):
 
         await self.writer.rebase_metadata(patch)
 
-    async def _patches(self, before: Document, after: Document) -> list[Replay]:
-        """For each part that changed, what makes that change on a stored state."""
-        changes: list[tuple[Part, Document, Document]] = [
-            (_status, *await self._status_change(_status(before), _status(after)))
-        ]
+    async def _write(self, before: Document, after: Document, send: Send) -> None:
+        """Sends the change of status, and then that of labels and annotations if it is owed."""
+        old, new = _status(before), _status(after)
+        try:
+            await self._write_status(old, new, send)
+        except ValueError:
+            # One NaN must not lose the rest of the status, which may hold an external ID.
+            old, new = to_json([old, new], nulls=True)  # Copies, to be edited.
+            if discard_unstorable(old, new):
+                await self._write_status(old, new, send)
+            raise
         if self._owes_metadata:
-            changes.append((_saved_metadata, _saved_metadata(before), _saved_metadata(after)))
-        return [_replay(part, old, new) for part, old, new in changes if not is_same(old, new)]
+            old, new = _saved_metadata(before), _saved_metadata(after)
+            if not is_same(old, new):
+                await send(lambda stored: merge_patch(old, new, _saved_metadata(stored)))
 
-    async def _status_change(self, before: Document, after: Document) -> tuple[Document, Document]:
-        """The two states, so that they differ in just what the pass has set and can be stored."""
-        if self._stand_ins:
-            before, after = to_json([before, after], nulls=True)  # Copies, to be edited.
-            self._stand_ins.leave_out(
-                before, after, self._current_status, unchanged_too=self._codec.is_external
-            )
-        if is_same(before, after):
-            return after, after
-        return await self.writer.storable(before), await self.writer.storable(after)
+    async def _write_status(self, old: Document, new: Document, send: Send) -> None:
+        """Sends what the pass has set, defaults included, less the nulls that cannot be stored."""
+        stand_ins, status = self._stand_ins, self._current_status
+        if is_same(old, new) and not (stand_ins and stand_ins.set_in(status)):
+            return
+        old, new = await self.writer.storable(old), await self.writer.storable(new)
+        if stand_ins:
+            old, new = to_json([old, new], nulls=True)  # Copies, to be edited.
+            stand_ins.mark_as_changes(old, new, status, omit_rest=self._codec.is_external)
+        if not is_same(old, new):
+            await send(lambda stored: merge_patch(old, new, _status(stored)))
 
     @property
     def _current_status(self) -> object:
@@ -330,10 +337,6 @@ class WorkingCopy(Generic[T]):
                 hint="Only status is saved by itself. Use ctx.save(obj) for labels and "
                 "annotations, and ctx.client.patch for the rest.",
             )
-
-
-def _replay(part: Part, before: Document, after: Document) -> Replay:
-    return lambda stored: merge_patch(before, after, part(stored))
 
 
 def _status(document: Document) -> Document:
