@@ -10,13 +10,13 @@ import attrs
 import click
 
 from benchmarks.chart import draw
-from benchmarks.output import describe_machine, output_option, save
-from benchmarks.result import Result
+from benchmarks.parameters import SIZES
+from benchmarks.report.output import describe_machine, output_option, save
+from benchmarks.report.table import render
+from benchmarks.report.verdicts import judge_all
 from benchmarks.runner import Runner
-from benchmarks.scenario import SIZES
+from benchmarks.scenario import Result
 from benchmarks.scenarios import SCENARIOS
-from benchmarks.table import render
-from benchmarks.verdicts import judge_all
 from reconcilekit import SetupError
 
 

@@ -12,9 +12,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.scenario import CONTENDERS, FIFO, KOPF, LATENCY, RECONCILEKIT
+from benchmarks.parameters import CONTENDERS, FIFO, KOPF, RECONCILEKIT
+from benchmarks.report.table import number
+from benchmarks.scenario import LATENCY
 from benchmarks.scenarios import cost
-from benchmarks.table import number
 
 # Mid tones on no background, which show on a white page and on a dark one.
 _INK = "#747d89"
@@ -36,6 +37,8 @@ Trial = dict[str, Any]
 
 @attrs.frozen
 class Panel:
+    """One small bar chart: a figure of a scenario, for each contender."""
+
     scenario: str
     figure: str
     unit: str

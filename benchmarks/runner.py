@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from benchmarks.cluster import watched_cluster
-from benchmarks.kind import Kind
-from benchmarks.machine import turn_on
-from benchmarks.result import Result
-from benchmarks.scenario import RECONCILEKIT, Scenario, Setup, TrialFailed
-from benchmarks.trial import probing_seconds
+from benchmarks.kinds.base import Kind
+from benchmarks.parameters import RECONCILEKIT, Setup, TrialFailed
+from benchmarks.scenario import Result, Scenario
+from benchmarks.trials.base import probing_seconds
+from benchmarks.trials.cluster import watched_cluster
+from benchmarks.trials.turns import turn_on
 from reconcilekit.testing import ControlPlane
 
 _LEAST_OBJECTS_A_SECOND = 50
@@ -29,6 +29,8 @@ def stages(scenarios: Sequence[Scenario], *, jobs: int) -> list[list[Scenario]]:
 
 @attrs.define(kw_only=True)
 class Runner:
+    """Runs each contender of each scenario, and hands every result to `on_result`."""
+
     size: str
     jobs: int
     seed: int

@@ -1,68 +1,17 @@
-"""What a scenario declares: its sizes, its script and its targets."""
+"""What a scenario declares (its sizes, script and targets), and the result of a trial."""
 
-import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Literal
 
 import attrs
 
-if TYPE_CHECKING:
-    from benchmarks.trial import Trial
-
-SIZES = ("tiny", "quick", "full")
-RECONCILEKIT, FIFO, KOPF = CONTENDERS = ("reconcilekit", "fifo", "kopf")
+from benchmarks.parameters import FIFO, RECONCILEKIT, Setup
+from benchmarks.trials.base import Trial
 
 # The samples of each figure, by its name.
 Figures = dict[str, list[float]]
 LATENCY = "latency (s)"
 DRAIN = "drain (s)"
-
-
-class TrialFailed(Exception):
-    """The trial did not go as its scenario describes, so its figures mean nothing."""
-
-
-@attrs.frozen(kw_only=True)
-class Tenant:
-    namespace: str
-    weight: float
-    pass_seconds: float
-
-
-@attrs.frozen(kw_only=True)
-class Setup:
-    objects: int
-    workers: int
-    pass_seconds: float
-    probes: int
-    passes_needed: int = 1
-    poll_seconds: float | None = None
-    balancers: int = 0
-    tenants: Sequence[Tenant] = ()
-    window_seconds: float = 0.0
-    """How long to measure, where no probes set that."""
-    replicas: int = 1
-    lease_duration: int = 0
-    namespaces: int = 1
-    edits_a_second: float = 0.0
-    stamped: int = 0
-    rounds: int = 1
-
-    def to_json(self) -> str:
-        return json.dumps(attrs.asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**fields | {"tenants": [Tenant(**each) for each in fields["tenants"]]})
-
-    @property
-    def ideal_latency(self) -> float:
-        return self.passes_needed * self.pass_seconds
-
-    @property
-    def ideal_drain(self) -> float:
-        return self.objects * self.ideal_latency / self.workers
 
 
 @attrs.frozen(kw_only=True)
@@ -86,9 +35,11 @@ class Ceiling:
 
 @attrs.frozen(kw_only=True)
 class Scenario:
+    """One benchmark: a script that each contender goes through, and targets for its figures."""
+
     name: str
     sizes: Mapping[str, Setup]
-    trial_class: type["Trial"] | None
+    trial_class: type[Trial] | None
     """None if it needs no API server."""
     script: Callable[[Any], Awaitable[Figures]]
     """Is given an instance of `trial_class`, or without one the `Setup`."""
@@ -100,3 +51,17 @@ class Scenario:
 
 PROMPT_LATENCY = Target(figure=LATENCY, factor=1.15, ideal=lambda setup: setup.ideal_latency)
 PROMPT_DRAIN = Target(figure=DRAIN, factor=1.15)
+
+
+@attrs.define
+class Result:
+    """The outcome and the figures of one contender in one scenario."""
+
+    scenario: str
+    contender: str
+    setup: Setup
+    outcome: Literal["ok", "failed", "timed out"] = "ok"
+    reason: str = ""
+    figures: Figures = attrs.Factory(dict)
+    backlog_at_probes: list[int] = attrs.Factory(list)
+    most_passes_at_once: int = 0

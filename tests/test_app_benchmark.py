@@ -11,9 +11,9 @@ from benchmarks.apps.replicas import REPLICAS, Replicas
 from benchmarks.apps.results import AT_REST, CHANGE, RESTART, Probe, Record, latency_rows, p99
 from benchmarks.apps.sizes import SIZES
 from benchmarks.apps.tenants import BUSY, QUIET, Apps, Tenants
-from benchmarks.cluster import watched_cluster
-from benchmarks.fleet_trial import SLOTS
-from benchmarks.scenario import RECONCILEKIT, TrialFailed
+from benchmarks.parameters import RECONCILEKIT, TrialFailed
+from benchmarks.trials.cluster import watched_cluster
+from benchmarks.trials.replicas import SLOTS
 from examples.app_controller.resources import App
 from reconcilekit import Key
 from reconcilekit.coordination.slots import slot_of

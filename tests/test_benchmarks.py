@@ -12,34 +12,23 @@ from click.testing import CliRunner
 
 from benchmarks import chart
 from benchmarks.__main__ import main
-from benchmarks.calls import CallLog
-from benchmarks.cluster import Cluster
-from benchmarks.fifo import FifoQueue
-from benchmarks.fleet import Member, count_moves, count_overlaps, served_again_at
-from benchmarks.ledger import Ledger
-from benchmarks.machine import turn_on
-from benchmarks.result import Result
+from benchmarks.ipc.call_log import CallLog
+from benchmarks.ipc.pass_log import PassLog
+from benchmarks.ipc.replica_log import Replica, count_moves, count_overlaps, served_again_at
+from benchmarks.kinds.services import Services
+from benchmarks.kinds.widgets import Widgets
+from benchmarks.operators.fifo import FifoQueue
+from benchmarks.parameters import FIFO, KOPF, RECONCILEKIT, Setup, TrialFailed
+from benchmarks.report.table import render
+from benchmarks.report.verdicts import judge, judge_all
 from benchmarks.runner import Runner, stages
-from benchmarks.scenario import (
-    FIFO,
-    KOPF,
-    LATENCY,
-    RECONCILEKIT,
-    Ceiling,
-    Figures,
-    Scenario,
-    Setup,
-    Target,
-    TrialFailed,
-)
+from benchmarks.scenario import LATENCY, Ceiling, Figures, Result, Scenario, Target
 from benchmarks.scenarios import SCENARIOS, cost, dispatch, scale_out, split
 from benchmarks.scenarios.shares import BacklogCheck
-from benchmarks.service import Services
-from benchmarks.service_trial import ServiceTrial
-from benchmarks.table import render
-from benchmarks.verdicts import judge, judge_all
-from benchmarks.widget import Widgets
-from benchmarks.widget_trial import WidgetTrial
+from benchmarks.trials.cluster import Cluster
+from benchmarks.trials.services import ServiceTrial
+from benchmarks.trials.turns import turn_on
+from benchmarks.trials.widgets import WidgetTrial
 from reconcilekit import Cause, Key, Lane, Requeue
 
 SETUP = Setup(objects=1, workers=1, pass_seconds=0.01, probes=1)
@@ -52,11 +41,11 @@ def trial() -> WidgetTrial:
     return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print, turn=None)
 
 
-def note_pass(ledger: Ledger, key: Key, start: float, end: float | None = None) -> None:
+def note_pass(pass_log: PassLog, key: Key, start: float, end: float | None = None) -> None:
     fields = {"namespace": key.namespace, "name": key.name, "lane": "change"}
-    ledger.record(start, event="start", **fields)
+    pass_log.record(start, event="start", **fields)
     if end is not None:
-        ledger.record(end, event="end", **fields)
+        pass_log.record(end, event="end", **fields)
 
 
 def note_call(log: CallLog, balancer: str, start: float, due: list[str], port: int = 80) -> None:
@@ -110,10 +99,10 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     assert len(stored[split.SHARD]) == 2
 
 
-def member_with(*passes: tuple[float, float | None], killed_at: float = math.inf) -> Member:
-    member = Member("unused", killed_at=killed_at)
+def member_with(*passes: tuple[float, float | None], killed_at: float = math.inf) -> Replica:
+    member = Replica("unused", killed_at=killed_at)
     for start, end in passes:
-        note_pass(member.ledger, KEY, start, end)
+        note_pass(member.pass_log, KEY, start, end)
     return member
 
 
@@ -129,7 +118,7 @@ def test_a_pass_that_crosses_an_edge_counts_in_part() -> None:
 
 
 def test_slots_are_served_again_when_the_last_is_first_taken_up() -> None:
-    one, two = Member("one"), Member("two")
+    one, two = Replica("one"), Replica("two")
     for member, at, slots in [(one, 1, [1, 2]), (one, 6, [1]), (two, 7, [2]), (two, 9, [1, 3])]:
         member.record(0, event="opened", at=at, slots=slots)
     assert served_again_at({1, 2}, [one, two], since=5) == 7
@@ -169,7 +158,7 @@ async def test_undone_work_and_a_time_out_give_no_figures() -> None:
 
 def test_the_work_check_wants_a_status_and_the_worker_cap(trial: WidgetTrial) -> None:
     trial.cluster.created_at[KEY] = 0
-    note_pass(trial.ledger, KEY, 1, 1)
+    note_pass(trial.pass_log, KEY, 1, 1)
     with pytest.raises(TrialFailed, match="do not say done"):
         trial.check_work()
 
@@ -177,7 +166,7 @@ def test_the_work_check_wants_a_status_and_the_worker_cap(trial: WidgetTrial) ->
     trial.check_work()
 
     for name in "ab":
-        note_pass(trial.ledger, Key("default", name), 3)
+        note_pass(trial.pass_log, Key("default", name), 3)
     with pytest.raises(TrialFailed, match="2 passes ran on 1 workers"):
         trial.check_work()
 
@@ -188,21 +177,21 @@ async def test_a_probe_needs_a_backlog(trial: WidgetTrial) -> None:
 
 
 def test_worker_time_is_cut_at_the_edges_of_the_window() -> None:
-    ledger = Ledger()
+    pass_log = PassLog()
     for start, end in [(0, 5), (8, 12), (13, 14), (18, None)]:
-        note_pass(ledger, KEY, start, end)
-    assert ledger.worker_seconds([KEY], 10, 20) == 2 + 1 + 2
+        note_pass(pass_log, KEY, start, end)
+    assert pass_log.worker_seconds([KEY], 10, 20) == 2 + 1 + 2
 
 
 def test_a_share_needs_a_backlog_but_not_at_every_look() -> None:
-    ledger = Ledger()
-    check = BacklogCheck(ledger, [[KEY]])
+    pass_log = PassLog()
+    check = BacklogCheck(pass_log, [[KEY]])
     for second in range(10):
-        note_pass(ledger, KEY, second, second + 0.5)
+        note_pass(pass_log, KEY, second, second + 0.5)
         check.look(second + 0.5)
         check.look(second + 0.9)
 
-    note_pass(ledger, KEY, 10)
+    note_pass(pass_log, KEY, 10)
     for second in (11, 12, 13):
         check.look(second)
     with pytest.raises(TrialFailed, match="default had nothing waiting"):

@@ -17,10 +17,10 @@ from benchmarks.apps.results import Record, latency_rows, process_rows
 from benchmarks.apps.sizes import SIZES, Size
 from benchmarks.apps.tenants import CONTROLLER, Apps, Tenants
 from benchmarks.apps.turn import Turn
-from benchmarks.cluster import watched_cluster
-from benchmarks.output import describe_machine, output_option, save
-from benchmarks.scenario import RECONCILEKIT, Setup, TrialFailed
-from benchmarks.table import lay_out
+from benchmarks.parameters import RECONCILEKIT, Setup, TrialFailed
+from benchmarks.report.output import describe_machine, output_option, save
+from benchmarks.report.table import lay_out
+from benchmarks.trials.cluster import watched_cluster
 from examples.app_controller.resources import App, Package, PackageRepository, TenantQuota
 from reconcilekit import SetupError
 from reconcilekit.testing import ControlPlane

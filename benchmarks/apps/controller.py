@@ -4,45 +4,41 @@ It is the example with its default settings. It reports its passes, because one 
 up to date leaves no trace in the cluster.
 """
 
-import os
 import sys
-from unittest import mock
 
 import reconcilekit as rk
 from benchmarks.apps.replicas import SHARDED
-from benchmarks.fifo import ONLY_LANE, use_fifo
-from benchmarks.replica import SlotReporter
-from benchmarks.scenario import FIFO
-from benchmarks.tether import exit_with_driver, report
-from examples.app_controller.apps import AppReconciler
+from benchmarks.ipc.pipes import exit_with_driver, report
+from benchmarks.operators.fifo import require_fifo, use_fifo
+from benchmarks.operators.replica import SlotReporter
+from benchmarks.parameters import FIFO
 from examples.app_controller.main import new_manager
 from examples.app_controller.resources import App
 from examples.app_controller.settings import Settings
 from reconcilekit.runtime.manager import spec_of
+from reconcilekit.runtime.passes.lifecycle import ActivePass, Observer
 
 
-def report_passes(contender: str) -> None:
-    reconcile = AppReconciler.reconcile
+class PassReporter(Observer):
+    """Reports each pass over an App as it starts, and as it ends if the App is then in sync."""
 
-    async def reconcile_and_report(
-        self: AppReconciler, app: App, ctx: rk.Context
-    ) -> rk.Result | None:
-        if contender == FIFO and ctx.lane is not ONLY_LANE:
-            print("The runtime does not use FifoQueue. Mend its substitution.", file=sys.stderr)
-            os._exit(1)
-        key = app.metadata.namespace, app.metadata.name
-        report(event="start", key=key)
-        result = await reconcile(self, app, ctx)
-        if isinstance(result, rk.Poll):
-            report(event="synced", key=key)
-        return result
+    def __init__(self, contender: str) -> None:
+        self._contender = contender
 
-    mock.patch.object(AppReconciler, "reconcile", reconcile_and_report).start()
+    def pass_started(self, active: ActivePass) -> None:
+        if self._contender == FIFO:
+            require_fifo(active.job.lane)
+        if active.deps.codec.cls is App:
+            report(event="start", key=active.subject.key)
+
+    def pass_ended(self, active: ActivePass) -> None:
+        outcome = active.outcomes.get(active.subject)
+        if active.deps.codec.cls is App and isinstance(outcome, rk.Poll):
+            report(event="synced", key=active.subject.key)
 
 
 def main(contender: str, identity: str, lease_duration: str) -> None:
     exit_with_driver()
-    report_passes(contender)
     sharding = rk.Sharding(group="apps") if contender == SHARDED else None
     manager = new_manager(
         Settings(),
@@ -51,7 +47,7 @@ def main(contender: str, identity: str, lease_duration: str) -> None:
         lease_namespace="default",
         lease_duration=int(lease_duration),
     )
-    spec_of(manager).observers.append(lambda _: SlotReporter())
+    spec_of(manager).observers += [lambda _: SlotReporter(), lambda _: PassReporter(contender)]
     if contender == FIFO:
         use_fifo(manager)
     manager.run()

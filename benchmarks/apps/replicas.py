@@ -8,9 +8,9 @@ from pathlib import Path
 
 import attrs
 
-from benchmarks.fleet_trial import SLOTS
-from benchmarks.process import Process, operator_process
-from benchmarks.scenario import FIFO, RECONCILEKIT
+from benchmarks.ipc.process import Process, operator_process
+from benchmarks.parameters import FIFO, RECONCILEKIT
+from benchmarks.trials.replicas import SLOTS
 from reconcilekit import Key
 from reconcilekit.coordination.slots import slot_of
 
@@ -20,6 +20,8 @@ REPLICAS = {RECONCILEKIT: 1, FIFO: 1, SHARDED: 3}
 
 @attrs.define
 class Replicas:
+    """The processes of one contender, with the passes and slots that they have reported."""
+
     slots: list[set[int]]
     """Those that each serves, if they are sharded."""
     processes: list[Process] = attrs.Factory(list)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from benchmarks.scenario import FIFO
+from benchmarks.parameters import FIFO
 
 AT_REST, RESTART, CHANGE = PHASES = ("at rest", "restart", "change")
 _MOST_MEDIAN, _MOST_P99, _MEGABYTES_UNDER = 1, 2, 300
@@ -14,6 +14,8 @@ _MOST_MEDIAN, _MOST_P99, _MEGABYTES_UNDER = 1, 2, 300
 
 @attrs.define(kw_only=True)
 class Probe:
+    """One new App of the quiet tenant: how long it took, and behind what backlog."""
+
     backlog: int
     load: float
     seconds: float = math.nan
@@ -21,6 +23,8 @@ class Probe:
 
 @attrs.define
 class Record:
+    """All that was measured in one contender's turn."""
+
     probes: dict[str, list[Probe]] = attrs.Factory(lambda: {phase: [] for phase in PHASES})
     drain_seconds: dict[str, list[float]] = attrs.Factory(lambda: {RESTART: [], CHANGE: []})
     start_seconds: list[float] = attrs.Factory(list)

@@ -5,6 +5,8 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class Size:
+    """The parameters of the App benchmark at one size."""
+
     apps: int
     namespaces: int
     changed: int

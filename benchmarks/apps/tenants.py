@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from benchmarks.apps.sizes import Size
-from benchmarks.cluster import Cluster
-from benchmarks.fleet_trial import SLOTS
-from benchmarks.kind import Kind
-from benchmarks.scenario import TrialFailed
-from benchmarks.trial import numbered_keys
+from benchmarks.kinds.base import Kind
+from benchmarks.parameters import TrialFailed
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.cluster import Cluster
+from benchmarks.trials.replicas import SLOTS
 from examples.app_controller.resources import GROUP
 from reconcilekit import Key
 from reconcilekit.concurrency import background_tasks
@@ -82,6 +82,8 @@ class Apps(Kind):
 
 
 class Tenants:
+    """Creates, changes and checks the tenants' Apps."""
+
     def __init__(self, cluster: Cluster, size: Size) -> None:
         self.cluster = cluster
         others = [QUIET, *(f"tenant-{number}" for number in range(size.namespaces - 2))]

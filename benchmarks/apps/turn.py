@@ -14,7 +14,7 @@ from benchmarks.apps.replicas import SHARDED, Replicas, running_replicas
 from benchmarks.apps.results import AT_REST, CHANGE, RESTART, Probe, Record
 from benchmarks.apps.sizes import Size
 from benchmarks.apps.tenants import QUIET, Tenants
-from benchmarks.trial import wait
+from benchmarks.trials.base import wait
 from reconcilekit import Key
 from reconcilekit.concurrency import background_tasks
 
@@ -25,6 +25,8 @@ _CHECK_SECONDS = 0.02
 
 @attrs.define
 class Turn:
+    """Takes one contender through the phases, and fills in its `record`."""
+
     contender: str
     size: Size
     tenants: Tenants

@@ -4,10 +4,11 @@ import functools
 
 import attrs
 
-from benchmarks.scenario import LATENCY, RECONCILEKIT, Ceiling, Figures, Scenario, Setup
-from benchmarks.service import NAMESPACE_SUFFIX
-from benchmarks.service_trial import ServiceTrial
-from benchmarks.trial import numbered_keys
+from benchmarks.kinds.services import NAMESPACE_SUFFIX
+from benchmarks.parameters import RECONCILEKIT, Setup
+from benchmarks.scenario import LATENCY, Ceiling, Figures, Scenario
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.services import ServiceTrial
 
 RESTART_CALLS = "calls a balancer for a restart"
 CALLS_WAITED = "calls a new Service waits"

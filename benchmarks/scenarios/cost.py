@@ -5,8 +5,9 @@ import functools
 import math
 import statistics
 
-from benchmarks.cost_trial import CostTrial
-from benchmarks.scenario import KOPF, RECONCILEKIT, Ceiling, Figures, Scenario, Setup, Target
+from benchmarks.parameters import KOPF, RECONCILEKIT, Setup
+from benchmarks.scenario import Ceiling, Figures, Scenario, Target
+from benchmarks.trials.cost import CostTrial
 from reconcilekit import Key
 
 START = "start to the last initial pass (s)"
@@ -28,26 +29,26 @@ async def script(trial: CostTrial) -> Figures:
     figures: Figures = collections.defaultdict(list)
 
     await trial.create_up_to_date(few)
-    async with trial.idler() as idler:
-        await idler.cpu_seconds_when_quiet()
-        memory_of_few = await idler.process.resident_megabytes()
+    async with trial.operator_over_all() as running:
+        await running.cpu_seconds_when_quiet()
+        memory_of_few = await running.process.resident_megabytes()
     async for _ in trial.rounds(f"stamping {len(few)} objects"):
-        async with trial.stamper() as idler:
-            figures[STAMP_CPU].append(1000 * await idler.cpu_seconds_when_quiet() / len(few))
-            figures[STAMP_LEAD].append(1000 * idler.cpu_seconds_at_first_pass / len(few))
-            figures[STAMP_PASSES].append(statistics.fmean(idler.tally.read()))
+        async with trial.stamping_operator() as running:
+            figures[STAMP_CPU].append(1000 * await running.cpu_seconds_when_quiet() / len(few))
+            figures[STAMP_LEAD].append(1000 * running.cpu_seconds_at_first_pass / len(few))
+            figures[STAMP_PASSES].append(statistics.fmean(running.pass_counts.read()))
 
     await trial.create_up_to_date(rest)
     async for _ in trial.rounds(f"starting over {len(keys)} objects, and updating"):
-        async with trial.idler() as idler:
-            figures[START].append(idler.start_seconds)
-            figures[START_CPU].append(await idler.cpu_seconds_when_quiet())
-            memory = await idler.process.resident_megabytes()
+        async with trial.operator_over_all() as running:
+            figures[START].append(running.start_seconds)
+            figures[START_CPU].append(await running.cpu_seconds_when_quiet())
+            memory = await running.process.resident_megabytes()
             figures[MEMORY].append(memory)
             figures[FURTHER_MEMORY].append(1000 * (memory - memory_of_few) / len(rest))
             edited = trial.rng.sample(keys, round(setup.window_seconds * setup.edits_a_second))
             for figure, rate in ((UPDATE_CPU, setup.edits_a_second), (FLOOD_CPU, math.inf)):
-                used = await trial.update(idler, edited, rate=rate)
+                used = await trial.update(running, edited, rate=rate)
                 figures[figure].append(1000 * used / len(edited))
     return dict(figures)
 

@@ -4,7 +4,8 @@ import functools
 import statistics
 import time
 
-from benchmarks.scenario import RECONCILEKIT, Ceiling, Figures, Scenario, Setup, Target
+from benchmarks.parameters import RECONCILEKIT, Setup
+from benchmarks.scenario import Ceiling, Figures, Scenario, Target
 from reconcilekit.scheduling.scheduler import Scheduler
 
 FEW_GROUPS = 10

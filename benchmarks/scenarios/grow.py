@@ -6,8 +6,9 @@ import operator
 import statistics
 import time
 
-from benchmarks.grow_trial import PROBES, Grower, GrowTrial, Phase
-from benchmarks.scenario import RECONCILEKIT, Ceiling, Figures, Scenario, Setup
+from benchmarks.parameters import RECONCILEKIT, Setup
+from benchmarks.scenario import Ceiling, Figures, Scenario
+from benchmarks.trials.growth import PROBES, GrowthProcess, GrowthTrial, Phase
 from reconcilekit import Key
 
 GROWTH = 10
@@ -35,50 +36,50 @@ def note_stalls(figures: Figures, name: str, phase: Phase) -> None:
     figures[f"longest stall in {name}, in CPU time (ms)"].append(phase.stall_cpu_ms)
 
 
-async def start_and_relist(trial: GrowTrial, grower: Grower, figures: Figures) -> None:
-    figures[START].append(time.monotonic() - grower.began)
-    figures[START_CPU].append(grower.process.cpu_seconds())
-    start = await grower.end_phase()
+async def start_and_relist(trial: GrowthTrial, running: GrowthProcess, figures: Figures) -> None:
+    figures[START].append(time.monotonic() - running.began)
+    figures[START_CPU].append(running.process.cpu_seconds())
+    start = await running.end_phase()
     note_stalls(figures, "start-up", start)
     figures[START_PEAK].append(start.peak_megabytes)
 
     figures["latency at rest (ms)"] += [1000 * seconds for seconds in await trial.probe()]
-    steady = await grower.process.resident_megabytes()
+    steady = await running.process.resident_megabytes()
     figures[STEADY].append(steady)
 
-    await grower.end_phase()
-    cpu = grower.process.cpu_seconds()
-    figures[RELIST].append(await grower.relist())
-    figures[RELIST_CPU].append(grower.process.cpu_seconds() - cpu)
-    relist = await grower.end_phase()
+    await running.end_phase()
+    cpu = running.process.cpu_seconds()
+    figures[RELIST].append(await running.relist())
+    figures[RELIST_CPU].append(running.process.cpu_seconds() - cpu)
+    relist = await running.end_phase()
     note_stalls(figures, "relist", relist)
     figures[RELIST_PEAK].append(relist.peak_megabytes / steady)
 
 
-async def resync(trial: GrowTrial, grower: Grower, figures: Figures) -> None:
-    await grower.end_phase()
-    passes, cpu = grower.tally.read(), grower.process.cpu_seconds()
+async def resync(trial: GrowthTrial, running: GrowthProcess, figures: Figures) -> None:
+    await running.end_phase()
+    passes, cpu = running.pass_counts.read(), running.process.cpu_seconds()
     figures["latency in a resync (ms)"] += [1000 * seconds for seconds in await trial.probe()]
-    await trial.wait("resync", lambda: sum(map(operator.eq, passes, grower.tally.read())))
-    used, made = grower.process.cpu_seconds() - cpu, sum(grower.tally.read()) - sum(passes)
+    await trial.wait("resync", lambda: sum(map(operator.eq, passes, running.pass_counts.read())))
+    used, made = running.process.cpu_seconds() - cpu, sum(running.pass_counts.read()) - sum(passes)
     figures["CPU for a pass of a resync (ms)"].append(1000 * used / made)
-    note_stalls(figures, "resync", await grower.end_phase())
+    note_stalls(figures, "resync", await running.end_phase())
 
 
-async def measure(trial: GrowTrial, objects: int, rounds: int) -> Figures:
+async def measure(trial: GrowthTrial, objects: int, rounds: int) -> Figures:
     figures: Figures = collections.defaultdict(list)
     for _ in range(rounds):
         trial.say(f"starting over {objects} objects, and listing them again")
-        async with trial.grower(objects) as grower:
-            await start_and_relist(trial, grower, figures)
+        async with trial.scraped_operator(objects) as running:
+            await start_and_relist(trial, running, figures)
     trial.say(f"starting over {objects} objects, with a short resync period")
     period = max(_SHORTEST_RESYNC, objects / _RESYNCS_A_SECOND)
-    async with trial.grower(objects, resync=period) as grower:
-        await resync(trial, grower, figures)
+    async with trial.scraped_operator(objects, resync=period) as running:
+        await resync(trial, running, figures)
     return figures
 
 
-async def script(trial: GrowTrial) -> Figures:
+async def script(trial: GrowthTrial) -> Figures:
     setup, few = trial.setup, trial.setup.objects // GROWTH
     await trial.cluster.create_namespace(PROBES)
     namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
@@ -106,7 +107,7 @@ SCENARIO = Scenario(
         "quick": _setup(objects=3000, namespaces=20),
         "full": _setup(objects=100_000, namespaces=200, rounds=3),
     },
-    trial_class=GrowTrial,
+    trial_class=GrowthTrial,
     script=script,
     targets=(
         *(Ceiling(figure=grown(name), most=GROWTH) for name in MUST_SCALE),

@@ -1,30 +1,22 @@
 """One namespace creates a burst of objects, and another creates one."""
 
-from benchmarks.scenario import (
-    CONTENDERS,
-    DRAIN,
-    LATENCY,
-    PROMPT_DRAIN,
-    PROMPT_LATENCY,
-    Figures,
-    Scenario,
-    Setup,
-)
-from benchmarks.trial import numbered_keys
-from benchmarks.widget_trial import WidgetTrial
+from benchmarks.parameters import CONTENDERS, Setup
+from benchmarks.scenario import DRAIN, LATENCY, PROMPT_DRAIN, PROMPT_LATENCY, Figures, Scenario
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.widgets import WidgetTrial
 
 
 async def script(trial: WidgetTrial) -> Figures:
     noisy = await trial.cluster.create_namespace("noisy")
     quiet = await trial.cluster.create_namespace("quiet")
     burst = numbered_keys(noisy, "burst", trial.setup.objects)
-    async with trial.operator() as ledger:
+    async with trial.operator() as pass_log:
         await trial.warm_up()
         await trial.create(burst)
-        probes = await trial.send_probes(quiet, lambda _: ledger.count_unstarted(burst))
+        probes = await trial.send_probes(quiet, lambda _: pass_log.count_unstarted(burst))
         trial.turn.give_up()
         await trial.wait_done("draining", burst)
-        return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(burst)]}
+        return {LATENCY: await trial.latencies(probes), DRAIN: [pass_log.drain_seconds(burst)]}
 
 
 SCENARIO = Scenario(

@@ -3,17 +3,10 @@
 import functools
 import time
 
-from benchmarks.scenario import (
-    CONTENDERS,
-    LATENCY,
-    PROMPT_LATENCY,
-    Figures,
-    Scenario,
-    Setup,
-    Target,
-)
-from benchmarks.trial import numbered_keys
-from benchmarks.widget_trial import WidgetTrial
+from benchmarks.parameters import CONTENDERS, Setup
+from benchmarks.scenario import LATENCY, PROMPT_LATENCY, Figures, Scenario, Target
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.widgets import WidgetTrial
 
 POLL_RATE = "polls a second"
 # A poll is due up to a tenth later than it asked for.
@@ -25,7 +18,7 @@ async def script(trial: WidgetTrial) -> Figures:
     assert setup.poll_seconds is not None
     longest_rest = setup.poll_seconds * _MOST_JITTER
     pollers = numbered_keys("default", "poller", setup.objects)
-    async with trial.operator() as ledger:
+    async with trial.operator() as pass_log:
         await trial.warm_up()
         await trial.create(pollers)
         trial.turn.give_up()
@@ -34,9 +27,9 @@ async def script(trial: WidgetTrial) -> Figures:
         await trial.turn.take()
         since = time.monotonic()
         probes = await trial.send_probes(
-            "default", lambda _: ledger.count_idle_since(time.monotonic() - longest_rest, pollers)
+            "default", lambda _: pass_log.count_idle_since(time.monotonic() - longest_rest, pollers)
         )
-        rate = ledger.passes_a_second(pollers, since, time.monotonic())
+        rate = pass_log.passes_a_second(pollers, since, time.monotonic())
         trial.turn.give_up()
         return {LATENCY: await trial.latencies(probes), POLL_RATE: [rate]}
 

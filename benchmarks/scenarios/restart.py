@@ -1,30 +1,22 @@
 """An operator restarts over old objects that need nothing, and somebody creates a new one."""
 
-from benchmarks.scenario import (
-    CONTENDERS,
-    DRAIN,
-    LATENCY,
-    PROMPT_DRAIN,
-    PROMPT_LATENCY,
-    Figures,
-    Scenario,
-    Setup,
-)
-from benchmarks.trial import numbered_keys
-from benchmarks.widget_trial import WidgetTrial
+from benchmarks.parameters import CONTENDERS, Setup
+from benchmarks.scenario import DRAIN, LATENCY, PROMPT_DRAIN, PROMPT_LATENCY, Figures, Scenario
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.widgets import WidgetTrial
 
 
 async def script(trial: WidgetTrial) -> Figures:
     old = numbered_keys("default", "old", trial.setup.objects)
     await trial.create_up_to_date(old)
 
-    async with trial.operator() as ledger:
-        await trial.wait("restarting", lambda: int(ledger.most_at_once == 0))
+    async with trial.operator() as pass_log:
+        await trial.wait("restarting", lambda: int(pass_log.most_at_once == 0))
         # In the old objects' namespace, so that fairness between groups cannot help.
-        probes = await trial.send_probes("default", lambda _: ledger.count_unstarted(old))
+        probes = await trial.send_probes("default", lambda _: pass_log.count_unstarted(old))
         trial.turn.give_up()
         await trial.wait_passes("draining", 1, old)
-        return {LATENCY: await trial.latencies(probes), DRAIN: [ledger.drain_seconds(old)]}
+        return {LATENCY: await trial.latencies(probes), DRAIN: [pass_log.drain_seconds(old)]}
 
 
 SCENARIO = Scenario(

@@ -4,10 +4,11 @@ import asyncio
 import functools
 import time
 
-from benchmarks.fleet import Member, count_moves, count_overlaps, served_again_at
-from benchmarks.fleet_trial import SLOTS, FleetTrial
-from benchmarks.scenario import RECONCILEKIT, Ceiling, Figures, Scenario, Setup, Target
-from benchmarks.trial import numbered_keys
+from benchmarks.ipc.replica_log import Replica, count_moves, count_overlaps, served_again_at
+from benchmarks.parameters import RECONCILEKIT, Setup
+from benchmarks.scenario import Ceiling, Figures, Scenario, Target
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.replicas import SLOTS, ReplicasTrial
 
 RATE_OF_ONE = "passes a second, 1 replica"
 RATE_OF_ALL = "passes a second, 4 replicas"
@@ -23,7 +24,7 @@ EDIT_RATE = "edits a second"
 _UNEDITED_ONE_IN = 5
 
 
-async def script(trial: FleetTrial) -> Figures:
+async def script(trial: ReplicasTrial) -> Figures:
     keys = numbered_keys("default", "old", trial.setup.objects)
     await trial.create_up_to_date(keys)
     trial.rng.shuffle(keys)
@@ -31,7 +32,7 @@ async def script(trial: FleetTrial) -> Figures:
     unedited, edited = keys[:cut], keys[cut:]
     before = await trial.cluster.read_all()
 
-    async with trial.fleet():
+    async with trial.replica_processes():
         await trial.wait_shared([await trial.start(by="object")])
         began = time.monotonic()
         async with trial.kept_edited(edited):
@@ -47,7 +48,7 @@ async def script(trial: FleetTrial) -> Figures:
     }
 
 
-async def _scale_up(trial: FleetTrial) -> Figures:
+async def _scale_up(trial: ReplicasTrial) -> Figures:
     members, moves = trial.members, []
     rate_of_one = await _passes_a_second(trial)
     while len(members) < trial.setup.replicas:
@@ -65,11 +66,11 @@ async def _scale_up(trial: FleetTrial) -> Figures:
     }
 
 
-async def _passes_a_second(trial: FleetTrial) -> float:
+async def _passes_a_second(trial: ReplicasTrial) -> float:
     setup, members = trial.setup, trial.members
     trial.say(f"measuring {len(members)} replicas")
     # Until the first passes have ended, the workers are not all under way.
-    await trial.wait("the first passes", lambda: sum(not one.ledger.ends for one in members))
+    await trial.wait("the first passes", lambda: sum(not one.pass_log.ends for one in members))
     since = time.monotonic()
     until = since + setup.window_seconds
     await asyncio.sleep(setup.window_seconds)
@@ -78,7 +79,9 @@ async def _passes_a_second(trial: FleetTrial) -> float:
     return sum(one.count_passes(since, until) for one in members) / setup.window_seconds
 
 
-async def _stop(trial: FleetTrial, leaving: list[Member], staying: list[Member]) -> list[float]:
+async def _stop(
+    trial: ReplicasTrial, leaving: list[Replica], staying: list[Replica]
+) -> list[float]:
     began, slots = time.monotonic(), {one: set(one.slots) for one in leaving}
     for one in leaving:
         one.process.stop()
@@ -90,7 +93,7 @@ async def _stop(trial: FleetTrial, leaving: list[Member], staying: list[Member])
     ]
 
 
-async def _crash(trial: FleetTrial, victim: Member, survivor: Member) -> float:
+async def _crash(trial: ReplicasTrial, victim: Replica, survivor: Replica) -> float:
     killed_at = await trial.kill_after_a_renewal(victim)
     await trial.wait_shared([survivor])
     served_at = served_again_at(victim.slots, [survivor], since=killed_at)
@@ -114,7 +117,7 @@ SCENARIO = Scenario(
         "quick": _real_setup(objects=1000, window_seconds=3, lease_duration=5),
         "full": _real_setup(objects=5000, window_seconds=30, lease_duration=15),
     },
-    trial_class=FleetTrial,
+    trial_class=ReplicasTrial,
     script=script,
     targets=(
         Target(figure=SPEED_UP, factor=1, at_least=True, ideal=lambda _: 3.6),

@@ -6,10 +6,11 @@ import time
 
 import attrs
 
-from benchmarks.ledger import Ledger
-from benchmarks.scenario import Ceiling, Figures, Scenario, Setup, Tenant, TrialFailed
-from benchmarks.trial import numbered_keys
-from benchmarks.widget_trial import WidgetTrial
+from benchmarks.ipc.pass_log import PassLog
+from benchmarks.parameters import Setup, Tenant, TrialFailed
+from benchmarks.scenario import Ceiling, Figures, Scenario
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.widgets import WidgetTrial
 from reconcilekit import Key
 
 SHARE_ERROR = "error of a group's share (%)"
@@ -23,15 +24,15 @@ _MOST_EMPTY_LOOKS = 3
 class BacklogCheck:
     """A group that has nothing waiting is owed nothing, so its share would say nothing."""
 
-    ledger: Ledger
+    pass_log: PassLog
     groups: list[list[Key]]
     _empty_looks: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def look(self, now: float) -> None:
-        ledger, rested = self.ledger, now - 2 * _POLL_SECONDS
+        pass_log, rested = self.pass_log, now - 2 * _POLL_SECONDS
         for keys in self.groups:
             name = keys[0].namespace
-            waiting = ledger.count_unstarted(keys) + ledger.count_idle_since(rested, keys)
+            waiting = pass_log.count_unstarted(keys) + pass_log.count_idle_since(rested, keys)
             self._empty_looks[name] = 0 if waiting else self._empty_looks[name] + 1
             if self._empty_looks[name] > _MOST_EMPTY_LOOKS:
                 raise TrialFailed(f"{name} had nothing waiting")
@@ -49,19 +50,19 @@ async def script(trial: WidgetTrial) -> Figures:
     # Up-to-date objects start in the background lane, and their polls keep them there.
     await trial.create_up_to_date(everything)
 
-    async with trial.operator(attrs.evolve(setup, tenants=tenants)) as ledger:
-        await trial.wait("starting", lambda: int(ledger.most_at_once == 0))
+    async with trial.operator(attrs.evolve(setup, tenants=tenants)) as pass_log:
+        await trial.wait("starting", lambda: int(pass_log.most_at_once == 0))
         trial.turn.give_up()
         trial.say(f"measuring for {setup.window_seconds:g} s")
         since = time.monotonic()
-        check = BacklogCheck(ledger, groups)
+        check = BacklogCheck(pass_log, groups)
         while (until := time.monotonic()) < since + setup.window_seconds:
             check.look(until)
             await asyncio.sleep(_CHECK_SECONDS)
         await trial.wait_passes("until all have had a pass", 1, everything)
-    if len(ledger.lanes) > 1:
-        raise TrialFailed(f"passes ran in several lanes: {sorted(ledger.lanes)}")
-    return _compare(setup, [ledger.worker_seconds(keys, since, until) for keys in groups])
+    if len(pass_log.lanes) > 1:
+        raise TrialFailed(f"passes ran in several lanes: {sorted(pass_log.lanes)}")
+    return _compare(setup, [pass_log.worker_seconds(keys, since, until) for keys in groups])
 
 
 def _compare(setup: Setup, seconds: list[float]) -> Figures:

@@ -2,15 +2,16 @@
 
 import functools
 
-from benchmarks.fleet_trial import FleetTrial
-from benchmarks.scenario import RECONCILEKIT, Figures, Scenario, Setup
-from benchmarks.trial import numbered_keys
+from benchmarks.parameters import RECONCILEKIT, Setup
+from benchmarks.scenario import Figures, Scenario
+from benchmarks.trials.base import numbered_keys
+from benchmarks.trials.replicas import ReplicasTrial
 
 SHARD, SCOPED, WHOLE = KINDS = ("shard", "scoped", "whole")
 CPU, MEMORY, STORED = "CPU an update (µs)", "resident memory (MB)", "objects stored (%)"
 
 
-async def script(trial: FleetTrial) -> Figures:
+async def script(trial: ReplicasTrial) -> Figures:
     setup = trial.setup
     namespaces = [await trial.cluster.create_namespace(str(n)) for n in range(setup.namespaces)]
     each = setup.objects // setup.namespaces
@@ -20,7 +21,7 @@ async def script(trial: FleetTrial) -> Figures:
     part = namespaces[:: setup.replicas]
 
     # All run side by side, so that they meet the same updates and the same noise.
-    async with trial.fleet():
+    async with trial.replica_processes():
         kinds = {
             SHARD: [await trial.start(by="namespace") for _ in range(setup.replicas)],
             SCOPED: [await trial.start(namespaces=part)],
@@ -69,7 +70,7 @@ SCENARIO = Scenario(
         "quick": _real_setup(objects=600, namespaces=40, window_seconds=3),
         "full": _real_setup(objects=10_000, namespaces=200, window_seconds=60),
     },
-    trial_class=FleetTrial,
+    trial_class=ReplicasTrial,
     script=script,
     targets=(),
     contenders=(RECONCILEKIT,),

@@ -1,0 +1,1 @@
+"""How the driver runs an operator's process, and learns what it does."""

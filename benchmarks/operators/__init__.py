@@ -1,0 +1,1 @@
+"""The operators under test, written with reconcilekit. Each runs as a process."""
