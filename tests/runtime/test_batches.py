@@ -137,7 +137,7 @@ async def test_moves_and_deletions_reach_removed_once(
         await manager.wait_settled()
         assert reconciler.drain() == [Call("x", "", "c", "d")]
         assert await stored("c") is None
-        work = runtime_of(manager).controllers[0].home.handler
+        work = runtime_of(manager).controllers[0].home.runner
         assert (work._membership.pending_removals, work._batcher.key_queue.items) == ({}, {})
 
 

@@ -175,7 +175,7 @@ async def test_the_other_objects_are_served(client, namespace, new_manager, sort
                 await (
                     runtime_of(manager)
                     .controllers[0]
-                    .home.handler._tombstones.call_released([rk.Key("", name)])
+                    .home.runner._tombstones.call_released([rk.Key("", name)])
                 )
         await eventually(lambda: hooks.met == BAD.keys())
         await client.patch(gadget(namespace, "good"), {"spec": {"size": 3}})

@@ -34,7 +34,7 @@ async def queue_report(manager: Manager, client: Client) -> str:
         (controller.home.deps.codec, entry.key)
         for controller in runtime_of(manager).controllers
         for entry in controller.home.deps.primary.store.entries()
-        if (place := controller.home.handler.status_of(entry.key))
+        if (place := controller.home.runner.status_of(entry.key))
         and place.state not in ("polling", "halted")
     ]
     text = f"Objects with work left: {len(busy)}\n"

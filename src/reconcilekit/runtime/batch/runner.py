@@ -23,8 +23,8 @@ from reconcilekit.runtime.passes.failures import (
 )
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
+    Dispatchable,
     PassLifecycle,
-    WorkSource,
     call_hook,
 )
 from reconcilekit.runtime.reconciler.base import BatchReconciler
@@ -67,20 +67,20 @@ class BatchController(Controller):
     def _waiting(self) -> list[tuple[Request, Request]]:
         return [(_subject(name, one.cluster), one) for name, one in self.batcher.key_queue.items]
 
-    def _work_source(self) -> WorkSource[Any]:
+    def _dispatchable(self) -> Dispatchable[Any]:
         return self.batcher
 
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
-        return BatchSource(deps, self.spec.declaration, BatchHandler(self, deps), watched)
+        return BatchSource(deps, self.spec.declaration, BatchRunner(self, deps), watched)
 
     def _run_pass(self, work: Call[Request], scope: anyio.CancelScope) -> Awaitable[None]:
-        return self.lifecycle.run(self.sources[next(iter(work.jobs)).cluster].handler, work, scope)
+        return self.lifecycle.run(self.sources[next(iter(work.jobs)).cluster].runner, work, scope)
 
 
 class BatchSource(Source):
     """A source for which a watch or `enqueue` can also give a batch key, as a `str`."""
 
-    handler: "BatchHandler"
+    runner: "BatchRunner"
 
     def _checked(self, key: object) -> Any:
         return encodable(key) if isinstance(key, str) else super()._checked(key)
@@ -89,17 +89,17 @@ class BatchSource(Source):
         if isinstance(key, Key):
             super()._wake(key, cause, origin)
         elif self._open:
-            self.handler.add_batch(key, cause, Lane.CHANGE, 0.0, origin)
+            self.runner.add_batch(key, cause, Lane.CHANGE, 0.0, origin)
 
     def _request(self, key: Key | str, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         if isinstance(key, Key):
             super()._request(key, cause, lane, after)
         else:
-            self.handler.add_batch(key, cause, lane, after, None)
+            self.runner.add_batch(key, cause, lane, after, None)
 
     def _is_ready_for(self, target: object) -> bool:
         """A batch may have no members to bring it back, so its request waits for its slot."""
-        return not isinstance(target, str) or self.handler.serves(target)
+        return not isinstance(target, str) or self.runner.serves(target)
 
     def _synced_namespaces(self) -> dict[str, object]:
         """The first call waits for every namespace."""
@@ -107,7 +107,7 @@ class BatchSource(Source):
         return synced if self._open or len(synced) == len(self._primary.reflectors) else {}
 
 
-class BatchHandler:
+class BatchRunner:
     """Sorts the objects of one cluster into batches, and runs a call for each batch that is due."""
 
     def __init__(self, controller: BatchController, deps: ControllerDeps) -> None:

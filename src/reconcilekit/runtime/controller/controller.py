@@ -20,7 +20,12 @@ from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.cluster import HOME, Cluster
 from reconcilekit.runtime.controller.source import Source
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
-from reconcilekit.runtime.passes.lifecycle import ActivePass, Dispatcher, PassLifecycle, WorkSource
+from reconcilekit.runtime.passes.lifecycle import (
+    ActivePass,
+    Dispatchable,
+    Dispatcher,
+    PassLifecycle,
+)
 from reconcilekit.runtime.reconciler.base import BaseReconciler, receiving_enqueues
 from reconcilekit.runtime.reconciler.declaration import Declaration
 from reconcilekit.runtime.reconciler.watch import WatchSpec
@@ -75,7 +80,7 @@ class Controller(abc.ABC):
         """By the names of their clusters."""
         self.has_started = False
         self.dispatcher: Dispatcher[Any] = Dispatcher(
-            self.queue, self._work_source(), self._run_pass
+            self.queue, self._dispatchable(), self._run_pass
         )
 
     @property
@@ -164,11 +169,11 @@ class Controller(abc.ABC):
         for observer in self.lifecycle.observers:
             observer.slots_closed(slots)
         for source in self.sources.values():
-            source.handler.close_slots(slots)
+            source.runner.close_slots(slots)
 
     async def release_slots(self, slots: set[int]) -> None:
         for source in list(self.sources.values()):
-            await source.handler.release_slots(slots)
+            await source.runner.release_slots(slots)
 
     def running(self) -> list[ActivePass]:
         return [one for one in self.lifecycle.slots.running.copy() if one.deps.name == self.name]
@@ -177,7 +182,7 @@ class Controller(abc.ABC):
         """The last error of each object whose last pass failed."""
         errors = self.lifecycle.failures.errors()
         for source in self.sources.values():
-            errors |= source.handler.errors()
+            errors |= source.runner.errors()
         return errors
 
     def is_settled(self) -> bool:
@@ -193,7 +198,7 @@ class Controller(abc.ABC):
         """The subject and object of all that is in the queue."""
 
     @abc.abstractmethod
-    def _work_source(self) -> WorkSource[Any]: ...
+    def _dispatchable(self) -> Dispatchable[Any]: ...
 
     @abc.abstractmethod
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...

@@ -18,8 +18,8 @@ from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
+    Dispatchable,
     PassLifecycle,
-    WorkSource,
     attempt,
     checked_outcome,
 )
@@ -45,17 +45,17 @@ class ObjectController(Controller):
     def _waiting(self) -> list[tuple[Request, Request]]:
         return [(request, request) for request in self.queue.key_queue.items]
 
-    def _work_source(self) -> WorkSource[Any]:
+    def _dispatchable(self) -> Dispatchable[Any]:
         return self.queue
 
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
-        return Source(deps, self.spec.declaration, ObjectHandler(self, deps), watched)
+        return Source(deps, self.spec.declaration, ObjectRunner(self, deps), watched)
 
     def _run_pass(self, work: ActiveJob[Request], scope: anyio.CancelScope) -> Awaitable[None]:
-        return self.lifecycle.run(self.sources[work.key.cluster].handler, work, scope)
+        return self.lifecycle.run(self.sources[work.key.cluster].runner, work, scope)
 
 
-class ObjectHandler:
+class ObjectRunner:
     """Queues the objects of one cluster, and runs `reconcile` or `finalize` on each."""
 
     def __init__(self, controller: ObjectController, deps: ControllerDeps) -> None:

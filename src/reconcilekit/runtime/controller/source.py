@@ -17,7 +17,7 @@ from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import DecodeError, as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
-from reconcilekit.runtime.passes.lifecycle import Runner
+from reconcilekit.runtime.passes.lifecycle import PassSteps
 from reconcilekit.runtime.reconciler.base import check_key
 from reconcilekit.runtime.reconciler.declaration import Declaration
 from reconcilekit.runtime.reconciler.watch import Predicate, WatchSpec, lets_through
@@ -29,7 +29,7 @@ Origin = ActiveJob[Any] | None
 """The job whose write caused an event. `None` if somebody else caused it."""
 
 
-class Handler(Runner[Any], Protocol):
+class Runner(PassSteps[Any], Protocol):
     """Queues and runs one controller's passes in one cluster. Its source tells it what happened."""
 
     def add(
@@ -77,11 +77,11 @@ class Source:
         self,
         deps: ControllerDeps,
         declaration: Declaration,
-        handler: Handler,
+        runner: Runner,
         watched: Sequence[tuple[WatchSpec, SharedInformer]],
     ) -> None:
         self.deps = deps
-        self.handler = handler
+        self.runner = runner
         self._declaration = declaration
         self._primary = deps.primary
         self._others = [informer for _, informer in watched]
@@ -124,11 +124,11 @@ class Source:
 
     async def open_slots(self, slots: set[int]) -> None:
         """Enqueues their objects as an initial list does."""
-        with self.handler.paused():
+        with self.runner.paused():
             await self._open_synced_namespaces()
             async for key in self._stored_keys(ALL_NAMESPACES):
                 if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
-                    self.handler.add_if_in(slots, entry, self._initial_lane(entry))
+                    self.runner.add_if_in(slots, entry, self._initial_lane(entry))
 
     def enqueue(self, target: Any, lane: Lane, after: float) -> None:
         if self._open:
@@ -152,10 +152,10 @@ class Source:
         if new is None:
             self._early_changes.pop(delta.key, None)
             if old and (self._has_started or is_open):
-                self.handler.on_delete(old, _origin_of(delta), has_moved=delta.moved)
+                self.runner.on_delete(old, _origin_of(delta), has_moved=delta.moved)
             return
         if old and is_open:
-            self.handler.on_update(old, new)
+            self.runner.on_update(old, new)
         declaration = self._declaration
         if not self._is_own_bookkeeping(delta) and self._matches_predicates(
             delta, declaration.when, declaration.codec, metadata_only=False
@@ -165,7 +165,7 @@ class Source:
             cause = Cause.DELETE if new.deleting else delta.cause
             self._wake(delta.key, cause, None if is_news else _origin_of(delta))
         elif is_open and (newest := self._primary.store.get(delta.key)):
-            self.handler.reclassify(newest)
+            self.runner.reclassify(newest)
 
     def _on_related_event(self, watch: WatchSpec, delta: Delta) -> None:
         is_initial, is_bookkeeping = delta.cause is Cause.INITIAL, self._is_own_bookkeeping(delta)
@@ -249,13 +249,13 @@ class Source:
     def _wake(self, key: Key, cause: Cause, origin: Origin) -> None:
         if entry := self._primary.store.get(key):
             if self.is_open(key.namespace):
-                self.handler.add(entry, cause, Lane.CHANGE, 0.0, origin)
+                self.runner.add(entry, cause, Lane.CHANGE, 0.0, origin)
             elif origin is None:
                 self._early_changes.setdefault(key, cause)
 
     def _request(self, key: Key, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
-            self.handler.add(entry, cause, lane, after)
+            self.runner.add(entry, cause, lane, after)
 
     def _synced_namespaces(self) -> dict[str, object]:
         return {
@@ -270,7 +270,7 @@ class Source:
         # One that has left the scope and come back has a new reflector.
         opening = [name for name in synced if synced[name] is not self._open.get(name)]
         self._open = synced
-        with self.handler.paused():
+        with self.runner.paused():
             async for key in self._stored_keys(*opening):
                 if cause := self._early_changes.pop(key, None):
                     self._request(key, cause, Lane.CHANGE)

@@ -77,7 +77,7 @@ async def _explain(runtime: ManagerRuntime, controller: Controller, key: Key) ->
 
 async def _facts_of(runtime: ManagerRuntime, controller: Controller, key: Key) -> Facts:
     primary = controller.home.deps.primary
-    if facts := _as_running(controller, key) or _as_queued(controller.home.handler.status_of(key)):
+    if facts := _as_running(controller, key) or _as_queued(controller.home.runner.status_of(key)):
         return facts
     if runtime.has_started and not primary.watches_namespace(key.namespace):
         return _state("out of scope", f"Namespace {key.namespace} is not watched.")
@@ -132,7 +132,7 @@ def _as_queued(place: KeyStatus | None) -> Facts | None:
 
 
 def _as_idle(runtime: ManagerRuntime, controller: Controller, entry: Entry) -> Facts:
-    slot, handover = controller.home.handler.slot_of(entry), runtime.handover
+    slot, handover = controller.home.runner.slot_of(entry), runtime.handover
     if Request(HOME, entry.key) in controller.errors():
         return _state("halted")
     if slot is None:

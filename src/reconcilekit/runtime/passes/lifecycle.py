@@ -173,7 +173,7 @@ class Slots:
         await self.changed.until(lambda: not self.running)
 
 
-class Runner(Protocol[T_contra]):
+class PassSteps(Protocol[T_contra]):
     """The steps of a pass that differ between objects and batches."""
 
     def begin(self, work: T_contra, scope: anyio.CancelScope) -> ActivePass | None:
@@ -194,24 +194,24 @@ class Runner(Protocol[T_contra]):
 class PassLifecycle:
     """Takes each pass of one controller from its start to its results.
 
-    Whatever a runner raises stops here, and fails only that pass.
+    Whatever a step raises stops here, and fails only that pass.
     """
 
     slots: Slots
     observers: Sequence[Observer]
     failures: Failures = attrs.Factory(Failures)
 
-    async def run(self, runner: Runner[T], work: T, scope: anyio.CancelScope) -> None:
-        active = runner.begin(work, scope)
+    async def run(self, steps: PassSteps[T], work: T, scope: anyio.CancelScope) -> None:
+        active = steps.begin(work, scope)
         if active is None or not self.slots.may_start(active.slot):
-            runner.finish(work, None)
+            steps.finish(work, None)
             return
         active.began, active.task = time.monotonic(), asyncio.current_task()
         self.slots.running.add(active)
         for observer in self.observers:
             observer.pass_started(active)
         try:
-            await runner.run(work, active)
+            await steps.run(work, active)
         except BaseException as error:
             active.fail(failure_from(error))
         finally:
@@ -221,9 +221,9 @@ class PassLifecycle:
                 self._set_results(active)
             for observer in self.observers:
                 observer.pass_ended(active)
-            runner.finish(work, active)
+            steps.finish(work, active)
         if active.results:
-            self._report(runner, active)
+            self._report(steps, active)
 
     def changed(self, request: Request) -> None:
         for observer in self.observers:
@@ -242,13 +242,13 @@ class PassLifecycle:
             for one in (*active.jobs, *others)
         }
 
-    def _report(self, runner: Runner[Any], active: ActivePass) -> None:
+    def _report(self, steps: PassSteps[Any], active: ActivePass) -> None:
         """Remembers and logs the failures, and forgets those that this pass has mended."""
         has_logged_call = False
         for request, result in active.results.items():
             is_due, is_news = request in active.jobs, False
             error = result if isinstance(result, Exception) else None
-            if not runner.is_ours(active, request):
+            if not steps.is_ours(active, request):
                 self.failures.pop((active.subject, request), None)
             elif error is not None or is_due:
                 text = None if error is None else describe_error(error)
@@ -257,10 +257,10 @@ class PassLifecycle:
             if error is None or not (is_due or is_news):
                 continue
             if not (active.is_batch and error is active.error):
-                _log_failed_object(active, request, error, runner.retry_in(active, request))
+                _log_failed_object(active, request, error, steps.retry_in(active, request))
             elif not has_logged_call:
                 has_logged_call, log = True, active.log.bind(objects=len(active.jobs))
-                log_failure(log, "call failed", error, runner.retry_in(active, request))
+                log_failure(log, "call failed", error, steps.retry_in(active, request))
 
 
 def _log_failed_object(
@@ -321,7 +321,7 @@ def checked_outcome(value: object) -> Outcome:
     return TypeError(f"A pass returns None, rk.Requeue(...) or rk.Poll(...), not {shown}.")
 
 
-class WorkSource(Protocol[T_co]):
+class Dispatchable(Protocol[T_co]):
     """What a dispatcher takes its work from: a queue of objects, or of calls for batches."""
 
     def take(self) -> T_co | None: ...
@@ -338,7 +338,7 @@ class Dispatcher(Generic[T]):
     def __init__(
         self,
         queue: PriorityQueue[Any],
-        source: WorkSource[T],
+        source: Dispatchable[T],
         run: Callable[[T, anyio.CancelScope], Awaitable[None]],
     ) -> None:
         self._queue = queue

@@ -26,7 +26,7 @@ _RBAC_ONLY = {
 
 
 class Target(NamedTuple):
-    """A resource, as RBAC names it."""
+    """A resource, as RBAC names it: an API group and a plural."""
 
     group: str
     plural: str

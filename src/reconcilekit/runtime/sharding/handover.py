@@ -14,7 +14,7 @@ from reconcilekit.coordination.meter import LoadAverage
 from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.sharding.barrier import CacheBarrier
 from reconcilekit.runtime.sharding.slots import OwnedSlots
-from reconcilekit.runtime.sharding.states import Data, Work
+from reconcilekit.runtime.sharding.states import Data, Phase
 from reconcilekit.telemetry.logs import get_logger
 
 _LOAD_WINDOW_IN_DURATIONS = 4
@@ -64,7 +64,7 @@ class Handover:
 
     @property
     def served(self) -> set[int]:
-        return set() if self.slots.is_draining else self._states.having(Work.SERVING)
+        return set() if self.slots.is_draining else self._states.having(Phase.SERVING)
 
     def is_in_touch(self) -> bool:
         return time.monotonic() < self._coordinator.assignment.in_touch_until
@@ -82,7 +82,7 @@ class Handover:
     def is_settled(self) -> bool:
         newest = self._coordinator.assignment
         is_placed = self.config.sharding is None or newest.keep == newest.serve
-        return is_placed and newest.serve == self.served and not self._states.having(Work.CLOSING)
+        return is_placed and newest.serve == self.served and not self._states.having(Phase.CLOSING)
 
     async def stop_serving(self, *, patience: float) -> None:
         """Serves each slot until its next holder is ready for it, or `patience` runs out."""
@@ -95,7 +95,7 @@ class Handover:
     async def wait_left(self, deadline: float) -> None:
         """Call once passes have ended. If the server does not answer, the Lease will expire."""
         self._hooks.deadline = max(deadline, anyio.current_time() + _LEAST_HOOK_SECONDS)
-        await self._changed.until(lambda: not self._states.having(Work.CLOSING))
+        await self._changed.until(lambda: not self._states.having(Phase.CLOSING))
         with anyio.move_on_after(self.config.timings.request_timeout):
             await self._changed.until(lambda: self._coordinator.has_left)
 
@@ -119,12 +119,12 @@ class Handover:
         for active in running:
             active.is_revoked = True
             active.scope.cancel()
-        self._states.set_work(self._states.having(Work.OPENING), Work.IDLE)
+        self._states.set_phase(self._states.having(Phase.OPENING), Phase.IDLE)
         self._close(self.served)
 
     def _close(self, slots: set[int]) -> None:
         if slots:
-            self._states.set_work(slots, Work.CLOSING)
+            self._states.set_phase(slots, Phase.CLOSING)
             for controller in self._controllers:
                 controller.close_slots(slots)
             self._announce(f"giving up {len(slots)} slots", "standing by")
@@ -173,12 +173,12 @@ class Handover:
         states = self._states
         while True:
             await self._changed.until(self._openable)
-            states.set_work(self._openable(), Work.OPENING)
+            states.set_phase(self._openable(), Phase.OPENING)
             await self._barrier.reach(self.assignment.marks)
-            slots = states.having(Work.OPENING) & self._openable()
-            states.set_work(states.having(Work.OPENING), Work.IDLE)
+            slots = states.having(Phase.OPENING) & self._openable()
+            states.set_phase(states.having(Phase.OPENING), Phase.IDLE)
             if slots:
-                states.set_work(slots, Work.SERVING)
+                states.set_phase(slots, Phase.SERVING)
                 self.slots_opened += len(slots)
                 self._announce(f"serving {len(slots)} more slots", "leading")
                 for controller in self._controllers:
@@ -196,20 +196,20 @@ class Handover:
         states = self._states
         while True:
             await self._changed.until(self._releasable)
-            states.set_work(slots := self._releasable(), Work.CLOSING)
+            states.set_phase(slots := self._releasable(), Phase.CLOSING)
             with anyio.CancelScope(deadline=self._hooks.deadline) as self._hooks:
                 for controller in self._controllers:
                     await controller.release_slots(slots)
             if self._hooks.cancelled_caught:
                 self._log.warning("cancelled a `released` hook that outlasted the shutdown's grace")
-            states.set_work(slots, Work.IDLE)
+            states.set_phase(slots, Phase.IDLE)
             busy = {active.slot for active in self.slots.running}
             self._tell_drained((self.assignment.drain & slots) - busy)
             self._changed.fire()
 
     def _tell_drained(self, slots: frozenset[int]) -> None:
         if slots:
-            self._states.set_work(slots, Work.DRAINED)
+            self._states.set_phase(slots, Phase.DRAINED)
             # If we never caught up, we cannot say how far the holder before us had got.
             can_tell = all(self._states.states[slot].has_caught_up for slot in slots)
             marks = self._barrier.marks(self.assignment.marks) if can_tell else None

@@ -15,7 +15,7 @@ from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import as_exception, encodable, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.lifecycle import ActivePass, Slots
-from reconcilekit.runtime.sharding.states import Data, SlotStates, Work
+from reconcilekit.runtime.sharding.states import Data, Phase, SlotStates
 from reconcilekit.scheduling.fairness import by_namespace
 from reconcilekit.scheduling.policy import Cause
 from reconcilekit.telemetry.logs import get_logger
@@ -46,7 +46,7 @@ class OwnedSlots(Slots):
         self._measured_at = -math.inf
 
     def serves(self, slot: int) -> bool:
-        return self.states.states[slot].work is Work.SERVING and not self.is_draining
+        return self.states.states[slot].phase is Phase.SERVING and not self.is_draining
 
     def may_start(self, slot: int) -> bool:
         if self.serves(slot) and not self._holds_lease():

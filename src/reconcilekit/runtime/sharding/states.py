@@ -21,7 +21,7 @@ class Data(enum.Enum):
     """No longer wanted, and stored until the cache is next pruned."""
 
 
-class Work(enum.Enum):
+class Phase(enum.Enum):
     """How far a slot has got towards having passes, or away from it."""
 
     IDLE = enum.auto()
@@ -39,7 +39,7 @@ class SlotState:
     """One slot. Its data can come and go while a pass that cannot be cancelled holds it closing."""
 
     data: Data = Data.ABSENT
-    work: Work = Work.IDLE
+    phase: Phase = Phase.IDLE
     has_caught_up: bool = False
     """It was served, so our cache has seen all that its earlier holders wrote."""
 
@@ -54,9 +54,11 @@ class SlotStates:
         self._refreshed_after: Hashable = None
         self._refreshing_after: Hashable = None
 
-    def having(self, *wanted: Data | Work) -> set[int]:
+    def having(self, *wanted: Data | Phase) -> set[int]:
         return {
-            slot for slot, one in enumerate(self.states) if one.data in wanted or one.work in wanted
+            slot
+            for slot, one in enumerate(self.states)
+            if one.data in wanted or one.phase in wanted
         }
 
     def assign(self, assignment: Assignment) -> None:
@@ -70,16 +72,16 @@ class SlotStates:
             elif is_reborn or not is_served:
                 no_longer_fresh = {Data.REFRESHING: Data.LOADING, Data.FRESH: Data.LOADED}
                 state.data = no_longer_fresh.get(state.data, state.data)
-            if state.work is Work.OPENING and not is_served:
-                state.work = Work.IDLE
-            if state.work is Work.DRAINED and not is_drained:
-                state.work = Work.IDLE
+            if state.phase is Phase.OPENING and not is_served:
+                state.phase = Phase.IDLE
+            if state.phase is Phase.DRAINED and not is_drained:
+                state.phase = Phase.IDLE
             state.has_caught_up &= is_served or is_drained
 
-    def set_work(self, slots: Iterable[int], work: Work) -> None:
+    def set_phase(self, slots: Iterable[int], phase: Phase) -> None:
         for slot in slots:
-            self.states[slot].work = work
-            self.states[slot].has_caught_up |= work is Work.SERVING
+            self.states[slot].phase = phase
+            self.states[slot].has_caught_up |= phase is Phase.SERVING
 
     @property
     def is_stale(self) -> bool:
@@ -90,7 +92,7 @@ class SlotStates:
         return self.assignment.keep - self.having(Data.LOADED, Data.FRESH)
 
     def needs_load(self) -> bool:
-        waiting = self.assignment.keep - self.having(Work.SERVING)
+        waiting = self.assignment.keep - self.having(Phase.SERVING)
         return bool(self.unloaded() or (self.is_stale and waiting))
 
     def begin_load(self) -> None:
@@ -113,11 +115,11 @@ class SlotStates:
     def openable(self) -> set[int]:
         # A later takeover does not concern the slots that were ours before the last refresh.
         ready = self.having(Data.FRESH) if self.is_stale else self.having(Data.FRESH, Data.LOADED)
-        return ready & self.assignment.serve & self.having(Work.IDLE, Work.OPENING)
+        return ready & self.assignment.serve & self.having(Phase.IDLE, Phase.OPENING)
 
     def to_release(self) -> set[int]:
         """Those that are closed or to be handed over. Passes may still run in them."""
-        return self.having(Work.CLOSING) | (self.assignment.drain - self.having(Work.DRAINED))
+        return self.having(Phase.CLOSING) | (self.assignment.drain - self.having(Phase.DRAINED))
 
     def _move(self, steps: dict[Data, Data]) -> None:
         for state in self.states:
