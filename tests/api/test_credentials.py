@@ -93,7 +93,7 @@ async def test_a_pod_uses_its_service_account_and_follows_the_token(
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(URL(control_plane.url).port))
 
     async with Client.connect() as client:
-        assert client._rest.connection.default_namespace == namespace
+        assert client._rest.namespace == namespace
         assert await username(client) == "admin"
         rotated = control_plane.kubectl("-n", namespace, "create", "token", "operator")
         (account / "token").write_text(rotated)

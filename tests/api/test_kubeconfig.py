@@ -5,7 +5,7 @@ import pytest
 
 import reconcilekit as rk
 from reconcilekit.api.client import Client
-from reconcilekit.api.kubeconfig import load_settings
+from reconcilekit.api.kubeconfig import load_config
 from reconcilekit.model.errors import SetupError
 from tests.api.helpers import kubeconfig, write_json
 from tests.support.gadgets import Noting
@@ -18,14 +18,14 @@ PLUGIN = {"command": "login", "apiVersion": "client.authentication.k8s.io/v1"}
 
 def test_the_argument_beats_the_variable_which_beats_the_home_folder(tmp_path, monkeypatch):
     write_json(tmp_path / ".kube/config", kubeconfig(CLUSTER, {}, namespace="home"))
-    assert load_settings().namespace == "home"
+    assert load_config().namespace == "home"
 
     listed = write_json(tmp_path / "listed", kubeconfig(CLUSTER, {}, namespace="listed"))
     monkeypatch.setenv("KUBECONFIG", str(listed))
-    assert load_settings().namespace == "listed"
+    assert load_config().namespace == "listed"
 
     given = write_json(tmp_path / "given", kubeconfig(CLUSTER, {}))
-    assert load_settings(given).namespace == "default"
+    assert load_config(given).namespace == "default"
 
 
 def test_in_a_list_the_first_file_to_name_something_supplies_all_of_it(tmp_path, monkeypatch):
@@ -39,7 +39,7 @@ def test_in_a_list_the_first_file_to_name_something_supplies_all_of_it(tmp_path,
     ]
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(["", *map(str, paths)]))
 
-    settings = load_settings()
+    settings = load_config()
 
     assert settings.user.as_user == ""
     assert settings.user.token_file == str(tmp_path / "one/token")
@@ -56,7 +56,7 @@ def test_a_file_that_kubectl_wrote_gives_the_same_cluster_and_user(control_plane
     ):
         control_plane.kubectl("--kubeconfig", path, "config", *command.split())
 
-    settings = load_settings(path, context="x")
+    settings = load_config(path, context="x")
 
     assert settings.cluster.server == "https://127.0.0.1:1/prefix"
     assert settings.cluster.tls_server_name == "api"
@@ -66,19 +66,19 @@ def test_a_file_that_kubectl_wrote_gives_the_same_cluster_and_user(control_plane
 
 def test_no_kubeconfig_at_all_gives_both_ways_out():
     with pytest.raises(SetupError, match=r"--kubeconfig.*reconcilekit dev"):
-        load_settings()
+        load_config()
 
 
 def test_a_mistyped_variable_does_not_fall_through_to_the_pods_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "1")
     with pytest.raises(SetupError, match="automountServiceAccountToken"):
-        load_settings()
+        load_config()
     with pytest.raises(SetupError, match="drop --context"):
-        load_settings(context="prod")
+        load_config(context="prod")
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "typo"))
     with pytest.raises(SetupError, match=r"KUBECONFIG names no file.*typo"):
-        load_settings()
+        load_config()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_bad_file_is_named_with_what_is_wrong(tmp_path, text, message):
     if text is not None:
         path.write_text(text)
     with pytest.raises(SetupError, match=message) as raised:
-        load_settings(path)
+        load_config(path)
     assert str(path) in str(raised.value)
     assert "hunter2" not in str(raised.value)
 
@@ -147,4 +147,4 @@ async def test_a_manager_does_not_take_an_empty_kubeconfig_for_the_default_one()
 
 
 def test_settings_do_not_show_their_secrets():
-    assert "hunter2" not in repr(load_settings(kubeconfig(CLUSTER, {"token": "hunter2"})))
+    assert "hunter2" not in repr(load_config(kubeconfig(CLUSTER, {"token": "hunter2"})))

@@ -15,7 +15,7 @@ from yarl import URL
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import Unreachable
-from reconcilekit.api.kubeconfig import load_settings
+from reconcilekit.api.kubeconfig import load_config
 from reconcilekit.model.errors import SetupError
 from reconcilekit.testing.certificates import Authority
 from tests.api.helpers import cluster_of, encoded, kubeconfig, user_info, username, write_json
@@ -130,7 +130,7 @@ async def test_several_files_merge_alike(agreed_user, kubectl, control_plane, us
 
     assert await agreed_user(*paths) == "ada"
     [chosen] = (await kubectl("config view --minify"))["contexts"]
-    assert load_settings().namespace == chosen["context"]["namespace"] == "first"
+    assert load_config().namespace == chosen["context"]["namespace"] == "first"
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ async def test_another_kind_of_file_is_refused_alike(agreed_user, control_plane,
     with pytest.raises(AssertionError, match="error loading config file"):
         await agreed_user(path)
     with pytest.raises(SetupError, match=f"not a valid kubeconfig.*{next(iter(header))}"):
-        load_settings(path)
+        load_config(path)
 
     del config["kind"], config["apiVersion"]
     assert await agreed_user(write_json(path, config)) == "admin"

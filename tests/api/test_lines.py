@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reconcilekit.api.errors import ApiError, Gone, Unreachable
-from reconcilekit.api.lines import LineSplitter, LineTooLong
-from reconcilekit.api.listwatch import _batches
+from reconcilekit.api.listwatch import LineSplitter, LineTooLong, _batches
 
 chunk_lists = st.lists(st.lists(st.sampled_from(b"ab\r\n\xc3"), max_size=12).map(bytes))
 

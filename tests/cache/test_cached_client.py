@@ -35,6 +35,7 @@ def caching(proxy, proxied, namespace):
                 CachedClient(
                     proxied._rest.connection,
                     proxied._rest.discovery,
+                    proxied._rest.schemas,
                     "test",
                     namespace,
                     informers=informers,

@@ -8,7 +8,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1Namespace
 
 import reconcilekit as rk
-from reconcilekit.api.lines import LineSplitter
+from reconcilekit.api.listwatch import LineSplitter
 from tests.api.helpers import config_map, install_crd
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1EndpointSlice, V1Secret
 
 import reconcilekit as rk
-from reconcilekit.api.lines import LineSplitter
+from reconcilekit.api.listwatch import LineSplitter
 from tests.api.helpers import config_map
 from tests.cache.test_informer import informed
 from tests.support.gadgets import NO_RETRIES, Gadget, Noting, gadget, running

@@ -64,10 +64,8 @@ class Client:
         It never reads from a cache, so the server checks that user's permissions for every call.
         """
         rest = self._rest
-        connection = rest.connection.acting_as(user)
-        return Client(
-            RestClient(connection, rest.discovery, rest.field_manager, rest.namespace, rest.guard)
-        )
+        shared = rest.discovery, rest.schemas, rest.field_manager, rest.namespace, rest.guard
+        return Client(RestClient(rest.connection.acting_as(user), *shared))
 
     async def is_namespaced(self, *, api_version: str, kind: str) -> bool:
         """Whether objects of a kind live in namespaces. Raises KindNotServed."""
@@ -236,6 +234,7 @@ class Client:
 
 
 def rest_client_of(client: Client) -> RestClient:
+    """The untyped client inside a public one, for the library's own use."""
     return client._rest  # noqa: SLF001
 
 

@@ -16,12 +16,11 @@ import attrs
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
+from reconcilekit.api.config import ClientConfig
 from reconcilekit.api.credentials import Identity, credentials_for
 from reconcilekit.api.errors import ApiError, Unauthorized, Unreachable
 from reconcilekit.api.proxies import proxy_for
-from reconcilekit.api.refusals import refusal
-from reconcilekit.api.settings import Settings
-from reconcilekit.api.warnings import WarningLogger
+from reconcilekit.api.responses import WarningLogger, error_for
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
@@ -46,9 +45,10 @@ class _Dropped(Unreachable):
 
 
 class _GuardedBody(aiohttp.Payload):
-    """A request body that asks its guard as it is written: getting a connection can take seconds.
+    """A request body that calls its guard at the moment that it is written to the socket.
 
-    The bytes have no other way out, so no version of aiohttp can send them unasked.
+    An earlier check could be out of date, since getting a connection can take seconds. Only
+    `write` gives out the bytes, so no version of aiohttp can send them unchecked.
     """
 
     def __init__(self, body: bytes, guard: Guard) -> None:
@@ -74,6 +74,8 @@ class _GuardedBody(aiohttp.Payload):
 
 @attrs.define(repr=False, eq=False)
 class _Call:
+    """The parts of one request, which may be sent more than once."""
+
     method: str
     path: str
     params: Mapping[str, str] | None
@@ -91,24 +93,23 @@ class Connection:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        settings: Settings,
+        config: ClientConfig,
         timeout: float,
         max_reply_bytes: int | None = None,
     ) -> None:
-        cluster = settings.cluster
+        cluster = config.cluster
         self.server = cluster.server.rstrip("/")
-        self.default_namespace = settings.namespace
         self.replies: collections.Counter[tuple[str, str]] = collections.Counter()
-        """By HTTP status and method."""
+        """How many responses have come, by HTTP status and method."""
         self._session = session
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
-        self._acting_as = ""
+        self.impersonated_user = ""
         self._warning_logger = WarningLogger()
         url = URL(self.server)
         self._scheme, self._authority = url.scheme, url.raw_authority
         self._prefix = url.raw_path.rstrip("/")
-        self._credentials = credentials_for(settings)
+        self._credentials = credentials_for(config)
         self._proxy = proxy_for(cluster, os.environ)
         self._server_name = cluster.tls_server_name if url.scheme == "https" else ""
         self._encoding = "identity" if cluster.disable_compression else "gzip"
@@ -116,9 +117,9 @@ class Connection:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, settings: Settings, *, timeout: float = 30.0, max_reply_bytes: int | None = None
+        cls, config: ClientConfig, *, timeout: float = 30.0, max_reply_bytes: int | None = None
     ) -> AsyncIterator[Self]:
-        """Nothing is sent before the first request."""
+        """Makes the connection pool, which stays empty until the first request."""
         if not timeout > 0:
             raise SetupError(f"timeout must be a positive number of seconds, not {timeout}.")
         if max_reply_bytes is not None and not max_reply_bytes > 0:
@@ -132,7 +133,7 @@ class Connection:
             timeout=aiohttp.ClientTimeout(),
         )
         try:
-            yield cls(session, settings, timeout, max_reply_bytes)
+            yield cls(session, config, timeout, max_reply_bytes)
         finally:
             with anyio.CancelScope(shield=True):
                 await session.close()
@@ -146,7 +147,7 @@ class Connection:
                 "'system:serviceaccount:NAMESPACE:NAME'."
             )
         view = copy.copy(self)
-        view._acting_as = user
+        view.impersonated_user = user
         return view
 
     async def request(
@@ -282,7 +283,7 @@ class Connection:
                 call.warnings += texts
         if 200 <= response.status < 300:
             return response
-        raise refusal(
+        raise error_for(
             await self._body(response),
             method="WATCH" if call.is_watch else call.method,
             path=call.path,
@@ -300,11 +301,11 @@ class Connection:
         )
 
     def _who(self, identity: Identity) -> Sequence[tuple[str, str]]:
-        if not self._acting_as:
+        if not self.impersonated_user:
             return identity.headers
         # The kubeconfig's own `as-groups` would add their rights to the user's.
         own = [header for header in identity.headers if not header[0].startswith("Impersonate-")]
-        return [*own, ("Impersonate-User", self._acting_as)]
+        return [*own, ("Impersonate-User", self.impersonated_user)]
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         try:

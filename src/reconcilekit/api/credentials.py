@@ -11,8 +11,8 @@ from urllib.parse import quote
 import anyio
 import attrs
 
+from reconcilekit.api.config import ClientConfig, Cluster, Exec, User
 from reconcilekit.api.execplugin import run_plugin
-from reconcilekit.api.settings import Cluster, Exec, Settings, User
 from reconcilekit.model.errors import SetupError
 
 # How often files are read again, and how long a plugin's failure stands.
@@ -21,6 +21,8 @@ _RENEW_AHEAD_SECONDS = 60.0
 
 
 class _Pems(NamedTuple):
+    """The certificates and key that a TLS context is built from."""
+
     authority: bytes
     certificate: bytes
     key: bytes
@@ -114,9 +116,9 @@ class PluginCredentials:
         self._renew_at = self._expires_at - min(_RENEW_AHEAD_SECONDS, lifetime / 2)
 
 
-def credentials_for(settings: Settings) -> FileCredentials | PluginCredentials:
+def credentials_for(config: ClientConfig) -> FileCredentials | PluginCredentials:
     """Its `current()` gives the identity to use. Tell it which one was `rejected` after a 401."""
-    cluster, user = settings.cluster, settings.user
+    cluster, user = config.cluster, config.user
     if not cluster.server.lower().startswith("https:"):
         # As in kubectl, secrets never travel in the clear.
         user = User(

@@ -10,7 +10,7 @@ import msgspec
 
 from reconcilekit.api.connection import Connection
 from reconcilekit.api.errors import KindNotServed, NotFound
-from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.responses import decode_reply
 from reconcilekit.model.errors import SetupError
 
 _is_usual_name = re.compile("[a-z0-9][a-z0-9.-]*").fullmatch
@@ -49,17 +49,24 @@ class ApiResource:
 
 
 class _Listed(msgspec.Struct):
+    """A `metav1.APIResource`."""
+
     name: str
     kind: str
     namespaced: bool = False
 
 
 class _ResourceList(msgspec.Struct):
+    """A `metav1.APIResourceList`."""
+
     resources: list[_Listed] | None = None
 
 
 class Discovery:
-    """Asks about one group version at a time, so a broken API elsewhere does no harm."""
+    """Maps kinds to resources, like client-go's RESTMapper.
+
+    It asks about one group version at a time, so a broken API elsewhere does no harm.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from reconcilekit.api.settings import Cluster, Exec, Section
+from reconcilekit.api.config import Cluster, Exec, Section
 from reconcilekit.model.errors import SetupError
 
 # Below a request's default deadline, so that the error blames the plugin and not the server.
@@ -18,6 +18,8 @@ _CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
 
 
 class Issued(Section, frozen=True, rename="camel"):
+    """The credentials that a plugin printed: the status of an ExecCredential."""
+
     token: str | None = None
     client_certificate_data: str | None = None
     client_key_data: str | None = None
@@ -25,6 +27,8 @@ class Issued(Section, frozen=True, rename="camel"):
 
 
 class _Output(Section, frozen=True):
+    """An ExecCredential."""
+
     status: Issued
 
 

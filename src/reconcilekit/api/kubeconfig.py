@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import attrs
 import msgspec
 
-from reconcilekit.api.settings import Cluster, Section, Settings, User
+from reconcilekit.api.config import ClientConfig, Cluster, Section, User
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import load_documents
 
@@ -26,12 +26,16 @@ T = TypeVar("T")
 
 
 class _Context(Section, frozen=True):
+    """A choice of cluster, user and namespace."""
+
     cluster: str = ""
     user: str = ""
     namespace: str = ""
 
 
 class _File(Section, frozen=True):
+    """One kubeconfig, with its entries still unchecked."""
+
     api_version: Literal["v1", ""] = msgspec.field(default="", name="apiVersion")
     kind: Literal["Config", ""] = ""
     current_context: str = ""
@@ -116,7 +120,9 @@ class _Merged:
         raise SetupError(f"{', '.join(self.sources)}: {problem}. {way_out}")
 
 
-def load_settings(kubeconfig: Kubeconfig | None = None, *, context: str | None = None) -> Settings:
+def load_config(
+    kubeconfig: Kubeconfig | None = None, *, context: str | None = None
+) -> ClientConfig:
     """Reads `kubeconfig`, else KUBECONFIG, else ~/.kube/config, else the pod's service account."""
     merged = _Merged()
     if isinstance(kubeconfig, Mapping):
@@ -135,7 +141,7 @@ def load_settings(kubeconfig: Kubeconfig | None = None, *, context: str | None =
     chosen = merged.find("context", context or merged.current_context).read(_Context)
     cluster = _cluster(merged.find("cluster", chosen.cluster))
     user = _user(merged.find("user", chosen.user)) if chosen.user else User()
-    return Settings(cluster, user, chosen.namespace or "default")
+    return ClientConfig(cluster, user, chosen.namespace or "default")
 
 
 def _existing_files(listed: str) -> list[Path]:
@@ -149,7 +155,7 @@ def _existing_files(listed: str) -> list[Path]:
     )
 
 
-def _in_cluster(context: str | None) -> Settings:
+def _in_cluster(context: str | None) -> ClientConfig:
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     port = os.environ.get("KUBERNETES_SERVICE_PORT")
     if not (host and port):
@@ -170,7 +176,7 @@ def _in_cluster(context: str | None) -> Settings:
             "Set automountServiceAccountToken: true on it, or pass --kubeconfig."
         )
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    return Settings(
+    return ClientConfig(
         Cluster(server=server, certificate_authority=str(SERVICE_ACCOUNT / "ca.crt")),
         User(token_file=str(token)),
         (namespace.read_text().strip() if namespace.exists() else "") or "default",

@@ -9,9 +9,7 @@ import msgspec
 from reconcilekit.api.connection import JSON, Connection
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Gone, Unreachable
-from reconcilekit.api.lines import LineSplitter, LineTooLong
-from reconcilekit.api.refusals import refusal
-from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.responses import decode_reply, error_for
 from reconcilekit.model.nesting import within_depth
 from reconcilekit.model.selector import Selector
 
@@ -23,6 +21,8 @@ _PAGE_BYTES = 4 * 1024 * 1024
 _UNPAGED_TIMEOUT = 65.0
 # How long past its own timeout the server gets to end a watch, before we call it dead.
 WATCH_GRACE_SECONDS = 5.0
+# etcd stores objects of up to 1.5 MiB by default, and JSON escapes can make text six times longer.
+MAX_LINE_BYTES = 32 * 1024 * 1024
 
 
 @attrs.frozen
@@ -35,23 +35,29 @@ class Page:
 
 
 class WatchEvent(msgspec.Struct, frozen=True, gc=False):
-    """`type` is ADDED, MODIFIED, DELETED or BOOKMARK."""
+    """One line of a watch. `type` is ADDED, MODIFIED, DELETED or BOOKMARK."""
 
     type: str
     object: msgspec.Raw
 
 
 class _ListMeta(msgspec.Struct, rename="camel"):
+    """A `metav1.ListMeta`."""
+
     resource_version: str = ""
     next_page: str = msgspec.field(default="", name="continue")
 
 
-class _List(msgspec.Struct):
+class ListBody(msgspec.Struct):
+    """The body of a list response, with its items left undecoded."""
+
     metadata: _ListMeta
     items: list[msgspec.Raw] | None = None
 
 
 class _TypeMeta(msgspec.Struct):
+    """The kind that an object states, if any."""
+
     kind: str | None = None
 
 
@@ -85,7 +91,7 @@ async def list_pages(
             # Paging again could expire again, for ever.
             paging = {}
             continue
-        reply = decode_reply(body, _List, connection.server)
+        reply = decode_reply(body, ListBody, connection.server)
         items = _with_type(reply.items or [], resource, connection.server)
         yield Page(reply.metadata.resource_version, items, first="continue" not in paging)
         if not reply.metadata.next_page:
@@ -104,7 +110,7 @@ def _next_limit(page_size: int, listed: int, *, item_bytes: int) -> int:
 
 
 def _with_type(items: list[msgspec.Raw], resource: ApiResource, server: str) -> list[msgspec.Raw]:
-    """The items of a built-in kind lack these two fields, all of them alike."""
+    """Adds apiVersion and kind, which the server leaves out of the items of a built-in kind."""
     if not items or decode_reply(bytes(items[0]), _TypeMeta, server).kind is not None:
         return items
     fields = msgspec.json.encode({"kind": resource.kind, "apiVersion": resource.api_version})
@@ -160,7 +166,7 @@ async def _batches(
             for line in splitter.feed(chunk):
                 event = decode_reply(within_depth(line), WatchEvent, server)
                 if event.type == "ERROR":
-                    raise refusal(bytes(event.object), method="WATCH", path=path)
+                    raise error_for(bytes(event.object), method="WATCH", path=path)
                 events.append(event)
         except LineTooLong as error:
             failure = Unreachable(f"Cannot read the watch of {path} from {server}: {error}.")
@@ -172,3 +178,30 @@ async def _batches(
             raise failure
     if splitter.is_mid_line:
         raise Unreachable(f"The watch of {path} from {server} was cut in the middle of an event.")
+
+
+class LineTooLong(ValueError):
+    """A line passed the limit. The stream cannot be read any further."""
+
+
+class LineSplitter:
+    """Splits a byte stream into lines, looking at each byte once however the chunks are cut."""
+
+    def __init__(self, *, limit: int = MAX_LINE_BYTES) -> None:
+        self._limit = limit
+        self._unfinished = bytearray()
+
+    @property
+    def is_mid_line(self) -> bool:
+        return bool(self._unfinished)
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The lines that `chunk` completes, without their ends. Empty ones are left out."""
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._unfinished:
+            lines[0] = b"".join((self._unfinished, lines[0]))
+            self._unfinished.clear()
+        self._unfinished += rest
+        if max(map(len, (self._unfinished, *lines))) > self._limit:
+            raise LineTooLong(f"a line is longer than {self._limit} bytes")
+        return [line for line in lines if line]

@@ -3,19 +3,18 @@
 Nothing is asked until an object with a null is written.
 """
 
+import collections
 import math
 from typing import Any, NamedTuple, TypedDict
-from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
 
 from reconcilekit.api.connection import Connection
-from reconcilekit.api.discovery import ApiResource, Discovery
+from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import Forbidden, NotFound
-from reconcilekit.api.replies import decode_reply
-from reconcilekit.model.encoding import to_json
-from reconcilekit.model.storable import Shape, has_nulls
+from reconcilekit.api.responses import decode_reply
+from reconcilekit.model.storable import Shape
 from reconcilekit.telemetry.logs import get_logger
 
 _ROOT = "/openapi/v3"
@@ -46,83 +45,71 @@ _Schema = TypedDict(
 
 
 class _Components(msgspec.Struct):
+    """The schemas of an OpenAPI document, by name."""
+
     schemas: dict[str, _Schema] = {}
 
 
 class _Document(msgspec.Struct):
+    """The OpenAPI document of one group version."""
+
     components: _Components = msgspec.field(default_factory=_Components)
 
 
 class _Index(msgspec.Struct):
-    """Each group version's entry has a hash of its document."""
+    """The list of OpenAPI documents. Each group version's entry has a hash of its document."""
 
     paths: dict[str, Any] = {}
 
 
-class _Known(NamedTuple):
-    """A kind's shape, the entry of the index that it came from, and when that was last seen."""
+class _CachedShape(NamedTuple):
+    """A kind's shape, the entry of the index that it came from, and when that was last checked."""
 
     shape: Shape | None = None
-    edition: object = None
+    index_entry: object = None
     checked_at: float = -math.inf
 
 
-class _Slot:
-    """What is known of one kind. Its lock makes passes that ask together share one request."""
+class SchemaCache:
+    """The schemas that have been fetched from one cluster. All of its clients share one."""
 
     def __init__(self) -> None:
-        self.known: _Known | None = None
-        self.lock = anyio.Lock()
+        self._known: dict[ApiResource, _CachedShape] = {}
+        self._locks: dict[ApiResource, anyio.Lock] = collections.defaultdict(anyio.Lock)
+
+    async def get(self, resource: ApiResource, connection: Connection) -> Shape | None:
+        """None if the server does not publish it. Callers that ask together share one request."""
+        async with self._locks[resource]:
+            known = self._known.get(resource)
+            if known is None:
+                self._known[resource] = await _wait_until_published(resource, connection)
+            elif anyio.current_time() - known.checked_at >= _FRESH_SECONDS:
+                self._known[resource] = await _fetch(resource, connection, known)
+            return self._known[resource].shape
 
 
-# The clients of one cluster share a Discovery, so these last as long as it does.
-_slots: WeakKeyDictionary[Discovery, dict[ApiResource, _Slot]] = WeakKeyDictionary()
+async def _wait_until_published(resource: ApiResource, connection: Connection) -> _CachedShape:
+    deadline = anyio.current_time() + _PUBLISHING_SECONDS
+    while not (known := await _fetch(resource, connection, _CachedShape())).shape:
+        if anyio.current_time() >= deadline:
+            get_logger().warning(
+                "nulls are left out of writes, because the kind's schema is not published",
+                kind=resource.kind,
+                hint=f"Let this account get {_ROOT} and {_ROOT}/*.",
+            )
+            break
+        await anyio.sleep(_POLL_SECONDS)
+    return known
 
 
-class Shapes:
-    """The schemas of the kinds of one cluster."""
-
-    def __init__(self, discovery: Discovery, connection: Connection) -> None:
-        self._slots = _slots.setdefault(discovery, {})
-        self._connection = connection
-
-    async def storable(self, resource: ApiResource, document: Any) -> Any:
-        """`document` with only those nulls that the kind can store as values."""
-        if not has_nulls(document):
-            return document
-        shape = await self.of(resource)
-        return shape.without_stray_nulls(document) if shape else to_json(document)
-
-    async def of(self, resource: ApiResource) -> Shape | None:
-        """None if the server does not publish it."""
-        slot = self._slots.setdefault(resource, _Slot())
-        async with slot.lock:
-            if slot.known is None:
-                slot.known = await self._wait_for(resource)
-            elif anyio.current_time() - slot.known.checked_at >= _FRESH_SECONDS:
-                slot.known = await _fetch(resource, self._connection, slot.known)
-            return slot.known.shape
-
-    async def _wait_for(self, resource: ApiResource) -> _Known:
-        deadline = anyio.current_time() + _PUBLISHING_SECONDS
-        while not (known := await _fetch(resource, self._connection, _Known())).shape:
-            if anyio.current_time() >= deadline:
-                get_logger().warning(
-                    "nulls are left out of writes, because the kind's schema is not published",
-                    kind=resource.kind,
-                    hint=f"Let this account get {_ROOT} and {_ROOT}/*.",
-                )
-                break
-            await anyio.sleep(_POLL_SECONDS)
-        return known
-
-
-async def _fetch(resource: ApiResource, connection: Connection, known: _Known) -> _Known:
+async def _fetch(
+    resource: ApiResource, connection: Connection, known: _CachedShape
+) -> _CachedShape:
     path, now = resource.path().rpartition("/")[0], anyio.current_time()
     try:
         index = decode_reply(await connection.request("GET", _ROOT), _Index, connection.server)
-        edition = index.paths.get(path[1:])
-        if edition is None or (known.shape and edition == known.edition):
+        index_entry = index.paths.get(path[1:])
+        if index_entry is None or (known.shape and index_entry == known.index_entry):
             return known._replace(checked_at=now)
         body = await connection.request("GET", _ROOT + path)
     except (NotFound, Forbidden):
@@ -131,5 +118,5 @@ async def _fetch(resource: ApiResource, connection: Connection, known: _Known) -
     for schema in named.values():
         kinds = schema.get("x-kubernetes-group-version-kind", ())
         if any((k.get("group"), k.get("kind")) == (resource.group, resource.kind) for k in kinds):
-            return _Known(Shape(schema, named), edition, now)
-    return _Known(checked_at=now)
+            return _CachedShape(Shape(schema, named), index_entry, now)
+    return _CachedShape(checked_at=now)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from yarl import URL
 
-from reconcilekit.api.settings import Cluster
+from reconcilekit.api.config import Cluster
 from reconcilekit.model.errors import SetupError
 
 

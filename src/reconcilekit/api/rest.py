@@ -1,7 +1,6 @@
 """Reads and writes objects as JSON bytes."""
 
 import base64
-import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,16 +9,18 @@ import attrs
 
 from reconcilekit.api.connection import Connection, Guard
 from reconcilekit.api.discovery import ApiResource, Discovery
-from reconcilekit.api.errors import KindNotServed
-from reconcilekit.api.kubeconfig import Kubeconfig, load_settings
+from reconcilekit.api.errors import ApiError, KindNotServed, NotFound
+from reconcilekit.api.kubeconfig import Kubeconfig, load_config
 from reconcilekit.api.listwatch import list_pages
-from reconcilekit.api.openapi import Shapes
-from reconcilekit.api.status import StatusWriter
+from reconcilekit.api.openapi import SchemaCache
+from reconcilekit.api.status import shows_status
 from reconcilekit.api.write import APPLY_PATCH, Write
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
+from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
+from reconcilekit.model.storable import Shape, has_nulls
 
 _SET_BY_SERVER = frozenset(
     (
@@ -44,9 +45,10 @@ class RestClient:
 
     connection: Connection
     discovery: Discovery
+    schemas: SchemaCache
     field_manager: str
     namespace: str
-    """For a call that names none."""
+    """The namespace for a call that names none."""
     guard: Guard | None = None
     """Called as each write is sent, and may raise to stop it."""
 
@@ -76,7 +78,7 @@ class RestClient:
         manager = {} if write.verb == "delete" else {"fieldManager": self.field_manager}
         body = write.encode()
         if write.verb in ("create", "apply") and b":null" in body:
-            write.body = await self.shapes.storable(write.resource, write.body)
+            write.body = await self.storable(write.resource, write.body)
             body = write.encode()
         try:
             return await self.connection.request(
@@ -92,18 +94,51 @@ class RestClient:
             self.discovery.forget(write.resource.api_version)
             raise
 
-    @property
-    def shapes(self) -> Shapes:
-        return Shapes(self.discovery, self.connection)
+    async def shape_of(self, resource: ApiResource) -> Shape | None:
+        """The kind's schema, or None if the server does not publish it."""
+        return await self.schemas.get(resource, self.connection)
+
+    async def storable(self, resource: ApiResource, document: Any) -> Any:
+        """`document` with only those nulls that the kind can store as values."""
+        if not has_nulls(document):
+            return document
+        shape = await self.shape_of(resource)
+        return shape.without_stray_nulls(document) if shape else to_json(document)
 
     async def write_status(self, write: Write, status: Any) -> bytes:
-        read = functools.partial(self.read, live=True)
-        return await StatusWriter(self.discovery, self.write, read).write(write, status)
+        """Sends a patch that sets `status`. Raises NotFound only if the object has gone.
+
+        A CRD can gain or lose its status subresource at any time, and the server reports neither.
+        It ignores a status that is sent to the object itself, or answers 404 as if the object had
+        gone. On either sign, this asks discovery again and sends the patch to the right place.
+        """
+        resource = await self.discovery.resolve(write.resource.api_version, write.resource.kind)
+        try:
+            reply = await self.write(write.to_status_of(resource))
+        except NotFound:
+            if not resource.has_status:
+                raise
+            await self.read(resource, write.key, live=True)
+            reply = b""
+        if reply and (resource.has_status or shows_status(reply, status)):
+            return reply
+        self.discovery.forget(resource.api_version)
+        current = await self.discovery.resolve(resource.api_version, resource.kind)
+        if current.has_status != resource.has_status:
+            return await self.write(write.to_status_of(current))
+        # Pruning and defaults alter a status too, and are no sign that it was ignored.
+        if reply and (write.warnings or shows_status(reply, status, loosely=True)):
+            return reply
+        raise ApiError(
+            f"The API server did not take the status of {resource.kind} {write.key}. "
+            "Its CRD may be changing. If this lasts, check the CRD's `subresources`.",
+            status=503,
+        )
 
     async def locate(
         self, target: Any, name: str | None, namespace: str | None
     ) -> tuple[Codec[Any], ApiResource, Key]:
-        """Where to find an object, or a type and name."""
+        """The codec, resource and key of an object, or of a type and name."""
         if isinstance(target, type):
             codec: Codec[Any] = codec_for(target)
         elif name is None and namespace is None:
@@ -128,6 +163,7 @@ class RestClient:
         *,
         force: bool = True,
     ) -> Write:
+        """Prepares the server-side apply of an encoded object."""
         key, body = self.intent(resource, encoded)
         _require_name(resource, key.name)
         body.pop("status", None)
@@ -162,11 +198,10 @@ async def connect(
     timeout: float = 30.0,
     max_reply_bytes: int | None = None,
 ) -> AsyncIterator[RestClient]:
-    settings = load_settings(kubeconfig, context=context)
-    async with Connection.open(
-        settings, timeout=timeout, max_reply_bytes=max_reply_bytes
-    ) as opened:
-        yield RestClient(opened, Discovery(opened), field_manager, opened.default_namespace)
+    """Opens a client for one context of a kubeconfig."""
+    config = load_config(kubeconfig, context=context)
+    async with Connection.open(config, timeout=timeout, max_reply_bytes=max_reply_bytes) as opened:
+        yield RestClient(opened, Discovery(opened), SchemaCache(), field_manager, config.namespace)
 
 
 def _fold_string_data(secret: dict[str, Any]) -> None:

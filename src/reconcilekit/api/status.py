@@ -1,64 +1,16 @@
-"""Writes a status to where the server takes it now, and finds what the server did not store.
+"""Compares a status that was sent with what the server stored."""
 
-A CRD can gain or lose its status subresource at any time, and the server reports neither. It
-ignores a status that is sent to the object itself, or answers 404 as if the object had gone.
-"""
-
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import msgspec
-
-from reconcilekit.api.discovery import ApiResource, Discovery
-from reconcilekit.api.errors import ApiError, NotFound
-from reconcilekit.api.write import Write
-from reconcilekit.model.key import Key
 
 _ABSENT: Any = object()
 
 
-@attrs.frozen
-class StatusWriter:
-    """Sends a patch of a status, and follows a change in the kind's subresources."""
-
-    discovery: Discovery
-    send: Callable[[Write], Awaitable[bytes]]
-    read: Callable[[ApiResource, Key], Awaitable[bytes]]
-
-    async def write(self, write: Write, status: Any) -> bytes:
-        """`status` is what `write` sets. Raises NotFound only if the object has gone."""
-        resource = await self.discovery.resolve(write.resource.api_version, write.resource.kind)
-        reply: bytes | None
-        try:
-            reply = await self._send(write, resource)
-        except NotFound:
-            if not resource.has_status:
-                raise
-            await self.read(resource, write.key)
-            reply = None
-        if reply and (resource.has_status or _holds(_status_in(reply), status)):
-            return reply
-        self.discovery.forget(resource.api_version)
-        current = await self.discovery.resolve(resource.api_version, resource.kind)
-        if current.has_status != resource.has_status:
-            return await self._send(write, current)
-        # Pruning and defaults alter a status too, and are no sign that it was ignored.
-        if reply and (write.warnings or _holds(_status_in(reply), status, loosely=True)):
-            return reply
-        raise ApiError(
-            f"The API server did not take the status of {resource.kind} {write.key}. "
-            "Its CRD may be changing. If this lasts, check the CRD's `subresources`.",
-            status=503,
-        )
-
-    async def _send(self, write: Write, resource: ApiResource) -> bytes:
-        write.resource, write.subresource = resource, "status" if resource.has_status else ""
-        return await self.send(write)
-
-
-def _status_in(reply: bytes) -> Any:
-    return msgspec.json.decode(reply).get("status")
+def shows_status(reply: bytes, sent: Any, *, loosely: bool = False) -> bool:
+    """Whether the object in `reply` has the status that was sent as a merge patch."""
+    return _holds(msgspec.json.decode(reply).get("status"), sent, loosely=loosely)
 
 
 def _holds(stored: Any, sent: Any, *, loosely: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import attrs
 import msgspec
@@ -23,7 +23,7 @@ _SPECIAL_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 @attrs.define(eq=False)
 class Write:
-    """The key's name is `""` when the server is to generate one."""
+    """A create, apply, patch or delete. The key's name is empty if the server is to generate it."""
 
     resource: ApiResource
     key: Key
@@ -39,6 +39,11 @@ class Write:
 
     def __attrs_post_init__(self) -> None:
         check_storable(self.body)
+
+    def to_status_of(self, resource: ApiResource) -> Self:
+        """Points this write at the status subresource, or at the object if the kind has none."""
+        self.resource, self.subresource = resource, "status" if resource.has_status else ""
+        return self
 
     def encode(self) -> bytes:
         body = msgspec.json.encode(self.operations or self.body)

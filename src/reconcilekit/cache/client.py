@@ -9,7 +9,7 @@ import msgspec
 
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Forbidden, KindNotServed, NotFound
-from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.responses import decode_reply
 from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import Write
 from reconcilekit.cache.factory import InformerFactory

@@ -10,7 +10,7 @@ import msgspec
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Conflict, Forbidden, NotFound
 from reconcilekit.api.listwatch import watch
-from reconcilekit.api.replies import decode_reply
+from reconcilekit.api.responses import decode_reply
 from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import MERGE_PATCH
 from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap

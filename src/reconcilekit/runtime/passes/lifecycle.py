@@ -78,6 +78,7 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
         return CachedClient(
             live.connection,
             live.discovery,
+            live.schemas,
             deps.name,
             namespace or live.namespace,
             self.guard,

@@ -95,7 +95,7 @@ class ObjectWriter:
             return await self.rebase(lambda _: patch_for(decode_metadata(self.body)))
         except Invalid:
             is_deleting = decode_metadata(self.body).deletion_timestamp
-            shape = await self.client.shapes.of(self._informer.resource) if is_deleting else None
+            shape = await self.client.shape_of(self._informer.resource) if is_deleting else None
             if shape is None:
                 raise
 
@@ -111,7 +111,7 @@ class ObjectWriter:
 
     async def storable(self, document: Document) -> Document:
         """`document` with only those nulls that the kind can store as values."""
-        kept: Document = await self.client.shapes.storable(self._informer.resource, document)
+        kept: Document = await self.client.storable(self._informer.resource, document)
         return kept
 
     def _has_moved(self) -> bool:

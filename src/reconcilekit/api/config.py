@@ -15,11 +15,15 @@ class Section(msgspec.Struct, frozen=True, rename="kebab"):
 
 
 class Extension(Section, frozen=True):
+    """A named value that a kubeconfig holds for another program."""
+
     name: str = ""
     extension: Any = None
 
 
 class Cluster(Section, frozen=True):
+    """Where an API server is, and how to trust it."""
+
     server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: bytes = b""
@@ -31,11 +35,15 @@ class Cluster(Section, frozen=True):
 
 
 class Variable(Section, frozen=True):
+    """An environment variable for an exec plugin."""
+
     name: str
     value: str = ""
 
 
 class Exec(Section, frozen=True, rename="camel"):
+    """A command that prints credentials."""
+
     command: str
     api_version: str
     args: tuple[str, ...] = ()
@@ -46,6 +54,8 @@ class Exec(Section, frozen=True, rename="camel"):
 
 
 class User(Section, frozen=True):
+    """The credentials to present, and whom to impersonate."""
+
     token: str = ""
     token_file: str = msgspec.field(default="", name="tokenFile")
     client_certificate: str = ""
@@ -60,8 +70,8 @@ class User(Section, frozen=True):
 
 
 @attrs.frozen
-class Settings:
-    """One context, with its file paths made absolute."""
+class ClientConfig:
+    """One kubeconfig context with its file paths made absolute, like client-go's `rest.Config`."""
 
     cluster: Cluster
     user: User

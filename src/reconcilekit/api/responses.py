@@ -1,12 +1,17 @@
-"""Turns the API server's refusals into errors that name the cause and the way out."""
+"""Reads what the API server answers: a successful body, an error's Status, and warnings."""
 
+import http.client
 import re
-from http.client import responses
+from collections.abc import Iterable
+from typing import TypeVar
 
 import attrs
 import msgspec
 
 from reconcilekit.api import errors
+from reconcilekit.telemetry.logs import get_logger
+
+T = TypeVar("T")
 
 _BY_STATUS: dict[int, type[errors.ApiError]] = {
     409: errors.Conflict,
@@ -22,20 +27,40 @@ _RESOURCE_PATH = re.compile(
 _MISSING_PERMISSION = re.compile(r' cannot (\w+) resource "([^"]*)" in API group "([^"]*)"')
 # A rejected patch is quoted back whole, merged with the stored object.
 _QUOTED_VALUE = re.compile(r'(?<=Invalid value: )"(?:[^"\\]|\\.)*"|(?<=, got )&.*', re.DOTALL)
+_WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
+# A text can name an object, so there is no end to them. The oldest are forgotten.
+_MOST_REMEMBERED = 4096
+
+
+def decode_reply(body: bytes, cls: type[T], server: str) -> T:
+    """Decodes a successful body. Raises Unreachable for other text, such as a login page."""
+    try:
+        return msgspec.json.decode(body, type=cls)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise errors.Unreachable(
+            f"The reply from {server} is not that of a Kubernetes API server. "
+            "Check the server in the kubeconfig, and any gateway in between."
+        ) from None
 
 
 class _Cause(msgspec.Struct):
+    """A `metav1.StatusCause`."""
+
     reason: str = ""
     field: str = ""
 
 
 class _Details(msgspec.Struct, rename="camel"):
+    """A `metav1.StatusDetails`."""
+
     name: str = ""
     causes: list[_Cause] | None = None
     retry_after_seconds: int | None = None
 
 
 class _Status(msgspec.Struct):
+    """A `metav1.Status`, the body of an error."""
+
     code: int = 500
     reason: str = ""
     message: str = ""
@@ -70,10 +95,13 @@ class _Action:
         return f"{self.verb} {resource} of {group} {scope}"
 
 
-def refusal(
+def error_for(
     body: bytes, *, method: str, path: str, status: int | None = None, retry_after: str = ""
 ) -> errors.ApiError:
-    """The error for a reply. `method` is "WATCH" for a watch, whose ERROR events lack `status`."""
+    """Turns a failed response into an error that names the cause and the way out.
+
+    `method` is "WATCH" for a watch, whose ERROR events have no HTTP `status`.
+    """
     try:
         parsed = msgspec.json.decode(body, type=_Status)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -96,7 +124,8 @@ def refusal(
 def _explain(
     status: _Status, action: _Action, *, about_object: bool
 ) -> tuple[type[errors.ApiError], str]:
-    said = status.message.rstrip(".") or f"HTTP {status.code} {responses.get(status.code, '')}"
+    phrase = http.client.responses.get(status.code, "")
+    said = status.message.rstrip(".") or f"HTTP {status.code} {phrase}"
     if action.plural == "secrets":
         said = _QUOTED_VALUE.sub("(hidden)", said)
     message = f"Cannot {action}: {said.strip()}."
@@ -140,3 +169,22 @@ def _permission_advice(status: _Status, action: _Action) -> str:
         )
     # A quota, a webhook or a terminating namespace gives its own reason, and no Role would help.
     return "" if status.message else " Check this user's permissions with: kubectl auth can-i"
+
+
+class WarningLogger:
+    """Logs each text once, as client-go's deduplicating warning handler does."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, None] = {}
+
+    def handle(self, headers: Iterable[str], request: str) -> list[str]:
+        """Returns the texts in these `Warning` headers."""
+        quoted = (text for header in headers for text in _WARNING.findall(header))
+        texts = [re.sub(r"\\(.)", r"\1", text) for text in quoted]
+        for text in texts:
+            if text not in self._seen:
+                self._seen[text] = None
+                get_logger().warning("the API server warns", warning=text, request=request)
+            if len(self._seen) > _MOST_REMEMBERED:
+                del self._seen[next(iter(self._seen))]
+        return texts
