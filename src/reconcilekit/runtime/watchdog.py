@@ -69,7 +69,7 @@ class Watchdog:
 
 
 def _users_line(innermost: FrameType) -> str:
-    """The deepest line in the package that we called, which is where a library was called from."""
+    """The line of the user's own code that made the blocking call, not one inside a library."""
     stack = list(traceback.walk_stack(innermost))
     ours = next((at for at, (frame, _) in enumerate(stack) if frame.f_code is attempt.__code__), 0)
     called = [one for one in stack[:ours] if _package(one[0]) != "reconcilekit"] or stack[:1]

@@ -19,7 +19,7 @@ from reconcilekit.runtime.passes.working_copy import ObjectWriter, WorkingCopy, 
 from reconcilekit.runtime.reconciler.base import Batch, BatchReconciler
 from reconcilekit.scheduling.policy import Outcome, TerminalError
 
-# Stands in a call's jobs for the batch itself, which can be woken while it has no members.
+# The key under which a batch itself is queued, since it can be woken while it has no members.
 WHOLE_BATCH = Key("", "")
 _WRITES_AT_ONCE = 16
 
@@ -90,7 +90,7 @@ class BatchCall:
                     self._without_finalizer.add(key)
 
     def _gather(self) -> Batch[Any]:
-        """Does not await, so that `due`, `removed` and `members()` agree."""
+        """Builds the user's `Batch`. It never awaits, so that its lists agree with each other."""
         name, membership = self._name, self._membership
         for key in list(membership.members.get(name, ())):
             # Our own last writes may be ahead of the watch.
@@ -160,7 +160,7 @@ class BatchCall:
             )
 
     async def _save_statuses(self) -> None:
-        # The status of one that has moved is its new batch's to write.
+        # An object that has moved to another batch gets its status from that batch's call.
         orphans = {k: d for k, d in self._removed.items() if k not in self._membership.placements}
         copies = orphans | self._copies
 
@@ -181,7 +181,7 @@ class BatchCall:
             if not primary.may_have_left_scope(key):
                 return
             try:
-                # It may only have left the scope, and then nobody else would release it.
+                # It may live on outside the scope, where nobody else would remove our finalizer.
                 live = primary.parse(
                     await self._active.client().read(primary.resource, key, live=True)
                 )

@@ -89,7 +89,7 @@ class BatchAnnotation:
         return stored if stored.v == _VERSION else None
 
 
-# Where an object goes that has our finalizer, and no batch to be taken out of.
+# An object that has our finalizer and is in no batch is queued under this name, to lose it.
 NO_BATCH = ""
 
 
@@ -121,7 +121,7 @@ class BatchMembership:
         self._record = record
 
     def place(self, entry: Entry) -> None:
-        """Raises if the object has no batch key. It then stays where it was, unless deleting."""
+        """Puts the object in its batch. If that raises, it stays where it was, unless deleting."""
         placement = self.placements.get(entry.key)
         if placement and placement.entry is entry and not placement.is_by_record:
             return
@@ -146,7 +146,7 @@ class BatchMembership:
             self.pending_removals.setdefault(key, {})[placement.batch] = placement.entry
 
     def left(self, key: Key, batch: str, uid: str) -> None:
-        """It need no longer be taken out of this batch. A namesake's UID is another matter."""
+        """Drops a pending removal, unless it is that of another object with the same name."""
         batches = self.pending_removals.get(key, {})
         if batch in batches and batches[batch].uid == uid:
             del batches[batch]

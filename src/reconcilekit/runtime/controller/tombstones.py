@@ -21,7 +21,7 @@ class Tombstone(NamedTuple):
     last: Entry
     has_moved: bool
     may_be_stranded: bool
-    """It went with our finalizer on: was it deleted, or is it only out of scope?"""
+    """It still had our finalizer, so it may only have left the scope, and never be finalized."""
 
 
 class Tombstones:
@@ -65,7 +65,7 @@ class Tombstones:
         return bool(finalizer) and finalizer in decode_metadata(entry.body).finalizers
 
     async def _warn_if_stranded(self, key: Key, active: ActivePass) -> None:
-        """Does not finalize it: another deployment may have taken it over."""
+        """Warns, and leaves the finalizer on: another deployment may have taken the object over."""
         primary = self._deps.primary
         try:
             body = await active.client().read(primary.resource, key, live=True)

@@ -115,7 +115,7 @@ class ObjectWriter:
         return kept
 
     def _has_moved(self) -> bool:
-        """Its new holder may have written a newer status, which a replay would undo."""
+        """Whether another replica serves it now. Our replay could undo that one's status."""
         if self._moves is None or self.body is self.entry.body:
             return False
         return self._moves(self.entry, self._informer.parse(self.body))
@@ -250,7 +250,7 @@ class WorkingCopy(Generic[T]):
             error = failure_from(raised)
             if isinstance(outcome, Exception) or is_cancelled():
                 self._active.log.error("cannot save the status", error=describe_error(error))
-            # Even after a terminal error: without a retry, its status would never tell of it.
+            # A failed save beats a terminal error, so that a retry can put that in the status.
             is_retried = isinstance(outcome, Exception) and not isinstance(outcome, TerminalError)
             return outcome if is_retried else error
 

@@ -13,8 +13,9 @@ from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.coordination.assignment import Marks
 
-# A watch gets no event for the version of another replica's list, so it may never get there.
-# Checks are counted, not timed: a process that is starved of CPU is the one least able to list.
+# A version that came from another replica's list has no event, so our watch may never reach it.
+# After so many checks without progress, we list. They are counted and not timed, so that a process
+# that is short of CPU does not take on a list as well.
 _CHECKS_IN_VAIN = 40
 _CHECK_SECONDS = 0.008
 # The API of an optional kind may hang. A list knows when to give up on it.
@@ -28,11 +29,12 @@ class CacheBarrier:
     informers: InformerFactory
     namespace_watch: InformerFactory
     needs_all_namespaces: bool
-    """So it is with batches: a call that lacked members could remove them from the shared thing."""
+    """True with batches: a call that lacked members could remove them from the shared thing."""
 
     def marks(self, inherited: Marks) -> Marks | None:
-        """`None` asks the next holder to reach the present.
+        """The resourceVersion of each informer, which the next holder must reach before it serves.
 
+        `None` asks it to catch up with the server instead.
         That is so after a write whose version we do not know, and with a watch in each of several
         namespaces, whose marks could outgrow the table.
         """
@@ -50,7 +52,7 @@ class CacheBarrier:
         await self.informers.refresh(chosen, needs_all=self.needs_all_namespaces)
 
     async def reach(self, marks: Marks) -> None:
-        """After a takeover there are no marks, and the refresh that followed stands in for them."""
+        """Waits for the last holder's versions. A holder that crashed has left none."""
         if self.needs_all_namespaces:
             await self.namespace_watch.refresh(self.namespace_watch, needs_all=True)
             await self.informers.wait_synced()
@@ -59,7 +61,7 @@ class CacheBarrier:
                 tasks.start_soon(self._reach, informer, marks.get(_name(informer)))
 
     async def reach_present(self) -> None:
-        """A busy watch gets there much sooner than a list would."""
+        """Waits until each watch has reached the server's version, which is faster than a list."""
 
         async def reach_one(informer: SharedInformer) -> None:
             version = None
@@ -87,7 +89,7 @@ class CacheBarrier:
 
 
 async def _present_version(informer: SharedInformer) -> int | None:
-    """`None` if only a list can make sure, as after a restore of etcd."""
+    """The server's version of the kind. `None` if only a list can tell, as after a restore."""
     if len(informer.reflectors) != 1:
         return None
     [reflector] = informer.reflectors.values()

@@ -114,7 +114,7 @@ class OwnedSlots(Slots):
         kind = primary.resource
         namespace = child.key.namespace if kind.namespaced else ""
         if self._by is by_namespace and kind.namespaced:
-            # Strays too, so that the cache can answer for the whole namespace.
+            # Objects without an owner too, so that the cache can answer for the whole namespace.
             return self.stores_key(namespace)
         if child.owner is None or child.owner != Owner(kind.group, kind.kind, child.owner.name):
             return False
