@@ -16,7 +16,7 @@ from benchmarks.trials.cluster import watched_cluster
 from benchmarks.trials.replicas import SLOTS
 from examples.app_controller.resources import App
 from reconcilekit import Key
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 
 TINY = SIZES["tiny"]
 

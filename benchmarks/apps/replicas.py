@@ -12,7 +12,7 @@ from benchmarks.ipc.process import Process, operator_process
 from benchmarks.parameters import FIFO, RECONCILEKIT
 from benchmarks.trials.replicas import SLOTS
 from reconcilekit import Key
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 
 SHARDED = "sharded"
 REPLICAS = {RECONCILEKIT: 1, FIFO: 1, SHARDED: 3}

@@ -14,7 +14,7 @@ from benchmarks.trials.replicas import SLOTS
 from examples.app_controller.resources import GROUP
 from reconcilekit import Key
 from reconcilekit.concurrency import background_tasks
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 
 CONTROLLER = "app-controller"
 QUIET = "quiet"

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 
 class Notifier:
-    """Unlike an event it can fire many times, and firing costs nothing while nobody waits."""
+    """Wakes all tasks that wait on it, any number of times. Firing is free while nobody waits."""
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
@@ -55,21 +55,22 @@ async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
 
 @functools.cache
 def scope_class() -> type[anyio.CancelScope]:
-    """For scopes on the hot path: `anyio.CancelScope()` looks up its backend each time."""
+    """The class of cancel scopes, for hot paths: `anyio.CancelScope()` looks it up each time."""
     return type(anyio.CancelScope())
 
 
 T = TypeVar("T")
 
-# A request takes some ten turns of the loop, and each may wait this long for a walk.
+# How long `paced` holds the event loop. A request needs some ten turns, and each may wait so long.
 TURN_SECONDS = 0.005
 ITEMS_BETWEEN_LOOKS = 16
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """Goes by the clock, because an item may cost a call of a user's index or mapping.
+    """Yields the items, and lets other tasks run every few milliseconds.
 
-    Other tasks run meanwhile, so `items` must be something that they do not change.
+    It goes by the clock, because an item may cost a call of a user's index or mapping. `items` must
+    be something that the other tasks do not change.
     """
     turn_ends = time.monotonic() + TURN_SECONDS
     for count, item in enumerate(items, 1):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconcilekit.coordination.leases import Create, Edit, Swap
+from reconcilekit.coordination.leases import CompareAndSwap, Create, Edit
 from tests.coordination.simulation.world import DURATION, NAME, World
 
 SEEDS = range(8)
@@ -20,7 +20,7 @@ def election(seed=0):
 
 
 def rewrite(world, **fields):
-    world.store.handle(Swap(world.store.leases[NAME], Edit(**fields)))
+    world.store.handle(CompareAndSwap(world.store.leases[NAME], Edit(**fields)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -118,7 +118,7 @@ def test_a_foreign_holder_that_has_led_since_voids_the_marks():
     standby.leave()
     leader.leave()
     world.run(1)
-    assert world.store.leases[NAME].note
+    assert world.store.leases[NAME].annotation
     rewrite(world, holder="go_1", transitions=1)
     rewrite(world, holder="")
     successor = world.start("successor")

@@ -6,10 +6,16 @@ import random
 import pytest
 
 from reconcilekit.coordination import formats
-from reconcilekit.coordination.formats import Heartbeat, Parting, Table
-from reconcilekit.coordination.members import lease_name, table_name
+from reconcilekit.coordination.formats import (
+    HASH_NAME,
+    Heartbeat,
+    StepDownRecord,
+    Table,
+    lease_name,
+    slot_of,
+    table_name,
+)
 from reconcilekit.coordination.sharding import by_object, key_name
-from reconcilekit.coordination.slots import HASH_NAME, slot_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.scheduling.fairness import by_label, by_namespace
 from tests.coordination.simulation.world import DURATION, NAME, World
@@ -39,7 +45,7 @@ def test_the_table():
         is_open=True,
         epoch=3,
         takeovers=2,
-        marks={"widgets": 41},
+        watermarks={"widgets": 41},
         members={"aa": "web-0", "bb": "web-1"},
         longest_duration=15,
         departures={"web-2": 1},
@@ -59,13 +65,13 @@ def test_the_heartbeat():
         loads={0: 0.25, 1: 0.0},
     )
     assert formats.encode(heartbeat) == HEARTBEAT
-    assert formats.decode_heartbeat(HEARTBEAT) == heartbeat
+    assert formats.decode(HEARTBEAT, Heartbeat) == heartbeat
 
 
 def test_the_parting_note():
-    parting = Parting(transitions=7, marks={"widgets": 41})
-    assert formats.encode(parting) == PARTING
-    assert formats.decode_parting(PARTING) == parting
+    record = StepDownRecord(transitions=7, watermarks={"widgets": 41})
+    assert formats.encode(record) == PARTING
+    assert formats.decode(PARTING, StepDownRecord) == record
 
 
 def test_the_names():
@@ -78,20 +84,20 @@ def test_the_names():
 
 
 @pytest.mark.parametrize(
-    ("decode", "note"),
+    ("decode", "annotation"),
     [
-        (lambda note: formats.decode_table(note, "name"), TABLE),
-        (formats.decode_heartbeat, HEARTBEAT),
-        (formats.decode_parting, PARTING),
+        (lambda annotation: formats.decode_table(annotation, "name"), TABLE),
+        (lambda annotation: formats.decode(annotation, Heartbeat), HEARTBEAT),
+        (lambda annotation: formats.decode(annotation, StepDownRecord), PARTING),
     ],
 )
-def test_a_later_release_may_add_fields(decode, note):
-    assert decode(note.replace("{", '{"later":1,', 1)) == decode(note)
+def test_a_later_release_may_add_fields(decode, annotation):
+    assert decode(annotation.replace("{", '{"later":1,', 1)) == decode(annotation)
 
 
 def test_notes_of_another_version_are_not_guessed_at():
-    assert formats.decode_heartbeat(HEARTBEAT.replace('"v":1', '"v":2')) is None
-    assert formats.decode_parting(PARTING.replace('"v":1', '"v":2')) is None
+    assert formats.decode(HEARTBEAT.replace('"v":1', '"v":2'), Heartbeat) is None
+    assert formats.decode(PARTING.replace('"v":1', '"v":2'), StepDownRecord) is None
 
 
 @pytest.mark.parametrize("holders", ["[1,1,1]", "[1,1,1,3]", "[1,1,1,-1]", "null"])
@@ -123,15 +129,15 @@ def test_similar_keys_are_spread_out():
 def test_the_table_of_300_replicas_with_the_longest_names_fits_in_a_lease():
     incarnations = [f"{number:012x}" for number in range(300)]
     column = (incarnations[-1],) * (MOST_SLOTS - 300) + tuple(incarnations)
-    marks = {}
-    while formats.can_store(more := marks | {f"{len(marks):0253}": 2**63}):
-        marks = more
+    watermarks = {}
+    while formats.can_store(more := watermarks | {f"{len(watermarks):0253}": 2**63}):
+        watermarks = more
     table = Table(
         hash=HASH_NAME,
         key="label " + "k" * 317,
         wanted=column,
         holders=column,
-        marks=marks,
+        watermarks=watermarks,
         members={one: one.ljust(253, "x") for one in incarnations},
         departures={f"{number:0253}": 100 for number in range(64)},
     )
@@ -147,7 +153,7 @@ def test_the_heartbeat_of_a_replica_with_every_slot_fits_in_a_lease():
     world.run(DURATION)
     lease = world.store.leases[lease_name(NAME, replica.life.workers.assignment.incarnation)]
     assert lease.heartbeat.loads == pytest.approx(loads)
-    assert len(lease.note) < ANNOTATION_LIMIT * 0.6
+    assert len(lease.annotation) < ANNOTATION_LIMIT * 0.6
 
 
 @pytest.mark.parametrize("new_world", [World, lambda: World.sharded(slots=1)])
@@ -162,4 +168,4 @@ def test_marks_that_would_not_fit_give_way_to_a_new_list(new_world):
     first.leave()
     world.settle(within=2)
     assert second.life.workers.assignment.takeover != takeover
-    assert max(len(lease.note) for lease, _ in world.store.log) < 1024
+    assert max(len(lease.annotation) for lease, _ in world.store.log) < 1024

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from reconcilekit.coordination.assigners import Balanced, LoadAware
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 from tests.coordination.simulation.world import DURATION, TABLE, World
 
 BUSY_WORKERS = 32

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reconcilekit.coordination.meter import LoadAverage
+from reconcilekit.coordination.assigners import LoadAverage
 
 
 @given(load=st.floats(0, 50), steps=st.lists(st.floats(1, 10), min_size=15, max_size=40))

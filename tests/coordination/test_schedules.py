@@ -6,10 +6,10 @@ import math
 import attrs
 import pytest
 
-from reconcilekit.coordination import election, planner, tenure
-from reconcilekit.coordination.assignment import Timings
+from reconcilekit.coordination import election, participant, planner
 from reconcilekit.coordination.formats import NOBODY
-from reconcilekit.coordination.holdings import Holdings
+from reconcilekit.coordination.member import SlotClaims
+from reconcilekit.coordination.participant import Timings
 from tests.coordination.simulation.schedules import Schedule, election_schedule, shard_schedule
 from tests.coordination.simulation.store import Store
 from tests.coordination.simulation.workers import StaleCache, TwoOwners
@@ -67,7 +67,7 @@ def without_fencing(patch):
     """The planner takes an expired replica for dead, and does not swap its Lease to make sure."""
 
     def assume_dead(self, member):
-        self._view.leases[member.lease.name] = attrs.evolve(member.lease, holder="")
+        self._cache.leases[member.lease.name] = attrs.evolve(member.lease, holder="")
         yield from ()
 
     patch.setattr(planner.Planner, "_fence", assume_dead)
@@ -79,9 +79,11 @@ def without_self_fencing(patch):
 
 
 def counting_from_the_reply(patch):
-    renewed = tenure.Tenure.renewed
+    renewed = participant.RenewDeadline.renewed
     patch.setattr(
-        tenure.Tenure, "renewed", lambda self, sent_at: renewed(self, sent_at=self._clock())
+        participant.RenewDeadline,
+        "renewed",
+        lambda self, sent_at: renewed(self, sent_at=self._clock()),
     )
 
 
@@ -94,8 +96,8 @@ def without_draining(patch):
         drain_where(self, is_time)
         self.drained(self.draining, {})
 
-    drain_where = Holdings.drain_where
-    patch.setattr(Holdings, "drain_where", release_at_once)
+    drain_where = SlotClaims.drain_where
+    patch.setattr(SlotClaims, "drain_where", release_at_once)
 
 
 def without_waiting_out_a_missing_lease(patch):
@@ -121,8 +123,8 @@ def acting_on_a_new_lease_at_once(patch):
         self._acts_at = -math.inf
         return lead(self, own)
 
-    lead = election.Candidate._lead
-    patch.setattr(election.Candidate, "_lead", lead_now)
+    lead = election.LeaderElector._lead
+    patch.setattr(election.LeaderElector, "_lead", lead_now)
 
 
 @pytest.mark.parametrize(

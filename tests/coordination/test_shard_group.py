@@ -6,10 +6,9 @@ import attrs
 import pytest
 
 from reconcilekit.coordination.assigners import Ordinal, Pinned
-from reconcilekit.coordination.leases import Create, Edit, Swap
-from reconcilekit.coordination.members import lease_name
+from reconcilekit.coordination.formats import lease_name, slot_of
+from reconcilekit.coordination.leases import CompareAndSwap, Create, Edit
 from reconcilekit.coordination.sharding import by_object
-from reconcilekit.coordination.slots import slot_of
 from tests.coordination.simulation.world import DURATION, NAME, TABLE, World
 
 SEEDS = range(8)
@@ -309,11 +308,12 @@ def test_of_two_that_disagree_and_start_together_one_is_refused(seed):
 
 
 @pytest.mark.parametrize(
-    ("note", "words"), [('{"v":2}', "has format 2"), ("", "Delete it"), ('{"v":1}', "Delete it")]
+    ("annotation", "words"),
+    [('{"v":2}', "has format 2"), ("", "Delete it"), ('{"v":1}', "Delete it")],
 )
-def test_a_table_that_cannot_be_read_is_refused_and_left_alone(note, words):
+def test_a_table_that_cannot_be_read_is_refused_and_left_alone(annotation, words):
     world = World.sharded(slots=4)
-    world.store.handle(Create(TABLE, Edit(note=note)))
+    world.store.handle(Create(TABLE, Edit(annotation=annotation)))
     replica = world.start("a")
     world.run(1)
     assert words in str(replica.error)
@@ -322,7 +322,7 @@ def test_a_table_that_cannot_be_read_is_refused_and_left_alone(note, words):
 
 def test_running_replicas_stop_when_the_table_takes_an_unknown_format():
     world, replicas = group_of(2)
-    world.store.handle(Swap(world.store.leases[TABLE], Edit(note='{"v":2}')))
+    world.store.handle(CompareAndSwap(world.store.leases[TABLE], Edit(annotation='{"v":2}')))
     world.run(1)
     assert all("has format 2" in str(replica.error) for replica in replicas)
 
@@ -330,7 +330,7 @@ def test_running_replicas_stop_when_the_table_takes_an_unknown_format():
 def test_a_member_whose_heartbeat_cannot_be_read_gets_no_slots_and_is_cleared_away():
     world, _ = group_of(2)
     name = lease_name(NAME, "stranger")
-    world.store.handle(Create(name, Edit(holder="x", duration=DURATION, note='{"v":2}')))
+    world.store.handle(Create(name, Edit(holder="x", duration=DURATION, annotation='{"v":2}')))
     writes = world.writes_to(TABLE)
     world.run(DURATION + 1)
     assert name not in world.store.leases

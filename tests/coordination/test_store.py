@@ -2,28 +2,37 @@
 
 import attrs
 
-from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
+from reconcilekit.coordination.leases import (
+    CompareAndSwap,
+    Create,
+    Delete,
+    Edit,
+    Failure,
+    Get,
+    Lease,
+    ListAll,
+)
 from reconcilekit.coordination.transport import Transport
 from tests.coordination.simulation.store import Store
 
 
 def requests():
-    edit = Edit(holder="a", duration=15, transitions=0, note="one", acquire=True, renew=True)
+    edit = Edit(holder="a", duration=15, transitions=0, annotation="one", acquire=True, renew=True)
     yield Get("lease")
     first = yield Create("lease", edit)
     yield Create("lease", edit)
-    renewed = yield Swap(first, Edit(renew=True))
-    yield Swap(first, Edit(holder="b"))
+    renewed = yield CompareAndSwap(first, Edit(renew=True))
+    yield CompareAndSwap(first, Edit(holder="b"))
     yield Delete(first)
-    fenced = yield Swap(renewed, Edit(holder="", note=""))
-    yield Swap(renewed, Edit(renew=True))
+    fenced = yield CompareAndSwap(renewed, Edit(holder="", annotation=""))
+    yield CompareAndSwap(renewed, Edit(renew=True))
     yield ListAll()
     yield Delete(fenced)
     yield Delete(fenced)
-    yield Swap(fenced, Edit(renew=True))
+    yield CompareAndSwap(fenced, Edit(renew=True))
     yield ListAll()
-    yield Create("lease", Edit(note="two"))
-    yield Swap(fenced, Edit(renew=True))
+    yield Create("lease", Edit(annotation="two"))
+    yield CompareAndSwap(fenced, Edit(renew=True))
     yield Delete(fenced)
     yield Get("lease")
 
@@ -36,8 +45,8 @@ async def replies_of(send):
         except StopIteration:
             return list(map(comparable, replies[1:]))
         reply = await send(request)
-        is_missed_swap = isinstance(request, Swap) and reply is Miss.ABSENT
-        replies.append(Miss.CONFLICT if is_missed_swap else reply)  # They mean the same.
+        is_missed_swap = isinstance(request, CompareAndSwap) and reply is Failure.ABSENT
+        replies.append(Failure.CONFLICT if is_missed_swap else reply)  # They mean the same.
 
 
 def comparable(reply):

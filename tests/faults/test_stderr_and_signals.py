@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from reconcilekit.telemetry.backlog import MOST_BYTES
+from reconcilekit.telemetry.stderr import MOST_BYTES
 from tests.support.gadgets import config_map
 
 OPERATOR = """

@@ -4,7 +4,7 @@ import datetime
 
 from kubernetes_asyncio.client import V1Lease
 
-from reconcilekit.coordination.leases import Create, Edit, Swap
+from reconcilekit.coordination.leases import CompareAndSwap, Create, Edit
 from reconcilekit.coordination.transport import Transport
 from reconcilekit.model import metadata
 
@@ -21,7 +21,7 @@ async def test_a_lease_is_taken_and_renewed_on_a_whole_second(client, namespace,
     monkeypatch.setattr(metadata, "datetime", Stopped)
     transport = Transport(client._rest, namespace, name="one", is_group=False, timeout=30)
     taken = await transport.send(Create("one", Edit(holder="a", duration=15, acquire=True)))
-    await transport.send(Swap(taken, Edit(renew=True)))
+    await transport.send(CompareAndSwap(taken, Edit(renew=True)))
 
     spec = (await client.get(V1Lease, "one", namespace=namespace)).spec
     assert (spec.acquire_time, spec.renew_time) == (NOON, NOON)

@@ -7,8 +7,8 @@ import pytest
 from kubernetes_asyncio.client import V1Lease
 
 import reconcilekit as rk
-from reconcilekit.coordination.leases import Create, Edit, Get, Miss, Swap
-from reconcilekit.coordination.transport import LEASES, NOTE, Transport
+from reconcilekit.coordination.leases import CompareAndSwap, Create, Edit, Failure, Get
+from reconcilekit.coordination.transport import LEASES, STATE_ANNOTATION, Transport
 from tests.support.gadgets import Noting, gadget
 from tests.support.rbac import READ, grant, kubeconfig_of, rule
 from tests.support.replicas import has_passed, replicas_of
@@ -73,7 +73,7 @@ async def test_a_spoilt_table_idles_a_running_replica_until_it_is_deleted(
     async with replicas(sharding=rk.Sharding(group="gadgets", slots=2)) as group:
         member = await group.start(Noting())
         await eventually(lambda: member.slots)
-        await client.patch(table, {"metadata": {"annotations": {NOTE: note}}})
+        await client.patch(table, {"metadata": {"annotations": {STATE_ANNOTATION: note}}})
         await eventually(lambda: not member.slots and not member.is_ready)
         await eventually(lambda: "does not hold a shard table" in capsys.readouterr().err)
         await client.delete(table)
@@ -111,16 +111,18 @@ async def test_an_update_keeps_what_others_wrote_and_brings_nothing_back(client,
     async with rk.Client.connect(kubeconfig=proxy.kubeconfig) as proxied:
         transport = transport_of(proxied, namespace)
         _, [listed] = await transport._list()
-        seen = await transport.send(Swap(listed, Edit(holder="us", note="ours", renew=True)))
+        seen = await transport.send(
+            CompareAndSwap(listed, Edit(holder="us", annotation="ours", renew=True))
+        )
         stored = json.loads(seen.stored)
         assert stored["metadata"]["labels"] == {"a": "b"}
-        assert stored["metadata"]["annotations"] == {"c": "d", NOTE: "ours"}
+        assert stored["metadata"]["annotations"] == {"c": "d", STATE_ANNOTATION: "ours"}
         assert stored["metadata"]["ownerReferences"] == [reference]
         assert stored["spec"]["acquireTime"] == theirs["spec"]["acquireTime"]
 
         await client.delete(theirs)
-        assert isinstance(await transport.send(Swap(seen, Edit(renew=True))), Miss)
-        assert await transport.send(Get("gadgets")) is Miss.ABSENT
+        assert isinstance(await transport.send(CompareAndSwap(seen, Edit(renew=True))), Failure)
+        assert await transport.send(Get("gadgets")) is Failure.ABSENT
     assert (len(proxy.seen(method="PUT")), len(proxy.seen(method="PATCH"))) == (2, 0)
 
 
@@ -150,7 +152,7 @@ async def test_a_role_without_update_costs_one_refusal_and_no_renewal(
 async def test_a_passing_refusal_does_not_turn_updates_into_patches(client, namespace, proxy):
     async with rk.Client.connect(kubeconfig=proxy.kubeconfig) as proxied:
         transport = transport_of(proxied, namespace)
-        renewal = Swap(await transport.send(Create("gadgets", Edit())), Edit(renew=True))
+        renewal = CompareAndSwap(await transport.send(Create("gadgets", Edit())), Edit(renew=True))
         proxy.answer(403, times=2)
         with pytest.raises(rk.Forbidden):
             await transport.send(renewal)
@@ -178,7 +180,7 @@ async def test_renewals_get_the_priority_of_leader_election(client, control_plan
             await eventually(lambda: _after(transport.send(Get(namespace)), dispatched))
         before = await dispatched()
         for _ in range(5):
-            seen = await transport.send(Swap(seen, Edit(renew=True)))
+            seen = await transport.send(CompareAndSwap(seen, Edit(renew=True)))
         assert await dispatched() - before == 5
 
 

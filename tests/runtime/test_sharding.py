@@ -5,7 +5,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 from reconcilekit.runtime.manager import runtime_of
 from tests.support.gadgets import FINALIZER, Gadget, Noting, config_map, gadget
 from tests.support.replicas import replicas_of

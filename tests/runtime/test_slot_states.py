@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from reconcilekit.coordination.assignment import Assignment
+from reconcilekit.coordination.participant import Assignment
 from reconcilekit.runtime.sharding.states import Data, Phase, SlotStates
 
 SLOTS = 3

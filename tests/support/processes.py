@@ -14,9 +14,8 @@ import anyio
 from kubernetes_asyncio.client import V1Lease
 
 from reconcilekit.concurrency import background_tasks
-from reconcilekit.coordination.formats import decode_table
-from reconcilekit.coordination.slots import slot_of
-from reconcilekit.coordination.transport import NOTE
+from reconcilekit.coordination.formats import decode_table, slot_of
+from reconcilekit.coordination.transport import STATE_ANNOTATION
 from tests.support.gadgets import Gadget, gadget
 from tests.support.journal import Journal, violations
 from tests.support.journalled import SLOTS
@@ -168,7 +167,7 @@ class Fleet:
     async def table(self):
         name = f"{GROUP}.shards"
         lease = await self._client.get_or_none(V1Lease, name, namespace=self._namespace)
-        return lease and decode_table(lease.metadata.annotations[NOTE], name)
+        return lease and decode_table(lease.metadata.annotations[STATE_ANNOTATION], name)
 
     def keys_of(self, identity, table, column):
         slots = {slot for slot, one in enumerate(column) if table.members.get(one) == identity}

@@ -8,10 +8,16 @@ import msgspec
 from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.api.errors import ApiError
 from reconcilekit.cli.tables import print_plainly, table, text
-from reconcilekit.coordination.formats import Table, decode_heartbeat, decode_table
-from reconcilekit.coordination.members import lease_name, table_name
+from reconcilekit.coordination.formats import (
+    Heartbeat,
+    Table,
+    decode,
+    decode_table,
+    lease_name,
+    table_name,
+)
 from reconcilekit.coordination.sharding import check_lease_name
-from reconcilekit.coordination.transport import GROUP_LABEL, LEASES, NOTE
+from reconcilekit.coordination.transport import GROUP_LABEL, LEASES, STATE_ANNOTATION
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.debug.reports import duration
@@ -101,7 +107,7 @@ def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
 
 
 def _member(incarnation: str, lease: Untyped, plan: Table) -> MemberReport:
-    spec, heartbeat = lease["spec"], decode_heartbeat(_note(lease))
+    spec, heartbeat = lease["spec"], decode(_note(lease), Heartbeat)
     renewed = datetime.datetime.fromisoformat(
         spec.get("renewTime") or lease["metadata"]["creationTimestamp"]
     )
@@ -123,4 +129,4 @@ def _member(incarnation: str, lease: Untyped, plan: Table) -> MemberReport:
 
 
 def _note(lease: Untyped) -> str:
-    return str(lease["metadata"].get("annotations", {}).get(NOTE, ""))
+    return str(lease["metadata"].get("annotations", {}).get(STATE_ANNOTATION, ""))

@@ -1,12 +1,13 @@
-"""Decide which replica should hold each slot."""
+"""The assigners, which decide who should hold each slot, and the loads that they go by."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 import attrs
 
-from reconcilekit.coordination.slots import slot_of
+from reconcilekit.coordination.formats import slot_of
 from reconcilekit.model.checks import checked, positive
 from reconcilekit.model.errors import SetupError
 
@@ -198,3 +199,31 @@ def _slots_by_member(layout: Layout, plan: Mapping[int, str]) -> dict[str, list[
         if slot in plan and plan[slot] in held:
             held[plan[slot]].append(slot)
     return held
+
+
+class LoadAverage:
+    """An exponential moving average, over about `window` seconds, of each slot's busy workers.
+
+    A slot is left out until it has been measured for a quarter of the window.
+    """
+
+    def __init__(self, window: float) -> None:
+        self._window = window
+        # Worker seconds and elapsed seconds, both decayed.
+        self._seen: dict[int, tuple[float, float]] = {}
+
+    def add(self, served: Collection[int], used: Mapping[int, float], elapsed: float) -> None:
+        decay = math.exp(-elapsed / self._window)
+        self._seen = {
+            slot: (busy * decay + used.get(slot, 0.0), watched * decay + elapsed)
+            for slot in served
+            for busy, watched in [self._seen.get(slot, (0.0, 0.0))]
+        }
+
+    def loads(self) -> dict[int, float]:
+        """The average number of workers busy on each slot."""
+        return {
+            slot: round(busy / watched, 4)
+            for slot, (busy, watched) in self._seen.items()
+            if watched >= self._window / 4
+        }

@@ -1,5 +1,9 @@
-"""The JSON that is stored in a Lease's annotation. Each format carries its version as `v`."""
+"""What is stored in the cluster: the Leases' names, their annotations' JSON, and the slot hash.
 
+Each JSON format carries its version as `v`.
+"""
+
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -11,10 +15,11 @@ VERSION = 1
 NOBODY = ""
 
 # Of the 256 KiB that the annotations of a Lease may take.
-_MOST_MARK_BYTES = 64 * 1024
+_MOST_WATERMARK_BYTES = 64 * 1024
 
 T = TypeVar("T")
 _Position = Annotated[int, msgspec.Meta(ge=0)]
+HASH_NAME = "blake2b-64"
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,8 +34,8 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int = 0
     """Counts the changes of `wanted`."""
     takeovers: int = 0
-    """Counts the times that slots were freed without marks."""
-    marks: dict[str, int] = {}
+    """Counts the times that slots were freed without watermarks."""
+    watermarks: dict[str, int] = {}
     members: dict[str, str] = {}
     """The identity of each incarnation that the present plan was made for."""
     longest_duration: int = 0
@@ -40,9 +45,12 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
+    """What a member of a shard group says about itself each time that it renews its Lease."""
+
     v: int = VERSION
     identity: str
     scope: str = ""
+    """A digest of its controllers, namespaces and selectors, which all members should share."""
     up: int = 0
     """Seconds since it joined."""
     table: str = ""
@@ -54,15 +62,17 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     """For each slot that it has held for long enough, the average number of busy workers."""
 
 
-class Parting(msgspec.Struct, frozen=True, kw_only=True):
+class StepDownRecord(msgspec.Struct, frozen=True, kw_only=True):
     """What a leader leaves behind when it steps down."""
 
     v: int = VERSION
     transitions: int
-    marks: dict[str, int]
+    watermarks: dict[str, int] = msgspec.field(name="marks")
 
 
 class _StoredTable(msgspec.Struct, kw_only=True):
+    """A `Table` as it is stored."""
+
     v: int
     slots: int
     hash: str
@@ -73,22 +83,24 @@ class _StoredTable(msgspec.Struct, kw_only=True):
     is_open: bool = msgspec.field(name="open")
     epoch: int
     takeovers: int
-    marks: dict[str, int]
+    watermarks: dict[str, int] = msgspec.field(name="marks")
     members: dict[str, str]
     longest_duration: int = msgspec.field(name="longestDuration")
     departures: dict[str, int]
 
 
 class _Versioned(msgspec.Struct):
+    """Just the version of a stored format."""
+
     v: int
 
 
-def encode(note: Heartbeat | Parting) -> str:
-    return msgspec.json.encode(note).decode()
+def encode(annotation: Heartbeat | StepDownRecord) -> str:
+    return msgspec.json.encode(annotation).decode()
 
 
-def can_store(marks: Mapping[str, int]) -> bool:
-    return len(msgspec.json.encode(marks)) <= _MOST_MARK_BYTES
+def can_store(watermarks: Mapping[str, int]) -> bool:
+    return len(msgspec.json.encode(watermarks)) <= _MOST_WATERMARK_BYTES
 
 
 def encode_table(table: Table) -> str:
@@ -103,15 +115,15 @@ def encode_table(table: Table) -> str:
     return msgspec.json.encode(stored).decode()
 
 
-def decode_table(note: str, lease_name: str) -> Table:
+def decode_table(annotation: str, lease_name: str) -> Table:
     try:
-        version = msgspec.json.decode(note, type=_Versioned).v
+        version = msgspec.json.decode(annotation, type=_Versioned).v
         if version != VERSION:
             raise SetupError(
                 f"The shard table in Lease {lease_name} has format {version}, and this release "
                 f"reads format {VERSION}. Run the release that wrote it, or a later one."
             )
-        fields = msgspec.structs.asdict(msgspec.json.decode(note, type=_StoredTable))
+        fields = msgspec.structs.asdict(msgspec.json.decode(annotation, type=_StoredTable))
         names, slots = fields.pop("names"), fields.pop("slots")
         for column in ("wanted", "holders"):
             fields[column] = tuple(names[at] for at in fields[column])
@@ -126,17 +138,25 @@ def decode_table(note: str, lease_name: str) -> Table:
     )
 
 
-def decode_heartbeat(note: str) -> Heartbeat | None:
-    return _decode(note, Heartbeat)
-
-
-def decode_parting(note: str) -> Parting | None:
-    return _decode(note, Parting)
-
-
-def _decode(note: str, cls: type[T]) -> T | None:
+def decode(annotation: str, cls: type[T]) -> T | None:
+    """A heartbeat or a step-down record, or `None` if it is unreadable or of another version."""
     try:
-        is_known = msgspec.json.decode(note, type=_Versioned).v == VERSION
-        return msgspec.json.decode(note, type=cls) if is_known else None
+        is_known = msgspec.json.decode(annotation, type=_Versioned).v == VERSION
+        return msgspec.json.decode(annotation, type=cls) if is_known else None
     except (msgspec.MsgspecError, RecursionError):
         return None
+
+
+def slot_of(key: str, slots: int) -> int:
+    """Hashes a shard key to its slot. Changing this would move every object."""
+    digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) % slots
+
+
+def table_name(group: str) -> str:
+    return f"{group}.shards"
+
+
+def lease_name(group: str, incarnation: str) -> str:
+    """Each incarnation has a Lease of its own, so one that was fenced can never come back."""
+    return f"{group}.replica-{incarnation}"

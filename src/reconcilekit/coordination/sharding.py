@@ -39,11 +39,11 @@ class Sharding:
         if self.slots > _MOST_SLOTS:
             raise SetupError(f"Sharding(slots={self.slots}) is too many. Use up to {_MOST_SLOTS}.")
         if isinstance(self.assigner, Pinned):
-            self.assigner._check_slots(self.slots)
+            self.assigner._check_slots(self.slots)  # noqa: SLF001
 
 
 def key_name(by: Grouping) -> str:
-    """What the table records, so that replicas that disagree find out."""
+    """The name of `by` that the shard table records, so that replicas that disagree find out."""
     if isinstance(by, ByLabel):
         return f"label {by.label}"
     if by is by_namespace or by is by_object:

@@ -13,13 +13,22 @@ from reconcilekit.api.listwatch import watch
 from reconcilekit.api.responses import decode_reply
 from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import MERGE_PATCH
-from reconcilekit.coordination.leases import Create, Delete, Edit, Get, Lease, ListAll, Miss, Swap
-from reconcilekit.coordination.view import View
+from reconcilekit.coordination.leases import (
+    CompareAndSwap,
+    Create,
+    Delete,
+    Edit,
+    Failure,
+    Get,
+    Lease,
+    LeaseCache,
+    ListAll,
+)
 from reconcilekit.model.metadata import micro_time_now
 from reconcilekit.model.selector import Selector
 
 LEASES = ApiResource("coordination.k8s.io/v1", "Lease", "leases", True, False)
-NOTE = "reconcilekit/state"
+STATE_ANNOTATION = "reconcilekit/state"
 GROUP_LABEL = "reconcilekit/shard-group"
 _WATCH_SECONDS = 60
 # How long a refused update is not tried again. The role may gain the verb while we run.
@@ -27,6 +36,8 @@ _PATCH_SECONDS = 600.0
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
+    """A Lease's metadata on the wire."""
+
     name: str
     uid: str
     resource_version: Annotated[str, msgspec.Meta(pattern="^[0-9]{1,20}$")]
@@ -35,12 +46,16 @@ class _Metadata(msgspec.Struct, rename="camel"):
 
 
 class _Spec(msgspec.Struct, rename="camel"):
+    """A Lease's spec on the wire."""
+
     holder_identity: str | None = None
     lease_duration_seconds: int | None = None
     lease_transitions: int | None = None
 
 
 class _Lease(msgspec.Struct):
+    """A Lease on the wire."""
+
     metadata: _Metadata
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
@@ -53,22 +68,26 @@ class _Lease(msgspec.Struct):
             holder=self.spec.holder_identity or "",
             duration=self.spec.lease_duration_seconds or 0,
             transitions=self.spec.lease_transitions or 0,
-            note=(self.metadata.annotations or {}).get(NOTE, ""),
+            annotation=(self.metadata.annotations or {}).get(STATE_ANNOTATION, ""),
             stored=stored,
         )
 
 
 class _ListMetadata(msgspec.Struct, rename="camel"):
+    """A list's metadata on the wire."""
+
     resource_version: str
 
 
 class _Leases(msgspec.Struct):
+    """A list of Leases on the wire."""
+
     metadata: _ListMetadata
     items: list[msgspec.Raw] | None = None
 
 
 class Transport:
-    """Serves the Leases of a shard group, or else the one Lease of an election."""
+    """Reads and writes the Leases of a shard group, or else the one Lease of an election."""
 
     def __init__(
         self, client: RestClient, namespace: str, *, name: str, is_group: bool, timeout: float
@@ -80,16 +99,16 @@ class Transport:
         self._timeout = timeout
         self._patch_until = -math.inf
 
-    async def follow(self, view: View, on_news: Callable[[], None]) -> None:
-        """Lists, and then feeds `view` until the server ends the watch."""
-        known = list(view.leases.values())
+    async def follow(self, cache: LeaseCache, on_news: Callable[[], None]) -> None:
+        """Lists, and then feeds `cache` until the server ends the watch."""
+        known = list(cache.leases.values())
         version, leases = await self._list()
         uids = {lease.uid for lease in leases}
         for lease in leases:
-            view.observe(lease)
+            cache.observe(lease)
         for lease in known:
             if lease.uid not in uids:
-                view.observe_deletion(lease)
+                cache.observe_deletion(lease)
         async with watch(
             self._connection,
             LEASES,
@@ -103,19 +122,19 @@ class Transport:
             async for events in chunks:
                 for event in (event for event in events if event.type != "BOOKMARK"):
                     lease = self._parse(bytes(event.object))
-                    (view.observe_deletion if event.type == "DELETED" else view.observe)(lease)
+                    (cache.observe_deletion if event.type == "DELETED" else cache.observe)(lease)
                 on_news()
 
     async def send(
-        self, request: Get | ListAll | Create | Swap | Delete
-    ) -> Lease | list[Lease] | Miss:
+        self, request: Get | ListAll | Create | CompareAndSwap | Delete
+    ) -> Lease | list[Lease] | Failure:
         """Raises the ApiErrors that say nothing about the Lease."""
         if isinstance(request, ListAll):
             return (await self._list())[1]
         try:
             body = await self._send(request)
         except Conflict:
-            return Miss.CONFLICT
+            return Failure.CONFLICT
         except NotFound as error:
             if isinstance(request, Create):
                 raise ApiError(
@@ -123,8 +142,8 @@ class Transport:
                     "Create it, or name another with --lease-namespace.",
                     status=error.status,
                 ) from None
-            return Miss.ABSENT
-        return Miss.ABSENT if isinstance(request, Delete) else self._parse(body)
+            return Failure.ABSENT
+        return Failure.ABSENT if isinstance(request, Delete) else self._parse(body)
 
     async def _list(self) -> tuple[str, list[Lease]]:
         query = {"labelSelector": str(Selector.parse(self._labels)), "fieldSelector": self._fields}
@@ -136,13 +155,13 @@ class Transport:
     def _parse(self, body: bytes) -> Lease:
         return decode_reply(body, _Lease, self._connection.server).plain(body)
 
-    async def _send(self, request: Get | Create | Swap | Delete) -> bytes:
+    async def _send(self, request: Get | Create | CompareAndSwap | Delete) -> bytes:
         match request:
             case Get(name):
                 return await self._request("GET", name)
             case Create(name, edit):
                 return await self._request("POST", "", _body(edit, name=name, labels=self._labels))
-            case Swap(seen, edit):
+            case CompareAndSwap(seen, edit):
                 return await self._swap(seen, edit)
             case Delete(seen):
                 lock = {"resourceVersion": str(seen.version), "uid": seen.uid}
@@ -196,6 +215,6 @@ def _body(edit: Edit, **metadata: Any) -> dict[str, Any]:
         "acquireTime": now if edit.acquire else None,
         "renewTime": now if edit.renew else None,
     }
-    if edit.note is not None:
-        metadata["annotations"] = {NOTE: edit.note}
+    if edit.annotation is not None:
+        metadata["annotations"] = {STATE_ANNOTATION: edit.annotation}
     return {"metadata": metadata, "spec": {k: v for k, v in spec.items() if v is not None}}

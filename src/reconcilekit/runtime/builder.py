@@ -12,8 +12,8 @@ import attrs
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import KindNotServed
 from reconcilekit.api.rest import RestClient
-from reconcilekit.coordination.assignment import Timings
 from reconcilekit.coordination.coordinator import CoordinationConfig
+from reconcilekit.coordination.participant import Timings
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import SetupError

@@ -2,7 +2,7 @@
 
 import math
 
-from reconcilekit.coordination.leases import Get, ListAll, Miss, Wait
+from reconcilekit.coordination.leases import Failure, Get, ListAll, Wait
 from reconcilekit.model.errors import SetupError
 from tests.coordination.simulation.workers import Workers
 
@@ -173,7 +173,7 @@ class Life:
             is_quick = (
                 world.now < max(process.cut_until, process.lossy_until) and rng.random() < 0.3
             )
-            self.after(back if is_quick else timeout, on_reply, Miss.LOST)
+            self.after(back if is_quick else timeout, on_reply, Failure.LOST)
 
     def _list(self):
         self._cursor = None
@@ -181,18 +181,18 @@ class Life:
         if self.world.now < self.process.cut_until:
             self.after(self.process.timings.renew_every, self._list)
             return
-        store, known = self.world.store, list(self.participant.view.leases.values())
+        store, known = self.world.store, list(self.participant.cache.leases.values())
         self.after(
             self.world.latency(), self._listed, known, list(store.leases.values()), len(store.log)
         )
 
     def _listed(self, known, leases, cursor):
-        view, uids = self.participant.view, {lease.uid for lease in leases}
+        cache, uids = self.participant.cache, {lease.uid for lease in leases}
         for lease in leases:
-            view.observe(lease)
+            cache.observe(lease)
         for lease in known:
             if lease.uid not in uids:
-                view.observe_deletion(lease)
+                cache.observe_deletion(lease)
         self._cursor = cursor
         self.hear_of_change()
         self.after(WATCH_SECONDS, self._list_again, self._watch)
@@ -231,9 +231,9 @@ class Life:
 
     def _deliver(self, events, watch):
         if watch == self._watch:
-            view = self.participant.view
+            cache = self.participant.cache
             for lease, is_deleted in events:
-                (view.observe_deletion if is_deleted else view.observe)(lease)
+                (cache.observe_deletion if is_deleted else cache.observe)(lease)
             self._notice()
 
 

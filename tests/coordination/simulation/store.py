@@ -1,6 +1,14 @@
 """Leases under compare-and-swap, with a log of the changes for watches to follow."""
 
-from reconcilekit.coordination.leases import Create, Delete, Get, Lease, ListAll, Miss, Swap
+from reconcilekit.coordination.leases import (
+    CompareAndSwap,
+    Create,
+    Delete,
+    Failure,
+    Get,
+    Lease,
+    ListAll,
+)
 
 
 class Store:
@@ -14,23 +22,23 @@ class Store:
 
     def handle(self, request):
         match request:
-            case Swap(seen) | Delete(seen):
+            case CompareAndSwap(seen) | Delete(seen):
                 lease = self.leases.get(seen.name)
                 if lease is None:
-                    return Miss.ABSENT
+                    return Failure.ABSENT
                 if not self.is_unchanged(lease, seen):
-                    return Miss.CONFLICT
-                if isinstance(request, Swap):
+                    return Failure.CONFLICT
+                if isinstance(request, CompareAndSwap):
                     return self._write(lease, request.edit)
                 self.delete(lease.name)
-                return Miss.ABSENT
+                return Failure.ABSENT
             case Get(name):
-                return self.leases.get(name, Miss.ABSENT)
+                return self.leases.get(name, Failure.ABSENT)
             case ListAll():
                 return list(self.leases.values())
             case Create(name, edit):
                 if name in self.leases:
-                    return Miss.CONFLICT
+                    return Failure.CONFLICT
                 # Like the API server's timestamps, to the second.
                 created = f"{int(self._clock()):09}"
                 blank = Lease(name=name, uid=f"uid-{len(self.log)}", version=0, created=created)
@@ -45,12 +53,12 @@ class Store:
 
     def _write(self, lease, edit):
         self.leases[lease.name] = written = self._next_version(
-            lease, edit.holder, edit.duration, edit.transitions, edit.note
+            lease, edit.holder, edit.duration, edit.transitions, edit.annotation
         )
         self._record(written, is_deleted=False)
         return written
 
-    def _next_version(self, lease, holder=None, duration=None, transitions=None, note=None):
+    def _next_version(self, lease, holder=None, duration=None, transitions=None, annotation=None):
         self.version += 1
         return Lease(
             name=lease.name,
@@ -60,7 +68,7 @@ class Store:
             holder=lease.holder if holder is None else holder,
             duration=lease.duration if duration is None else duration,
             transitions=lease.transitions if transitions is None else transitions,
-            note=lease.note if note is None else note,
+            annotation=lease.annotation if annotation is None else annotation,
         )
 
     def _record(self, lease, *, is_deleted):

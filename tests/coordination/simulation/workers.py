@@ -6,7 +6,7 @@ without draining it is caught.
 
 import math
 
-from reconcilekit.coordination.assignment import Assignment
+from reconcilekit.coordination.participant import Assignment
 
 # In lease durations: how long cancelled passes take to end.
 CANCELLING = 0.05
@@ -79,7 +79,7 @@ class Workers:
                 )
         world.working = [self, *(one for one in world.working if world.now < one.busy_until)]
         # The world's time stands in for resource versions.
-        fresh_as_of = max(self._listed_at, self.assignment.marks.get("objects", 0) / 1e6)
+        fresh_as_of = max(self._listed_at, self.assignment.watermarks.get("objects", 0) / 1e6)
         for slot in slots:
             last = world.last_workers.get(slot)
             if last and last.process is not self.process:
@@ -96,11 +96,13 @@ class Workers:
         self._draining -= slots
         self._drained_at |= dict.fromkeys(slots & self.busy, now)
         self.busy -= slots
-        is_marked = self.world.rng.random() >= self.world.unmarked_drains
-        marks = (
-            {"objects": math.ceil(now * 1e6) + 1, **self.world.idle_marks} if is_marked else None
+        has_watermarks = self.world.rng.random() >= self.world.unmarked_drains
+        watermarks = (
+            {"objects": math.ceil(now * 1e6) + 1, **self.world.idle_marks}
+            if has_watermarks
+            else None
         )
-        self.life.tell(lambda participant: participant.drained(slots, marks))
+        self.life.tell(lambda participant: participant.drained(slots, watermarks))
 
     def _loaded(self, assignment):
         self._cached = assignment.keep

@@ -5,11 +5,10 @@ import heapq
 import itertools
 import random
 
-from reconcilekit.coordination.assignment import Timings
-from reconcilekit.coordination.election import Candidate
-from reconcilekit.coordination.formats import decode_table
-from reconcilekit.coordination.members import table_name
-from reconcilekit.coordination.replica import Replica
+from reconcilekit.coordination.election import LeaderElector
+from reconcilekit.coordination.formats import decode_table, table_name
+from reconcilekit.coordination.member import ShardMember
+from reconcilekit.coordination.participant import Timings
 from reconcilekit.coordination.sharding import Sharding
 from tests.coordination.simulation.process import Process
 from tests.coordination.simulation.store import Store
@@ -58,9 +57,12 @@ class World:
                 "rng": self.rng,
             }
             if not self.sharding:
-                return Candidate(NAME, **common)
-            return Replica(
-                sharding or self.sharding, scope=scope, complain=self.complaints.append, **common
+                return LeaderElector(NAME, **common)
+            return ShardMember(
+                sharding or self.sharding,
+                scope=scope,
+                log_throttled=self.complaints.append,
+                **common,
             )
 
         process = Process(self, identity, Timings(duration), new_participant, **clock)
@@ -74,7 +76,7 @@ class World:
     @property
     def table(self):
         lease = self.store.leases.get(TABLE)
-        return lease and decode_table(lease.note, TABLE)
+        return lease and decode_table(lease.annotation, TABLE)
 
     def latency(self):
         return 0.001 + 0.009 * self.rng.random()

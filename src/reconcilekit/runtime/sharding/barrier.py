@@ -11,7 +11,7 @@ from reconcilekit.api.listwatch import list_pages
 from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.concurrency import background_tasks
-from reconcilekit.coordination.assignment import Marks
+from reconcilekit.coordination.participant import Watermarks
 
 # A version that came from another replica's list has no event, so our watch may never reach it.
 # After so many checks without progress, we list. They are counted and not timed, so that a process
@@ -31,7 +31,7 @@ class CacheBarrier:
     needs_all_namespaces: bool
     """True with batches: a call that lacked members could remove them from the shared thing."""
 
-    def marks(self, inherited: Marks) -> Marks | None:
+    def marks(self, inherited: Watermarks) -> Watermarks | None:
         """The resourceVersion of each informer, which the next holder must reach before it serves.
 
         `None` asks it to catch up with the server instead.
@@ -51,7 +51,7 @@ class CacheBarrier:
     async def relist(self, chosen: Iterable[SharedInformer]) -> None:
         await self.informers.refresh(chosen, needs_all=self.needs_all_namespaces)
 
-    async def reach(self, marks: Marks) -> None:
+    async def reach(self, marks: Watermarks) -> None:
         """Waits for the last holder's versions. A holder that crashed has left none."""
         if self.needs_all_namespaces:
             await self.namespace_watch.refresh(self.namespace_watch, needs_all=True)

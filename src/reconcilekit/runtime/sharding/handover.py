@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 import anyio
 
 from reconcilekit.concurrency import background_tasks
-from reconcilekit.coordination.assignment import Assignment
+from reconcilekit.coordination.assigners import LoadAverage
 from reconcilekit.coordination.coordinator import CoordinationConfig, Coordinator
-from reconcilekit.coordination.meter import LoadAverage
+from reconcilekit.coordination.participant import Assignment
 from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.sharding.barrier import CacheBarrier
 from reconcilekit.runtime.sharding.slots import OwnedSlots
@@ -174,7 +174,7 @@ class Handover:
         while True:
             await self._changed.until(self._openable)
             states.set_phase(self._openable(), Phase.OPENING)
-            await self._barrier.reach(self.assignment.marks)
+            await self._barrier.reach(self.assignment.watermarks)
             slots = states.having(Phase.OPENING) & self._openable()
             states.set_phase(states.having(Phase.OPENING), Phase.IDLE)
             if slots:
@@ -212,7 +212,7 @@ class Handover:
             self._states.set_phase(slots, Phase.DRAINED)
             # If we never caught up, we cannot say how far the holder before us had got.
             can_tell = all(self._states.states[slot].has_caught_up for slot in slots)
-            marks = self._barrier.marks(self.assignment.marks) if can_tell else None
+            marks = self._barrier.marks(self.assignment.watermarks) if can_tell else None
             self._coordinator.tell(
                 self.assignment.incarnation, lambda one: one.drained(slots, marks)
             )

@@ -9,8 +9,8 @@ import attrs
 
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.store import Entry, Owner
+from reconcilekit.coordination.formats import slot_of
 from reconcilekit.coordination.sharding import Sharding, by_object
-from reconcilekit.coordination.slots import slot_of
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import as_exception, encodable, text_of
 from reconcilekit.model.key import Key

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 import attrs
 
-from reconcilekit.coordination.assignment import Assignment
+from reconcilekit.coordination.participant import Assignment
 
 
 class Data(enum.Enum):
