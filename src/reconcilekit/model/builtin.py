@@ -1,4 +1,4 @@
-"""What the models of kubernetes-asyncio are, and what their classes leave unsaid."""
+"""What the model classes of kubernetes-asyncio do not say: group, plural, scope and field types."""
 
 import functools
 import importlib
@@ -67,6 +67,8 @@ _SCALARS = {"str": str, "int": int, "float": float, "bool": bool, "datetime": da
 
 
 class BuiltinKind(NamedTuple):
+    """Where the API server serves a built-in kind."""
+
     api_version: str
     kind: str
     plural: str
@@ -74,10 +76,10 @@ class BuiltinKind(NamedTuple):
 
 
 class ModelField(NamedTuple):
-    """`slot` is where the value lives in `vars(model)`, behind the validating property."""
+    """A field of a model: its wire name, its key in `vars(model)` and its type."""
 
     name: str
-    slot: str
+    key: str
     hint: Any
 
 
@@ -120,9 +122,10 @@ def is_quantity(cls: type, name: str) -> bool:
     return name in table.QUANTITIES.get(cls.__name__, ())
 
 
-def is_int_or_string(cls: type, name: str) -> bool:
-    """Whether a model's field, by its wire name, is an IntOrString. Its model says `object`."""
-    return name in table.INT_OR_STRINGS.get(cls.__name__, ())
+def schema_hints(cls: type) -> dict[str, Any]:
+    """The type of each field by its wire name. For an IntOrString, the model says only `object`."""
+    either = table.INT_OR_STRINGS.get(cls.__name__, ())
+    return {name: int | str if name in either else hint for name, _, hint in model_fields(cls)}
 
 
 @functools.cache

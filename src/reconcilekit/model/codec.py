@@ -1,4 +1,4 @@
-"""One way to read and write the three sorts of type: resources, models and untyped kinds."""
+"""Converts between JSON and objects: resources, kubernetes-asyncio models and untyped kinds."""
 
 import contextlib
 import functools
@@ -9,36 +9,30 @@ import attrs
 import msgspec
 
 from reconcilekit.model import hints
-from reconcilekit.model.builtin import builtin_kind, is_model, is_wholly_typed, model_fields
-from reconcilekit.model.decoding import Misfit, Reader, Readers
+from reconcilekit.model.builtin import builtin_kind, is_model, is_wholly_typed, schema_hints
+from reconcilekit.model.decoding import FieldError, Reader, ReaderBuilder
 from reconcilekit.model.defaults import Layouts, StandIns, layouts_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.metadata import ObjectMeta
-from reconcilekit.model.nesting import CUT_MARK, SURE_DEPTH
+from reconcilekit.model.nesting import CUT_MARK, SAFE_DEPTH
 from reconcilekit.model.patch import is_same
 from reconcilekit.model.resource import Resource, definition_of
-from reconcilekit.model.salvage import Salvager
 from reconcilekit.model.untyped import Untyped
 
 T = TypeVar("T")
 
 
-class _Envelope(msgspec.Struct):
-    """Lets the parser skip all but the metadata."""
-
-    metadata: Any = None
-
-
-class _Status(msgspec.Struct):
-    status: Any = None
+def _decoder_of_field(name: str) -> "msgspec.json.Decoder[Any]":
+    """Parses one top-level field, and skips the rest of the object."""
+    return msgspec.json.Decoder(msgspec.defstruct(name, [(name, Any, None)]))
 
 
 _OBJECT = msgspec.json.Decoder(dict)
-_STATUS = msgspec.json.Decoder(_Status)
+_STATUS = _decoder_of_field("status")
 _FIELDS = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
-_ENVELOPE = msgspec.json.Decoder(_Envelope)
-_read_metadata = Readers().reader(ObjectMeta, "metadata")
+_METADATA = _decoder_of_field("metadata")
+_read_metadata = ReaderBuilder().reader(ObjectMeta, "metadata")
 # Not JSON, in which NaN looks like None.
 _fingerprint = msgspec.msgpack.Encoder(enc_hook=functools.partial(to_json, nulls=True)).encode
 _UNSET: Any = object()
@@ -55,8 +49,10 @@ class Codec(Generic[T]):
     plural: str | None = None
     namespaced: bool | None = None
     tracks_generation: bool = False
+    """Whether its status has `observedGeneration`."""
     is_external: bool = False
     may_hold_nulls: bool = attrs.field(init=False)
+    """False for the built-in kinds that have no free-form part."""
     _read: Reader = attrs.field(repr=False)
     _status_layouts: Layouts = attrs.field(factory=dict, repr=False)
     _is_plain: bool = False
@@ -72,30 +68,27 @@ class Codec(Generic[T]):
 
     def decode_for_editing(self, body: bytes) -> tuple[T, StandIns | None]:
         """A new object, and the defaults in its status that stand in for missing fields."""
-        obj, data = self._decode(body)
-        return obj, self._stand_ins(obj, data.get("status"))
+        obj, stored = self._decode(body)
+        return obj, StandIns.find(self._status_layouts, getattr(obj, "status", None), stored)
 
     def salvaging(self) -> "Codec[T]":
         """A codec that leaves unset the attributes that do not fit, if the type has attributes."""
         if not (definition := definition_of(self.cls)):
             return self
-        read = functools.partial(Salvager(definition.scope).read, self.cls)
+        read = functools.partial(ReaderBuilder(definition.resolver).salvage, self.cls)
         return attrs.evolve(self, read=read, is_plain=False)
 
-    def _stand_ins(self, obj: T, stored: Any) -> StandIns | None:
-        return StandIns.find(self._status_layouts, getattr(obj, "status", None), stored)
-
-    def _decode(self, body: bytes) -> tuple[T, dict[str, Any]]:
+    def _decode(self, body: bytes) -> tuple[T, Any]:
+        """The object, and its status as JSON data."""
         if CUT_MARK in body:
-            raise DecodeError(f"The object is nested over {SURE_DEPTH} levels deep. Flatten it.")
+            raise DecodeError(f"The object is nested over {SAFE_DEPTH} levels deep. Flatten it.")
         data = _parse(_OBJECT, body)
         # The items in a list of a built-in kind lack these.
         data["apiVersion"], data["kind"] = self.api_version, self.kind
         try:
-            obj: T = self._read(data)
-        except Misfit as misfit:
-            raise _decode_error(self.cls.__name__, misfit) from None
-        return obj, data
+            return self._read(data), data.get("status")
+        except FieldError as error:
+            raise _decode_error(self.cls.__name__, error) from None
 
     def encode(self, obj: T) -> dict[str, Any]:
         """JSON data that shares nothing mutable with `obj`.
@@ -113,9 +106,9 @@ class Codec(Generic[T]):
         return document
 
     def fingerprint(self, obj: T) -> bytes | None:
-        """Shows whether `obj` has changed, far faster than encoding it.
+        """Bytes that change when `obj` does, and are far faster to make than its JSON.
 
-        `None` unless the type's fields all show in it, and decoding twice gives the same twice.
+        `None` for a type with private fields, converters or hooks, whose changes they could miss.
         """
         try:
             return _fingerprint(obj) if self._is_plain else None
@@ -123,31 +116,29 @@ class Codec(Generic[T]):
             return None  # Encoding it will say what is wrong.
 
     def differ_in_status_alone(self, one: bytes, other: bytes) -> bool:
-        """Of two fingerprints. If so, `status_change` shows all that has changed."""
+        """Whether two fingerprints differ only in status, so that `status_change` shows it all."""
         if self._read_status is None:
             return False
         return {**_FIELDS.decode(one), "status": 0} == {**_FIELDS.decode(other), "status": 0}
 
     def status_change(self, body: bytes, obj: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What `encode` gives for `body`'s object and for `obj`, less all but their statuses."""
+        """The status in `body` and that of `obj`, each encoded as `{"status": ...}` or `{}`."""
         stored: Any = _STATUS.decode(body).status
         if stored is None or self._read_status is None:
             before = cast(Any, self.decode(body)).status
         else:
             before = self._read_status(stored)
-        return self._with_status(before), self._with_status(obj.status)
-
-    def _with_status(self, status: Any) -> dict[str, Any]:
-        return {} if status is None else {"status": to_json(status, self.may_hold_nulls)}
+        old, new = to_json([before, obj.status], self.may_hold_nulls)
+        return {} if old is None else {"status": old}, {} if new is None else {"status": new}
 
     def refresh(self, obj: T, body: bytes) -> StandIns | None:
         """Updates `obj` in place. References to its metadata, spec and status stay good.
 
         Returns what `decode_for_editing` gives beside an object.
         """
-        new, data = self._decode(body)
+        new, stored = self._decode(body)
         _overwrite(obj, new, depth=1)
-        return self._stand_ins(obj, data.get("status"))
+        return StandIns.find(self._status_layouts, getattr(obj, "status", None), stored)
 
 
 def codec_for(cls: type[T]) -> Codec[T]:
@@ -158,7 +149,7 @@ def codec_for(cls: type[T]) -> Codec[T]:
             "or name a kind with Untyped.of(api_version, kind)."
         )
     if issubclass(cls, Untyped):
-        # In `_codecs`, it would keep the class for ever.
+        # Kept on the class, because `_codecs` would keep the class alive for ever.
         if "_codec" not in vars(cls):
             cls._codec = _new_codec(cls)
         return cast(Codec[T], cls._codec)
@@ -181,7 +172,7 @@ def codec_of(obj: T) -> Codec[T]:
 
 def decode_metadata(body: bytes) -> ObjectMeta:
     """The metadata in a whole object's JSON."""
-    return _metadata_from(_parse(_ENVELOPE, body).metadata)
+    return _metadata_from(_parse(_METADATA, body).metadata)
 
 
 def metadata_of(obj: object) -> ObjectMeta:
@@ -193,8 +184,8 @@ def metadata_of(obj: object) -> ObjectMeta:
 def _metadata_from(data: Any) -> ObjectMeta:
     try:
         return ObjectMeta() if data is None else _read_metadata(data)
-    except Misfit as misfit:
-        raise _decode_error("ObjectMeta", misfit.under(".metadata")) from None
+    except FieldError as error:
+        raise _decode_error("ObjectMeta", error.under(".metadata")) from None
 
 
 def _parse(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
@@ -204,17 +195,18 @@ def _parse(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
         raise DecodeError("The body is not a JSON object.") from None
 
 
-def _decode_error(class_name: str, misfit: Misfit) -> DecodeError:
+def _decode_error(class_name: str, error: FieldError) -> DecodeError:
     return DecodeError(
-        f"{misfit.path.removeprefix('.') or 'The object'} {misfit.problem}. "
+        f"{error.path.removeprefix('.') or 'The object'} {error.problem}. "
         f"Correct the object, or change {class_name} to accept it."
     )
 
 
 def _new_codec(cls: type[T]) -> Codec[T]:
     if definition := definition_of(cls):
-        scope = definition.scope
-        readers, status = Readers(scope), _status_member(cls, scope)
+        resolver = definition.resolver
+        readers, fields = ReaderBuilder(resolver), hints.wire_fields(cls, resolver)
+        status = next((f for f in fields if f.name == f.attribute.name == "status"), None)
         return Codec(
             cls=cls,
             api_version=f"{definition.group}/{definition.version}",
@@ -224,27 +216,20 @@ def _new_codec(cls: type[T]) -> Codec[T]:
             read=readers.reader(cls, cls.__name__),
             is_plain=readers.is_plain,
             is_external=bool(definition.external),
-            read_status=Readers(scope).reader(status.hint, status.where) if status else None,
-            status_layouts=layouts_of(status.hint, scope) if status else {},
-            tracks_generation=_tracks_generation(cls, scope),
+            read_status=readers.reader(status.hint, status.where) if status else None,
+            status_layouts=layouts_of(status.hint, resolver) if status else {},
+            tracks_generation=_tracks_generation(cls, resolver),
         )
     if builtin := builtin_kind(cls):
         return Codec(
             cls=cls,
             **builtin._asdict(),
-            read=Readers().reader(cls, cls.__name__),
-            tracks_generation=_tracks_generation(cls, hints.Scope()),
+            read=ReaderBuilder().reader(cls, cls.__name__),
+            tracks_generation=_tracks_generation(cls, hints.TypeResolver()),
         )
     if issubclass(cls, Untyped) and hasattr(cls, "kind"):
         return Codec(cls=cls, api_version=cls.api_version, kind=cls.kind, read=cls)
     raise SetupError(f"{cls.__name__} is not a kind of Kubernetes object. {_advice(cls)}")
-
-
-def _status_member(cls: type, scope: hints.Scope) -> hints.Member | None:
-    for member in hints.members_of(cls, scope):
-        if member.name == member.attribute.name == "status":
-            return member
-    return None
 
 
 def _advice(cls: type) -> str:
@@ -261,15 +246,15 @@ def _advice(cls: type) -> str:
     )
 
 
-def _tracks_generation(cls: type, scope: hints.Scope) -> bool:
-    def fields(owner: Any) -> dict[str, Any]:
-        if is_model(owner):
-            return {field.name: field.hint for field in model_fields(owner)}
-        if isinstance(owner, type) and attrs.has(owner):
-            return {m.name: hints.unwrap(m.hint)[0] for m in hints.members_of(owner, scope)}
-        return {}
+def _field_types(owner: Any, resolver: hints.TypeResolver) -> dict[str, Any]:
+    if is_model(owner):
+        return schema_hints(owner)
+    fields = hints.wire_fields(owner, resolver) if hints.is_attrs_class(owner) else ()
+    return {field.name: hints.unwrap(field.hint)[0] for field in fields}
 
-    return "observedGeneration" in fields(fields(cls).get("status"))
+
+def _tracks_generation(cls: type, resolver: hints.TypeResolver) -> bool:
+    return "observedGeneration" in _field_types(_field_types(cls, resolver).get("status"), resolver)
 
 
 def _is_equal(one: Any, other: Any) -> bool:

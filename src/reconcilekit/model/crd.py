@@ -7,7 +7,7 @@ from typing import Any
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import validations
 from reconcilekit.model.resource import Column, Definition, require_definition
-from reconcilekit.model.schema import Schema, Schemas
+from reconcilekit.model.schema import Schema, SchemaBuilder
 
 _AGE = Column("Age", ".metadata.creationTimestamp", type="date")
 
@@ -70,7 +70,7 @@ def crds_for(classes: Iterable[type]) -> list[dict[str, Any]]:
 
 
 def _root_schema(cls: type, definition: Definition) -> Schema:
-    schema = Schemas(definition.scope).of(cls, cls.__name__)
+    schema = SchemaBuilder(definition.resolver).of(cls, cls.__name__)
     schema["properties"] = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},

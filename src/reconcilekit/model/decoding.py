@@ -1,6 +1,7 @@
 """Turns JSON data into typed values, strictly, and says where it does not fit."""
 
 import base64
+import contextlib
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -12,6 +13,7 @@ from reconcilekit.model.builtin import blank_state, is_model, is_quantity, model
 from reconcilekit.model.quantity import NUMBERS, Quantity, numbers_in
 
 Reader = Callable[[Any], Any]
+"""Takes JSON data and returns the typed value, or raises `FieldError`."""
 
 _JSON_NAMES = {
     str: "a string",
@@ -24,25 +26,26 @@ _JSON_NAMES = {
 }
 
 
-class Misfit(Exception):
-    """A value does not fit. Never holds the value, which may be a secret."""
+class FieldError(Exception):
+    """The value at `path` does not fit its type. Never holds the value, which may be a secret."""
 
     def __init__(self, problem: str, path: str = "") -> None:
         self.problem = problem
         self.path = path
 
-    def under(self, step: str) -> "Misfit":
-        return Misfit(self.problem, step + self.path)
+    def under(self, step: str) -> "FieldError":
+        """The same error, as seen from the list or object that holds the value."""
+        return FieldError(self.problem, step + self.path)
 
 
-def _expected(what: str, value: Any) -> Misfit:
-    return Misfit(f"must be {what}, but is {_JSON_NAMES[type(value)]}")
+def _expected(what: str, value: Any) -> FieldError:
+    return FieldError(f"must be {what}, but is {_JSON_NAMES[type(value)]}")
 
 
-def refused(cls: type, error: Exception) -> Misfit:
+def _refused(cls: type, error: Exception) -> FieldError:
     """Leaves out the text of the error, which usually quotes the value."""
     culprit = f"a validator or converter of {cls.__name__}"
-    return Misfit(f"was refused by {culprit} ({type(error).__name__})")
+    return FieldError(f"was refused by {culprit} ({type(error).__name__})")
 
 
 def _exactly(*classes: type) -> Reader:
@@ -57,16 +60,13 @@ def _exactly(*classes: type) -> Reader:
     return read
 
 
-def _read_float(value: Any) -> float:
-    if type(value) in (float, int):
-        return float(value)
-    raise _expected("a number", value)
+def _converted(cls: type, what: str, *classes: type) -> Reader:
+    def read(value: Any) -> Any:
+        if type(value) in classes:
+            return cls(value)
+        raise _expected(what, value)
 
-
-def _read_quantity(value: Any) -> str:
-    if type(value) in (str, int, float):
-        return str(value)
-    raise _expected("a quantity", value)
+    return read
 
 
 def _read_time(value: Any) -> datetime:
@@ -77,14 +77,14 @@ def _read_time(value: Any) -> datetime:
             return time
     except (TypeError, ValueError):
         pass
-    raise Misfit("must be a time with a zone, such as 2030-01-02T03:04:05Z")
+    raise FieldError("must be a time with a zone, such as 2030-01-02T03:04:05Z")
 
 
 def _read_bytes(value: Any) -> bytes:
     try:
         return base64.b64decode(value, validate=True)
     except (TypeError, ValueError):
-        raise Misfit("must be base64 text") from None
+        raise FieldError("must be base64 text") from None
 
 
 _SCALARS: dict[Any, Reader] = {
@@ -93,28 +93,70 @@ _SCALARS: dict[Any, Reader] = {
     int: _exactly(int),
     bool: _exactly(bool),
     int | str: _exactly(int, str),
-    float: _read_float,
+    float: _converted(float, "a number", float, int),
     datetime: _read_time,
     bytes: _read_bytes,
-    Quantity: _read_quantity,
+    Quantity: _converted(str, "a quantity", str, int, float),
 }
 
 
-class Readers:
-    """Builds the readers for one type and all the types in it."""
+class ReaderBuilder:
+    """Builds a function that reads one type, out of one for each type in it."""
 
-    def __init__(self, scope: hints.Scope | None = None) -> None:
-        self._scope = scope or hints.Scope()
+    def __init__(self, resolver: hints.TypeResolver | None = None) -> None:
+        self._resolver = resolver or hints.TypeResolver()
         self._classes: dict[type, Reader] = {}
         self.is_plain = True
-        """Whether all classes so far have only public fields, and no code that fills them in."""
+        """Whether all classes so far have only public fields, and no code that fills them in.
+
+        If so, decoding the same JSON twice gives equal objects that share nothing.
+        """
 
     def reader(self, hint: Any, where: str) -> Reader:
         hint, optional = hints.unwrap(hint)
-        read = self._present(hint, where)
+        read = self._not_null_reader(hint, where)
         return (lambda value: None if value is None else read(value)) if optional else read
 
-    def _present(self, hint: Any, where: str) -> Reader:
+    def salvage(self, hint: Any, data: Any) -> Any:
+        """Reads what it can of an object that does not fit its class, so that it can be finalized.
+
+        An attribute that does not fit is left unset, so reading it raises AttributeError. A default
+        in its place could make `finalize` delete what the object says to keep.
+        """
+        try:
+            return self.reader(hint, "")(data)
+        except FieldError:
+            cls = hints.unwrap(hint)[0]
+            if not (hints.is_attrs_class(cls) and isinstance(data, dict)):
+                raise
+        obj = object.__new__(cls)
+        for field in hints.wire_fields(cls, self._resolver):
+            with contextlib.suppress(Exception):  # A converter or validator may raise anything.
+                object.__setattr__(obj, field.attribute.name, self._salvage_field(obj, field, data))
+        try:
+            getattr(obj, "__attrs_post_init__", lambda: None)()
+        except Exception as error:
+            raise _refused(cls, error) from None
+        return obj
+
+    def _salvage_field(self, obj: Any, field: hints.WireField, data: dict[str, Any]) -> Any:
+        """Does for one field what the class's `__init__` would do."""
+        attribute: Any = field.attribute
+        value, default = data.get(field.name), attribute.default
+        is_given = value is not None or (field.nullable and field.name in data)
+        if is_given or default is attrs.NOTHING:
+            value = self.salvage(field.hint, value)
+        elif hasattr(default, "factory"):
+            value = default.factory(obj) if default.takes_self else default.factory()
+        else:
+            value = default
+        if attribute.converter:
+            value = attribute.converter(value)
+        if attribute.validator:
+            attribute.validator(obj, attribute, value)
+        return value
+
+    def _not_null_reader(self, hint: Any, where: str) -> Reader:
         if read := _SCALARS.get(hint) or self._classes.get(hint):
             return read
         if choices := hints.choices_of(hint):
@@ -123,11 +165,10 @@ class Readers:
             container, key, item = collection
             if container is not dict:
                 return _array_reader(container, self.reader(item, where))
-            if hints.has_text_values(key):
-                return _map_reader(self.reader(key, where), self.reader(item, where))
-        elif isinstance(hint, type) and attrs.has(hint):
+            return _map_reader(self.reader(key, where), self.reader(item, where))
+        if hints.is_attrs_class(hint):
             return self._attrs_reader(hint)
-        elif is_model(hint):
+        if is_model(hint):
             return self._model_reader(hint)
         raise hints.unsupported(where, hint)
 
@@ -136,37 +177,37 @@ class Readers:
             if type(data) is not dict:
                 raise _expected("an object", data)
             values: dict[Any, Any] = {}
-            for name, argument, as_it_is, read_field, member in fields:
+            for name, argument, as_it_is, read_field, without_default in steps:
                 if name in data and (value := data[name]) is not None:
                     try:
                         values[argument] = value if type(value) is as_it_is else read_field(value)
-                    except Misfit as misfit:
-                        raise misfit.under(f".{name}") from None
+                    except FieldError as error:
+                        raise error.under(f".{name}") from None
                 elif name in nullable and name in data:
                     values[argument] = None
-                elif member:
-                    if member.required:
-                        raise Misfit("is required", f".{name}")
+                elif without_default:
+                    if without_default.required:
+                        raise FieldError("is required", f".{name}")
                     # None is left off the wire, so an optional field may be absent.
                     values[argument] = None
             try:
                 return cls(**values)
             except Exception as error:
-                raise refused(cls, error) from None
+                raise _refused(cls, error) from None
 
         self._classes[cls] = read  # before its fields, which may refer back to it
-        members = hints.members_of(cls, self._scope)
-        self.is_plain &= not hasattr(cls, "__attrs_post_init__") and all(map(_is_plain, members))
-        nullable = {member.name for member in members if member.nullable}
-        fields = [
+        fields = hints.wire_fields(cls, self._resolver)
+        self.is_plain &= not hasattr(cls, "__attrs_post_init__") and all(map(_is_plain, fields))
+        nullable = {field.name for field in fields if field.nullable}
+        steps = [
             (
-                member.name,
-                member.attribute.alias,
-                _needing_no_reader(member.hint),
-                self.reader(member.hint, member.where),
-                member if member.attribute.default is attrs.NOTHING else None,
+                field.name,
+                field.attribute.alias,
+                _needing_no_reader(field.hint),
+                self.reader(field.hint, field.where),
+                field if field.attribute.default is attrs.NOTHING else None,
             )
-            for member in members
+            for field in fields
         ]
         return read
 
@@ -177,11 +218,11 @@ class Readers:
             state = blank.copy()
             for name, value in data.items():
                 if value is not None and name in fields:
-                    slot, read_field = fields[name]
+                    key, read_field = fields[name]
                     try:
-                        state[slot] = read_field(value)
-                    except Misfit as misfit:
-                        raise misfit.under(f".{name}") from None
+                        state[key] = read_field(value)
+                    except FieldError as error:
+                        raise error.under(f".{name}") from None
             for name in quantities:
                 if numbers := numbers_in(data.get(name)):
                     state.setdefault(NUMBERS, {})[name] = numbers
@@ -192,21 +233,21 @@ class Readers:
 
         self._classes[cls] = read
         blank = blank_state(cls)
-        fields = {f.name: (f.slot, self.reader(f.hint, f.name)) for f in model_fields(cls)}
+        fields = {f.name: (f.key, self.reader(f.hint, f.name)) for f in model_fields(cls)}
         quantities = [name for name in fields if is_quantity(cls, name)]
         return read
 
 
 def _needing_no_reader(hint: Any) -> type | None:
-    """Most values are of these classes, and a call for each would double the cost of reading."""
+    """The class whose values are taken as they are. A call for each would double the cost."""
     hint = hints.unwrap(hint)[0]
     return hint if hint in (str, int, bool, float) else None
 
 
-def _is_plain(member: hints.Member) -> bool:
-    attribute = member.attribute
+def _is_plain(field: hints.WireField) -> bool:
+    attribute = field.attribute
     factory = getattr(attribute.default, "factory", list)
-    is_constant = factory in (list, dict, set, tuple) or factory is hints.unwrap(member.hint)[0]
+    is_constant = factory in (list, dict, set, tuple) or factory is hints.unwrap(field.hint)[0]
     # A change to a default object would show in every copy.
     is_shared = attrs.has(type(attribute.default))
     return (
@@ -225,7 +266,7 @@ def _choice_reader(choices: dict[Any, Any]) -> Reader:
     def read(value: Any) -> Any:
         if type(value) in classes and value in choices:
             return choices[value]
-        raise Misfit(f"must be one of {', '.join(map(repr, choices))}")
+        raise FieldError(f"must be one of {', '.join(map(repr, choices))}")
 
     return read
 
@@ -238,8 +279,8 @@ def _array_reader(container: type, read_item: Reader) -> Reader:
         try:
             for item in data:
                 items.append(read_item(item))
-        except Misfit as misfit:
-            raise misfit.under(f"[{len(items)}]") from None
+        except FieldError as error:
+            raise error.under(f"[{len(items)}]") from None
         return items if container is list else container(items)
 
     return read
@@ -253,8 +294,8 @@ def _map_reader(read_key: Reader, read_item: Reader) -> Reader:
         for key, item in data.items():
             try:
                 items[read_key(key)] = read_item(item)
-            except Misfit as misfit:
-                raise misfit.under(f"[{key!r}]") from None
+            except FieldError as error:
+                raise error.under(f"[{key!r}]") from None
         return items
 
     return read

@@ -20,19 +20,18 @@ _assigned: dict[int, set[str]] = {}
 
 
 class _Layout(NamedTuple):
-    """The fields of a class that have a default, and those that may hold classes with such fields.
-
-    Each is an attribute's name by its wire name.
-    """
+    """The fields of a class that matter here. Each dict maps wire names to attribute names."""
 
     defaulted: dict[str, str]
+    """Those whose default is not None."""
     nested: dict[str, str]
+    """Those that may hold attrs objects."""
 
 
 Layouts = dict[type, _Layout]
 
 
-def layouts_of(hint: Any, scope: hints.Scope) -> Layouts:
+def layouts_of(hint: Any, resolver: hints.TypeResolver) -> Layouts:
     """The layout of each attrs class in a type."""
     layouts: Layouts = {}
 
@@ -41,15 +40,15 @@ def layouts_of(hint: Any, scope: hints.Scope) -> Layouts:
         if collection := hints.collection_of(hint):
             return holds_class(collection[2])
         # `set_condition` assigns all of a condition's fields, also those that it does not mean.
-        if not (isinstance(hint, type) and attrs.has(hint)) or hint is Condition:
+        if not hints.is_attrs_class(hint) or hint is Condition:
             return False
         if hint not in layouts:
             layout = layouts[hint] = _Layout({}, {})
-            for member in hints.members_of(hint, scope):
-                if member.attribute.default not in (None, attrs.NOTHING):
-                    layout.defaulted[member.name] = member.attribute.name
-                if holds_class(member.hint):
-                    layout.nested[member.name] = member.attribute.name
+            for field in hints.wire_fields(hint, resolver):
+                if field.attribute.default not in (None, attrs.NOTHING):
+                    layout.defaulted[field.name] = field.attribute.name
+                if holds_class(field.hint):
+                    layout.nested[field.name] = field.attribute.name
         return True
 
     holds_class(hint)
@@ -110,17 +109,12 @@ class StandIns:
                 value_at(before, path[:-1])[path[-1]] = WeakDefault(value_at(before, path))
             if is_assigned:
                 discard(path, before)
-        if not omit_rest:
-            return
-        paths: list[Path] = [("status",)] if self._is_first else []
-        for holder, part, path, _ in self._holders:
+        for holder, part, path, _ in self._holders if omit_rest else ():
             # An index may mean another item by now. Stored items are never written whole anyway.
-            if all(isinstance(step, str) for step in path):
-                paths += [(*path, name) for name in self._missing(holder, part)]
-        for path in paths:
-            with contextlib.suppress(LookupError, TypeError):
-                if value_at(before, path) == value_at(after, path):
-                    discard(path, before, after)
+            for name in self._missing(holder, part) if int not in map(type, path) else ():
+                with contextlib.suppress(LookupError, TypeError):
+                    if value_at(before, path)[name] == value_at(after, path)[name]:
+                        discard((*path, name), before, after)
 
     def _missing(self, holder: Any, part: dict[str, Any]) -> dict[str, str]:
         defaulted = self._layouts[type(holder)].defaulted

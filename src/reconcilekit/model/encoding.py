@@ -20,6 +20,7 @@ from reconcilekit.model.quantity import NUMBERS, Quantity, with_numbers
 from reconcilekit.model.untyped import Untyped
 
 Writer = Callable[[Any, bool], Any]
+"""`to_json` for the values of one class."""
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 # The API server parses these as MicroTime, which needs exactly six decimals.
@@ -99,7 +100,7 @@ def _may_be_null(attribute: "attrs.Attribute[Any]") -> bool:
 
 
 def _model_writer(cls: type) -> Writer:
-    names = {field.slot: field.name for field in model_fields(cls)}
+    names = {field.key: field.name for field in model_fields(cls)}
     # A null among labels or limits is no value, though a CRD lets it in.
     typed_maps = {field.name for field in model_fields(cls) if field.hint in _TYPED_MAPS}
 
@@ -108,8 +109,8 @@ def _model_writer(cls: type) -> Writer:
             name: value
             if type(value) in _PLAIN
             else _write_field(name, value, nulls and name not in typed_maps)
-            for slot, value in vars(obj).items()
-            if value is not None and (name := names.get(slot))
+            for key, value in vars(obj).items()
+            if value is not None and (name := names.get(key))
         }
         if numbers := vars(obj).get(NUMBERS):
             for name in numbers.keys() & data.keys():

@@ -15,9 +15,9 @@ class DecodeError(ValueError):
 
 
 def as_exception(error: BaseException) -> Exception:
-    """For an `except BaseException` around a user's code. KeyboardInterrupt is raised again.
+    """Turns whatever a user's code raised into an `Exception`, so that it fails only that call.
 
-    `sys.exit()`, a stray cancellation and the like become ordinary failures.
+    That includes `sys.exit()` and a stray cancellation. KeyboardInterrupt is raised again.
     """
     # A task group wraps even a lone exception, which would hide what it asks for.
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:

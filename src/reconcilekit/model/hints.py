@@ -1,4 +1,4 @@
-"""Resolves the annotations of attrs classes, for decoding and for CRDs alike."""
+"""Reads the type hints of attrs classes, for decoding and for CRDs alike."""
 
 import enum
 import functools
@@ -33,8 +33,8 @@ _COLLECTIONS: dict[Any, type] = {
 
 
 @attrs.frozen(eq=False)
-class Scope:
-    """The names around a class statement, which annotations held as text refer to.
+class TypeResolver:
+    """Turns annotations that are held as text into types, by the names around a class statement.
 
     `sys.modules` is not enough: it lacks a function's classes, and files run with `runpy`.
     """
@@ -67,8 +67,8 @@ class Scope:
 
 
 @attrs.frozen
-class Member:
-    """A field of an attrs class. `where` names it in errors."""
+class WireField:
+    """A field of an attrs class, with its wire name and its type. `where` names it in errors."""
 
     attribute: "attrs.Attribute[Any]"
     name: str
@@ -88,16 +88,16 @@ class Member:
         return self.attribute.default is not None and (optional or hint is Any)
 
 
-def members_of(cls: type, scope: Scope) -> list[Member]:
+def wire_fields(cls: type, resolver: TypeResolver) -> list[WireField]:
     """The fields of an attrs class that go on the wire."""
-    members: dict[str, Member] = {}
+    fields: dict[str, WireField] = {}
     for attribute in attrs.fields(cls):
         if not attribute.init:
             continue
         where, name = f"{cls.__name__}.{attribute.name}", wire_name(attribute)
-        if name in members:
+        if name in fields:
             raise SetupError(
-                f"{members[name].where} and {where} are both {name!r} on the wire. "
+                f"{fields[name].where} and {where} are both {name!r} on the wire. "
                 "Rename one with field(name=...)."
             )
         if not isinstance(attribute.default, abc.Hashable | attrs.Factory):
@@ -105,16 +105,18 @@ def members_of(cls: type, scope: Scope) -> list[Member]:
                 f"{where} has a mutable default, which all objects would share. "
                 f"Use attrs.Factory({type(attribute.default).__name__})."
             )
-        members[name] = Member(attribute, name, _hint_of(cls, attribute, scope, where), where)
-    return list(members.values())
+        fields[name] = WireField(attribute, name, _hint_of(cls, attribute, resolver, where), where)
+    return list(fields.values())
 
 
-def _hint_of(cls: type, attribute: "attrs.Attribute[Any]", scope: Scope, where: str) -> Any:
+def _hint_of(
+    cls: type, attribute: "attrs.Attribute[Any]", resolver: TypeResolver, where: str
+) -> Any:
     if attribute.type is None:
         raise SetupError(f"{where} has no type annotation. {SUPPORTED}")
     owners = (base for base in cls.__mro__ if attribute.name in inspect.get_annotations(base))
     try:
-        return scope.resolve(attribute.type, next(owners, cls))
+        return resolver.resolve(attribute.type, next(owners, cls))
     except (NameError, AttributeError, TypeError, SyntaxError) as error:
         raise SetupError(
             f"The annotation of {where} cannot be resolved: {error}. Define or import the type "
@@ -143,23 +145,22 @@ def unwrap(hint: Any) -> tuple[Any, bool]:
     return (float if union == int | float else union), optional
 
 
+def is_attrs_class(hint: Any) -> bool:
+    return isinstance(hint, type) and attrs.has(hint)
+
+
 def collection_of(hint: Any) -> tuple[type, Any, Any] | None:
-    """The container, key type and item type, if `hint` is a JSON array or map."""
+    """The container, key type and item type, if `hint` is a JSON array or a map with text keys."""
     container = _COLLECTIONS.get(typing.get_origin(hint) or hint)
     arguments = typing.get_args(hint)
     if container is None or (container is tuple and arguments and arguments[1:] != (...,)):
         return None
-    if container is dict:
-        key, item = arguments or (str, Any)
-        return dict, key, item
-    return container, None, arguments[0] if arguments else Any
-
-
-def has_text_values(hint: Any) -> bool:
-    """Whether values of this type can be the keys of a JSON object."""
-    hint, optional = unwrap(hint)
-    choices = choices_of(hint)
-    return not optional and (hint is str or {type(value) for value in choices or ()} == {str})
+    if container is not dict:
+        return container, None, arguments[0] if arguments else Any
+    key, item = arguments or (str, Any)
+    key, optional = unwrap(key)
+    is_text = key is str or {type(value) for value in choices_of(key) or ()} == {str}
+    return (dict, key, item) if is_text and not optional else None
 
 
 def choices_of(hint: Any) -> dict[Any, Any] | None:

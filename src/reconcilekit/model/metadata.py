@@ -36,5 +36,5 @@ class ObjectMeta:
 
 
 def micro_time_now() -> str:
-    """The server insists on six decimals, which isoformat() leaves out when they are zero."""
+    """The time as a MicroTime. That needs six decimals, which `isoformat` omits if they are 0."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

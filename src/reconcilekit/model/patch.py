@@ -1,4 +1,4 @@
-"""Replays the changes of one pass on what the server holds, as a JSON merge patch."""
+"""A three-way merge: replays a pass's changes on the stored object, as a JSON merge patch."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -55,6 +55,7 @@ def merge_patch(
 
 
 def _sets_null(patch: Any, result: Any) -> bool:
+    """Whether `patch` has a null that stands for a value in `result`, and not for a removal."""
     if not isinstance(patch, dict):
         # The server drops nulls even from the objects in a list.
         return patch is None or has_nulls(patch)
@@ -133,6 +134,8 @@ def _order(
 
 
 def _natural_key(*sides: list[Any]) -> str | None:
+    """The field, if any, that tells the items apart in each of these lists."""
+
     def identifies(key: str, items: list[Any]) -> bool:
         values = [item.get(key) if isinstance(item, dict) else None for item in items]
         return all(isinstance(value, str) for value in values) and len(set(values)) == len(values)
@@ -141,7 +144,10 @@ def _natural_key(*sides: list[Any]) -> str | None:
 
 
 def _traced(items: list[Any], originals: list[Any], *, edited_in_place: bool) -> dict[Any, Any]:
-    """`items` by the index of the original that each came from, or by content if it is new."""
+    """Identifies the items of a list that has no natural key.
+
+    Each is keyed by the index of the original that it most resembles, or by content if it is new.
+    """
     origins = _equal_originals(items, originals)
     unclaimed = {i for i, item in enumerate(originals) if isinstance(item, dict)}
     unclaimed -= set(origins.values())
@@ -164,7 +170,7 @@ def _traced(items: list[Any], originals: list[Any], *, edited_in_place: bool) ->
         if index in origins:
             traced[origins[index]] = item
         else:
-            content = _fingerprint(item)
+            content = _hashable(item)
             repeats[content] += 1
             traced[content, repeats[content]] = item
     return traced
@@ -176,9 +182,9 @@ def _equal_originals(items: list[Any], originals: list[Any]) -> dict[int, int]:
     spare: dict[Hashable, list[int]] = {}
     for index, original in enumerate(originals):
         if index not in origins:
-            spare.setdefault(_fingerprint(original), []).append(index)
+            spare.setdefault(_hashable(original), []).append(index)
     for index, item in enumerate(items):
-        if index not in origins and (equals := spare.get(_fingerprint(item))):
+        if index not in origins and (equals := spare.get(_hashable(item))):
             origins[index] = equals.pop(0)
     return origins
 
@@ -198,13 +204,13 @@ def is_same(one: Any, other: Any) -> bool:
     """Whether two JSON values are equal."""
     if one is other or one != other:
         return one is other
-    return repr(one) == repr(other) or _fingerprint(one) == _fingerprint(other)
+    return repr(one) == repr(other) or _hashable(one) == _hashable(other)
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _hashable(value: Any) -> Hashable:
     """Equal for equal JSON, in which true is not 1."""
     if isinstance(value, dict):
-        return frozenset((name, _fingerprint(item)) for name, item in value.items())
+        return frozenset((name, _hashable(item)) for name, item in value.items())
     if isinstance(value, list):
-        return tuple(map(_fingerprint, value))
+        return tuple(map(_hashable, value))
     return (bool, value) if isinstance(value, bool) else value

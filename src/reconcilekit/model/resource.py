@@ -9,7 +9,7 @@ import attrs
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import Rule, field, wire_name
-from reconcilekit.model.hints import Scope
+from reconcilekit.model.hints import TypeResolver
 from reconcilekit.model.metadata import ObjectMeta
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Definition:
     short_names: tuple[str, ...]
     columns: tuple[Column, ...]
     rules: tuple[Rule, ...]
-    scope: Scope
+    resolver: TypeResolver
     external: bool | None
 
     @property
@@ -111,7 +111,7 @@ def resource(
             short_names=tuple(short_names),
             columns=tuple(columns),
             rules=tuple(rules),
-            scope=Scope.of(sys._getframe(1)),
+            resolver=TypeResolver.of(sys._getframe(1)),
             external=external,
         )
         _check_names(cls, definition)

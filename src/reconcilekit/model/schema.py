@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from reconcilekit.model import hints, quantity
-from reconcilekit.model.builtin import is_int_or_string, is_model, model_fields
+from reconcilekit.model.builtin import is_model, schema_hints
 from reconcilekit.model.conditions import CONDITION_SCHEMA, Condition
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
@@ -76,13 +76,14 @@ _BEYOND_RE2 = re.compile(
 
 
 @attrs.frozen
-class Schemas:
-    """Builds schemas. `parents` are the classes around the one at hand.
+class SchemaBuilder:
+    """Builds the schema of a type at one place in a CRD.
 
-    `rules` is the text of the CEL rules around it. `is_ruled` tells that one of them may read it.
+    `parents` are the classes that enclose the place, and `rules` is the text of their CEL rules.
+    `is_ruled` tells that a rule may read the value.
     """
 
-    scope: hints.Scope
+    resolver: hints.TypeResolver
     parents: tuple[type, ...] = ()
     rules: str = ""
     is_ruled: bool = False
@@ -98,12 +99,11 @@ class Schemas:
             if len(classes) == 1 and classes <= {str, int, float, bool}:
                 return {**_FIXED[classes.pop()], "enum": list(choices)}
         elif collection := hints.collection_of(hint):
-            container, key, item = collection
-            if container is not dict:
-                return self._array(container, item, where)
-            if hints.has_text_values(key):
+            container, _, item = collection
+            if container is dict:
                 return self._map(item, where)
-        elif isinstance(hint, type) and (attrs.has(hint) or is_model(hint)):
+            return self._array(container, item, where)
+        elif hints.is_attrs_class(hint) or is_model(hint):
             return self._object(hint, where)
         raise hints.unsupported(where, hint)
 
@@ -134,42 +134,39 @@ class Schemas:
             )
         definition = definition_of(cls)
         rules = " ".join(rule.expression for rule in definition.rules) if definition else ""
-        inner = Schemas(self.scope, (*self.parents, cls), f"{self.rules} {rules}")
+        inner = SchemaBuilder(self.resolver, (*self.parents, cls), f"{self.rules} {rules}")
         if is_model(cls):
-            fields = {
-                name: inner.of(
-                    int | str if is_int_or_string(cls, name) else hint, f"{where}.{name}"
-                )
-                for name, _, hint in model_fields(cls)
+            properties = {
+                name: inner.of(hint, f"{where}.{name}") for name, hint in schema_hints(cls).items()
             }
-            return {"type": "object", "properties": fields}
-        members, docs = hints.members_of(cls, self.scope), _field_docstrings(cls)
+            return {"type": "object", "properties": properties}
+        fields, docs = hints.wire_fields(cls, self.resolver), _field_docstrings(cls)
         schema = {
             "type": "object",
             "description": inspect.cleandoc(cls.__doc__ or ""),
-            "required": [member.name for member in members if member.required],
-            "properties": {m.name: inner._member(m, docs.get(m.attribute.name)) for m in members},
+            "required": [field.name for field in fields if field.required],
+            "properties": {f.name: inner._field(f, docs.get(f.attribute.name)) for f in fields},
         }
         return {keyword: value for keyword, value in schema.items() if value}
 
-    def _member(self, member: hints.Member, docstring: str | None) -> Schema:
-        own_rules = " ".join(r["rule"] for r in schema_keywords(member.attribute).get(_RULES, ()))
-        is_named = member.name in re.findall(r"\w+", self.rules)
+    def _field(self, field: hints.WireField, docstring: str | None) -> Schema:
+        own_rules = " ".join(r["rule"] for r in schema_keywords(field.attribute).get(_RULES, ()))
+        is_named = field.name in re.findall(r"\w+", self.rules)
         inner = attrs.evolve(
             self, rules=f"{self.rules} {own_rules}", is_ruled=is_named or bool(own_rules)
         )
-        schema = inner.of(member.hint, member.where)
+        schema = inner.of(field.hint, field.where)
         # A rule that counts on the field's default would fail on a null. A status is never null.
-        is_status = member.name == "status" and len(self.parents) == 1
-        if member.nullable and not is_named and not is_status:
+        is_status = field.name == "status" and len(self.parents) == 1
+        if field.nullable and not is_named and not is_status:
             schema = _nullable(schema)
         if docstring:
             schema["description"] = docstring
-        for keyword, value in schema_keywords(member.attribute).items():
-            _check_keyword(keyword, value, schema, member.where)
+        for keyword, value in schema_keywords(field.attribute).items():
+            _check_keyword(keyword, value, schema, field.where)
             on_object = schema.get("type") == "object"
             schema[_MAP_LIMITS.get(keyword, keyword) if on_object else keyword] = to_json(value)
-        default = Shape(schema).without_stray_nulls(_default(member, schema))
+        default = Shape(schema).without_stray_nulls(_default(field, schema))
         return schema if default is None else {**schema, "default": default}
 
 
@@ -197,21 +194,21 @@ def _check_keyword(keyword: str, value: Any, schema: Schema, where: str) -> None
                 )
 
 
-def _default(member: hints.Member, schema: Schema) -> Any:
+def _default(field: hints.WireField, schema: Schema) -> Any:
     """The value for the server to fill in, or None if there is no constant one."""
-    default: Any = member.attribute.default
+    default: Any = field.attribute.default
     if default is attrs.NOTHING:
         return None
     if not isinstance(default, attrs.Factory):  # type: ignore[arg-type]
         return to_json(default, nulls=True)
     if default.takes_self or schema.get("format") == "date-time":
         return None
-    own_class = default.factory is hints.unwrap(member.hint)[0] and attrs.has(default.factory)
+    own_class = default.factory is hints.unwrap(field.hint)[0] and attrs.has(default.factory)
     if own_class and any(
         a.init and a.default is attrs.NOTHING for a in attrs.fields(default.factory)
     ):
         raise SetupError(
-            f"{member.where} defaults to {default.factory.__name__}(), which needs arguments. "
+            f"{field.where} defaults to {default.factory.__name__}(), which needs arguments. "
             "Give each of its fields a default, or remove this one."
         )
     # The server checks rules against a default before it fills in the defaults inside.

@@ -27,7 +27,9 @@ _OPERATORS = {"=": "in", "==": "in", "!=": "notin", "<": "<", ">": ">"}
 _NOTHING = "nothing,!nothing"
 
 
-class _Term(NamedTuple):
+class _Requirement(NamedTuple):
+    """One requirement of a selector, such as `tier in (a,b)`."""
+
     key: str
     operator: str  # in, notin, exists, absent, < or >
     values: tuple[str, ...] = ()
@@ -45,7 +47,7 @@ class _Term(NamedTuple):
         number, bound = _integer(value), int(self.values[0])
         return number is not None and (number < bound if self.operator == "<" else number > bound)
 
-    def implies(self, other: "_Term") -> bool:
+    def implies(self, other: "_Requirement") -> bool:
         if self.key != other.key:
             return False
         match self.operator, other.operator:
@@ -74,7 +76,7 @@ class _Term(NamedTuple):
 class Selector:
     """Picks objects by their labels. An empty selector is falsy, and matches everything."""
 
-    _terms: frozenset[_Term] = frozenset()
+    terms: frozenset[_Requirement] = frozenset()
 
     @staticmethod
     def parse(value: "SelectorLike | Selector") -> "Selector":
@@ -94,20 +96,20 @@ class Selector:
 
     def matches(self, labels: Mapping[str, str] | None) -> bool:
         labels = labels or {}
-        return all(term.accepts(labels.get(term.key)) for term in self._terms)
+        return all(term.accepts(labels.get(term.key)) for term in self.terms)
 
     def implies(self, other: "Selector") -> bool:
         """True only if `other` matches all that this does. False may also mean "cannot tell"."""
-        return all(any(mine.implies(term) for mine in self._terms) for term in other._terms)
+        return all(any(mine.implies(term) for mine in self.terms) for term in other.terms)
 
     def __and__(self, other: "Selector") -> "Selector":
-        return Selector(self._terms | other._terms)
+        return Selector(self.terms | other.terms)
 
     def __bool__(self) -> bool:
-        return bool(self._terms)
+        return bool(self.terms)
 
     def __str__(self) -> str:
-        return ",".join(map(str, sorted(self._terms)))
+        return ",".join(map(str, sorted(self.terms)))
 
     def __repr__(self) -> str:
         return f"Selector.parse({str(self)!r})"
@@ -144,7 +146,7 @@ def _integer(text: str | None) -> int | None:
     return None
 
 
-def _equality(key: object, value: object) -> _Term:
+def _equality(key: object, value: object) -> _Requirement:
     if not isinstance(key, str) or not LABEL_KEY.fullmatch(key):
         raise SetupError(
             f"Bad selector: {key!r} is not a label key. "
@@ -155,10 +157,10 @@ def _equality(key: object, value: object) -> _Term:
             f"Bad selector: {value!r}, given for {key!r}, is not a label value. "
             f"Use a string of {_NAME_ADVICE}."
         )
-    return _Term(key, "in", (value,))
+    return _Requirement(key, "in", (value,))
 
 
-def _expression(requirement: Any) -> _Term:
+def _expression(requirement: Any) -> _Requirement:
     fields = requirement if isinstance(requirement, dict) else {}
     key, operator, values = fields.get("key"), fields.get("operator"), fields.get("values", [])
     if not (isinstance(key, str) and isinstance(operator, str) and isinstance(values, list)):
@@ -173,16 +175,18 @@ def _expression(requirement: Any) -> _Term:
         )
     for value in values or [""]:
         _equality(key, value)
-    return _Term(key, _SPEC_OPERATORS[operator], tuple(sorted(set(values))))
+    return _Requirement(key, _SPEC_OPERATORS[operator], tuple(sorted(set(values))))
 
 
 class _Parser:
+    """A recursive-descent parser of kubectl's selector syntax, with one token of lookahead."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._tokens = _TOKEN.finditer(text)
         self._advance()
 
-    def terms(self) -> Iterator[_Term]:
+    def terms(self) -> Iterator[_Requirement]:
         if not self._token:
             return
         yield self._term()
@@ -191,21 +195,21 @@ class _Parser:
         if self._token:
             raise self._fault("a comma or the end")
 
-    def _term(self) -> _Term:
+    def _term(self) -> _Requirement:
         if self._skip("!"):
-            return _Term(self._key(), "absent")
+            return _Requirement(self._key(), "absent")
         key = self._key()
         operator = self._token
         if operator in ("", ","):
-            return _Term(key, "exists")
+            return _Requirement(key, "exists")
         if self._skip("in") or self._skip("notin"):
-            return _Term(key, operator, self._value_set())
+            return _Requirement(key, operator, self._value_set())
         if operator not in _OPERATORS:
             raise self._fault("one of =, ==, !=, in, notin, < and >")
         self._advance()
         if operator in ("<", ">") and _integer(self._token) is None:
             raise self._fault("a whole number")
-        return _Term(key, _OPERATORS[operator], (self._value(),))
+        return _Requirement(key, _OPERATORS[operator], (self._value(),))
 
     def _key(self) -> str:
         key = self._token

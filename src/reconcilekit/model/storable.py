@@ -28,7 +28,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @attrs.frozen
 class Shape:
-    """The OpenAPI schema of a value, with the named schemas that it may refer to."""
+    """A kind's OpenAPI schema, which tells what it can store. `named` are the targets of `$ref`."""
 
     schema: Any
     named: dict[str, Any] = attrs.Factory(dict)

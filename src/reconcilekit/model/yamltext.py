@@ -17,7 +17,7 @@ _NOT_TEXT = {
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """Leaves dates, a bare `=` and the likes of `12:30` as the text that they are to Kubernetes.
+    """Reads YAML as kubectl does: dates, a bare `=` and the likes of `12:30` stay text.
 
     libyaml's parser takes tabs where kubectl does. Its composer would crash on deep nesting.
     """
@@ -78,6 +78,8 @@ def load_documents(data: bytes | str, *, source: str) -> list[Any]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML without anchors, and quotes all text that kubectl could misread."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
