@@ -23,7 +23,8 @@ from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.write import Write
 from reconcilekit.cache import client as responses
 from reconcilekit.cache.informer import SharedInformer
-from reconcilekit.cache.reflector import Reflector
+from reconcilekit.cache.reflector import ListWatch
+from reconcilekit.cache.relist import Listing
 from reconcilekit.concurrency import Notifier
 from reconcilekit.model.selector import Selector
 
@@ -47,9 +48,12 @@ def stamped(document, version):
 class Interleavings(RuleBasedStateMachine):
     @initialize(selector=st.sampled_from([None, "on=yes"]))
     def start(self, selector):
-        self.informer = SharedInformer(None, THINGS, Selector.parse(selector), False, Notifier())
+        list_watch = ListWatch(None, THINGS.api_version, "Thing", Selector.parse(selector), False)
+        self.informer = SharedInformer(list_watch, THINGS, Notifier())
         self.store = self.informer.store
-        self.reflector = self.informer.reflectors[""] = Reflector(self.informer, "")
+        # The reflector is never started, since the rules below stand in for it.
+        self.informer.set_namespaces([""], types.SimpleNamespace(start_soon=lambda *_: None))
+        self.reflector, self.relister = self.informer.reflector(""), self.informer.relister("")
         self.informer.indexes.append(BY_SPEC)
         self.informer.subscribers.append(self.hear)
         # An informer only logs what a subscriber raises, which would hide a failed check.
@@ -141,27 +145,27 @@ class Interleavings(RuleBasedStateMachine):
             body = {"status": {"ours": 1}} if to_status else {"spec": 1}
             subresource = "status" if to_status else ""
             write = Write(THINGS, key, "patch", {**body, "metadata": lock}, subresource=subresource)
-        flight = responses.begin(self.informer, write, None)
+        pending = responses.before_write(self.informer, write, None)
         if old is None or what != "nothing":
             self.edit(key, what, "ours")
         reply = self.state(key, self.now) or {"details": {"uid": old["metadata"]["uid"]}}
         # To a watch, leaving the selector looks like the deletion that it is waiting for.
         is_ambiguous = write.verb == "delete" and old["metadata"]["uid"] in self.reentered
-        self.replies.append((flight, write, reply, 0 if is_ambiguous else self.now))
+        self.replies.append((pending, write, reply, 0 if is_ambiguous else self.now))
         if at_once:
             self.answer(-1, lost=False)
 
     @precondition(lambda self: self.replies)
     @rule(which=st.integers(0, 3), lost=st.booleans())
     def answer(self, which, lost):
-        flight, write, reply, version = self.replies.pop(which % len(self.replies))
+        pending, write, reply, version = self.replies.pop(which % len(self.replies))
         if lost:
-            responses.failed(self.informer, flight, rk.Unreachable("cut"))
+            responses.on_error(self.informer, pending, rk.Unreachable("cut"))
         else:
             self.shown.add(int(reply.get("metadata", {}).get("resourceVersion", 0)))
-            responses.answered(self.informer, flight, write, encoded(reply))
-            if flight.resource_version:
-                self.written.add(int(flight.resource_version))
+            responses.on_response(self.informer, pending, write, encoded(reply))
+            if pending.resource_version:
+                self.written.add(int(pending.resource_version))
         self.floor[write.key] = max(self.floor[write.key], version)
 
     @precondition(
@@ -175,7 +179,7 @@ class Interleavings(RuleBasedStateMachine):
         if shown := new or self.visible(key, version - 1):
             kind = "MODIFIED" if new else "DELETED"
             self.informer.apply_event(encoded(stamped(shown, version)), kind)
-        self.reflector.last_resource_version = str(version)
+        self.reflector.advance_to(str(version))
         if bookmark:
             self.informer.catch_up(self.reflector)
 
@@ -184,8 +188,7 @@ class Interleavings(RuleBasedStateMachine):
     def begin_list(self):
         if self.reflector.last_resource_version:
             self.informer.catch_up(self.reflector)  # As the end of a watch does.
-        self.listing = self.informer.begin_list()
-        self.listing.resource_version = str(self.now)
+        self.listing = Listing(self.store.next_sequence(), str(self.now))
 
     @precondition(lambda self: self.listing)
     @rule(turns=st.integers(1, 4))
@@ -193,8 +196,8 @@ class Interleavings(RuleBasedStateMachine):
         if self.commit is None:
             for key in KEYS:
                 if doc := self.visible(key, int(self.listing.resource_version)):
-                    self.informer.read_listed(self.listing, encoded(doc))
-            self.commit = self.informer.commit_list(self.reflector, self.listing).__await__()
+                    self.relister.add(self.listing, self.informer.parse(encoded(doc)))
+            self.commit = self.informer.commit_list(self.relister, self.listing).__await__()
         if len(list(itertools.islice(self.commit, turns))) < turns:
             self.listing = self.commit = None
 
@@ -208,10 +211,10 @@ class Interleavings(RuleBasedStateMachine):
     def live_read(self, key):
         if doc := self.state(key, self.now):
             self.shown.add(int(doc["metadata"]["resourceVersion"]))
-            responses.found(self.informer, encoded(doc), self.store.moment())
+            responses.on_found(self.informer, encoded(doc), self.store.next_sequence())
         elif key in self.store.stale_keys:
-            responses.absent(self.informer, key, str(self.now), self.store.moment())
-        assert key not in self.store.stale_keys or self.reflector.arriving
+            responses.on_absent(self.informer, key, str(self.now), self.store.next_sequence())
+        assert key not in self.store.stale_keys or self.relister.applying_list_version
 
     @invariant()
     def no_read_is_older_than_our_last_write(self):
@@ -237,7 +240,7 @@ class Interleavings(RuleBasedStateMachine):
             self.event(bookmark=False)
         self.informer.catch_up(self.reflector)
         assert self.informer.writes.is_idle()
-        assert not self.store._leads
+        assert not self.store._assumed
         for version in self.written:
             key, _ = self.history[version]
             is_current = self.visible(key, version) == self.visible(key, self.now)

@@ -82,7 +82,7 @@ async def test_a_live_read_may_have_found_it_gone():
     world = started()
     ours = write(world)
     world.foreign_write(A, "delete")
-    world.store.doubt(A)
+    world.store.invalidate(A)
     world.live_read(A)
     relist(world)
 
@@ -131,7 +131,7 @@ async def test_what_is_made_after_a_restore_waits_for_the_list(is_noticed):
     world = started(B, B, B)
     restore(world, lost=2)
     if is_noticed:
-        world.reflector.rewind()
+        world.reflector.distrust_version()
     ours = write(world)
     write(world, "nothing")
     assert not world.deltas
@@ -143,7 +143,7 @@ async def test_what_is_made_after_a_restore_waits_for_the_list(is_noticed):
 
 async def test_what_is_made_during_the_list_after_a_restore_is_left_to_the_watch_or_the_next():
     world = started()
-    world.reflector.rewind()
+    world.reflector.distrust_version()
     world.begin_list()
     ours = write(world)
     world.finish_list()
@@ -161,7 +161,7 @@ async def test_what_moved_to_another_replica_is_not_called_deleted(turns):
     world.informer.shard_filter = types.SimpleNamespace(
         has=lambda entry: int(entry.resource_version) <= ours
     )
-    world.informer.subscribers = [world.deltas.append]  # The model's checks know no portion.
+    world.informer.subscribers = [world.deltas.append]  # The model's checks know no shards.
     world.foreign_write(A, "label")
     world.begin_list()
     world.commit_part_of_list(turns or 0)
@@ -193,10 +193,10 @@ async def test_a_write_outside_the_selector_leaves_nothing_to_tell():
     world = started(B, selector="on=yes")
     other = {"metadata": {**A._asdict(), "uid": "u", "labels": {"on": "no"}}}
     create = Write(THINGS, A, "create", other)
-    flight = responses.begin(world.informer, create, None)
-    responses.answered(world.informer, flight, create, encoded(stamped(other, world.now)))
+    pending = responses.before_write(world.informer, create, None)
+    responses.on_response(world.informer, pending, create, encoded(stamped(other, world.now)))
 
-    assert not world.reflector.skipped
+    assert not world.relister.skipped
 
 
 async def test_states_that_the_watch_has_told_are_not_kept():
@@ -206,5 +206,5 @@ async def test_states_that_the_watch_has_told_are_not_kept():
         write(world)
         world.event(bookmark=False)
 
-    assert len(world.informer.store.shown(A)) == 1
+    assert len(world.informer.store.assumed_states(A)) == 1
     world.teardown()

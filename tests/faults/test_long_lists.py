@@ -5,7 +5,7 @@ from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
 from reconcilekit import concurrency
-from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.relist import Relister
 from reconcilekit.cache.store import Store
 from tests.api.helpers import config_map
 
@@ -29,7 +29,7 @@ async def test_other_tasks_run_while_a_list_is_read_stored_and_announced(
     def counting(stage, method):
         return lambda *args: (count(stage), method(*args))[1]
 
-    monkeypatch.setattr(SharedInformer, "read_listed", counting("read", SharedInformer.read_listed))
+    monkeypatch.setattr(Relister, "add", counting("read", Relister.add))
     monkeypatch.setattr(Store, "apply_listed", counting("stored", Store.apply_listed))
     informer = rk.Informer(client, V1ConfigMap, namespaces=[namespace])
     informer.subscribe(lambda _: count("announced"))

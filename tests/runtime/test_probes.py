@@ -78,7 +78,9 @@ async def test_an_informer_that_is_stuck_fails_health(new_manager, port, proxy, 
     async with running(manager):
         assert not await is_dead()
         monkeypatch.setattr(reflector, "STUCK_SECONDS", 0.1)
-        monkeypatch.setattr(reflector.Reflector, "_watch", lambda *_: anyio.sleep_forever())
+        monkeypatch.setattr(
+            reflector.Reflector, "_list_and_watch", lambda *_: anyio.sleep_forever()
+        )
         proxy.end_watches()
         await eventually(is_dead)
 

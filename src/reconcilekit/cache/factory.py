@@ -10,7 +10,7 @@ from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError
 from reconcilekit.api.rest import RestClient
 from reconcilekit.cache.informer import SharedInformer
-from reconcilekit.cache.reflector import Reflector
+from reconcilekit.cache.reflector import ListWatch, Reflector
 from reconcilekit.concurrency import Notifier
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.resource import plural_of
@@ -21,28 +21,34 @@ DISCOVERY_SECONDS = 5.0
 
 
 class InformerFactory:
+    """Makes and finds the informers of one cluster, like client-go's SharedInformerFactory."""
+
     def __init__(self, client: RestClient) -> None:
         self.progress = Notifier()
+        """Fires whenever a reflector has listed, begun to watch or failed."""
         self._client = client
-        self.by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
+        self._by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
 
     def __iter__(self) -> Iterator[SharedInformer]:
-        return (informer for informers in self.by_kind.values() for informer in informers)
+        return (informer for informers in self._by_kind.values() for informer in informers)
 
     def of(self, resource: ApiResource) -> Sequence[SharedInformer]:
-        return self.by_kind.get((resource.api_version, resource.kind), ())
+        return self._by_kind.get((resource.api_version, resource.kind), ())
 
     async def get(
         self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
     ) -> SharedInformer:
+        """The informer for a kind and selector, which is made if there is none yet."""
         resource = await self._resolve(codec, optional=optional)
         for informer in self.of(resource):
             if (informer.selector, informer.metadata_only) == (selector, metadata_only):
-                informer.is_optional &= optional
+                if not optional:
+                    informer.require()
                 return informer
-        informer = SharedInformer(self._client, resource, selector, metadata_only, self.progress)
-        informer.is_optional = optional
-        self.by_kind.setdefault((resource.api_version, resource.kind), []).append(informer)
+        kind = resource.api_version, resource.kind
+        list_watch = ListWatch(self._client, *kind, selector, metadata_only, optional)
+        informer = SharedInformer(list_watch, resource, self.progress)
+        self._by_kind.setdefault(kind, []).append(informer)
         return informer
 
     async def _resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:
@@ -74,23 +80,23 @@ class InformerFactory:
         await self._list_anew(self, may_skip=lambda _: True)
 
     async def refresh(self, chosen: Iterable[SharedInformer], *, needs_all: bool) -> None:
-        """As `relist`, for one who is about to act on the result, so a refusal is not enough.
+        """As `relist`, for a caller that will act on the result, so it waits out a refusal too.
 
-        Unless it `needs_all`, a refused namespace beside others counts as unfilled until its list
-        is in.
+        Unless it `needs_all`, it does not wait for a refused namespace beside others that work.
+        That namespace counts as not synced until its list is in.
         """
 
         def may_skip(informer: SharedInformer) -> bool:
             return not (needs_all or all(one.is_refused for one in informer.reflectors.values()))
 
         for reflector in await self._list_anew(chosen, may_skip=may_skip):
-            reflector.has_synced = False
+            reflector.mark_unsynced()
         self.progress.fire()
 
     async def _list_anew(
         self, chosen: Iterable[SharedInformer], *, may_skip: Callable[[SharedInformer], bool]
     ) -> list[Reflector]:
-        """Gives those that were refused, and not waited for."""
+        """Asks for lists and waits. Returns the refused reflectors that it did not wait for."""
         asked = [
             (informer, one, one.relist())
             for informer in chosen

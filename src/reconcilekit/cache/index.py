@@ -22,22 +22,23 @@ class Index(Generic[T]):
         self._indexer = Indexer(codec_for(cls), by)
 
     def __repr__(self) -> str:
-        return repr(self._indexer)
+        by = self._indexer.by
+        return f"Index({self._indexer.codec.kind}, by={getattr(by, '__name__', by)})"
 
 
 def indexer_of(index: Index[T]) -> "Indexer[T]":
     return index._indexer  # noqa: SLF001
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False)
 class Indexer(Generic[T]):
-    """What an `Index` was given."""
+    """The inside of an `Index`: the type that it is for, and its function."""
 
     codec: Codec[T]
     by: Callable[[T], str | Iterable[str] | None]
 
-    def __repr__(self) -> str:
-        return f"Index({self.codec.kind}, by={getattr(self.by, '__name__', self.by)})"
+    def is_for(self, api_version: str, kind: str) -> bool:
+        return (self.codec.api_version, self.codec.kind) == (api_version, kind)
 
 
 def decode(codec: Codec[T], entry: Entry, metadata_only: bool) -> T:

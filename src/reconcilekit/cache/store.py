@@ -13,6 +13,8 @@ from reconcilekit.model.key import Key
 
 
 class Owner(NamedTuple):
+    """An object's controller, from its `ownerReferences`."""
+
     group: str
     kind: str
     name: str
@@ -25,23 +27,12 @@ class ManagedFields(NamedTuple):
     operation: str
     api_version: str
     fields: bytes
-    """The FieldsV1 text, less the controlling owner's UID, so that like children share it."""
+    """The FieldsV1 text without the controller's UID, so that similar children share one copy."""
 
 
+@attrs.define(init=False, eq=False, repr=False, weakref_slot=False)
 class Entry:
-    __slots__ = (
-        "body",
-        "deleting",
-        "generation",
-        "indexed",
-        "key",
-        "managed",
-        "observed_generation",
-        "owner",
-        "resource_version",
-        "slot",
-        "uid",
-    )
+    """One cached object: its JSON bytes, and the few fields that are needed without decoding."""
 
     key: Key
     uid: str
@@ -52,10 +43,11 @@ class Entry:
     owner: Owner | None
     body: bytes
     managed: tuple[ManagedFields, ...]
-    """Only of the managers that were asked for."""
+    """The `managedFields` of the managers that the informer was asked to keep."""
     slot: int | None
     """Its shard slot, once that has been worked out."""
     indexed: tuple[tuple[Hashable, str], ...]
+    """Each index that lists it, with the value that it is listed under."""
 
 
 def is_newer(version: str, other: str) -> bool | None:
@@ -71,6 +63,8 @@ _MANAGED_FIELDS = b'"managedFields":'
 
 
 class _Reference(msgspec.Struct, rename="camel", gc=False):
+    """A `metav1.OwnerReference`."""
+
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -79,6 +73,8 @@ class _Reference(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Metadata(msgspec.Struct, rename="camel", gc=False):
+    """The part of `metav1.ObjectMeta` that an entry needs."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -90,6 +86,8 @@ class _Metadata(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Managed(msgspec.Struct, rename="camel", gc=False):
+    """A `metav1.ManagedFieldsEntry`."""
+
     manager: str = ""
     operation: str = ""
     api_version: str = ""
@@ -98,6 +96,8 @@ class _Managed(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Object(msgspec.Struct, rename="camel", gc=False):
+    """The top of any object, with its spec skipped and its status left undecoded."""
+
     metadata: _Metadata
     api_version: str | None = None
     kind: str | None = None
@@ -105,6 +105,8 @@ class _Object(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Status(msgspec.Struct, rename="camel", gc=False):
+    """The one field of a status that an entry needs."""
+
     observed_generation: int | None = None
 
 
@@ -163,7 +165,7 @@ def _shared(found: tuple[tuple[str, str, str, bytes], ...]) -> tuple[ManagedFiel
 
 
 def _without_managed_fields(text: bytes, managed: msgspec.Raw) -> bytes | None:
-    """Cuts them out of the text, which is far cheaper than `_rebuilt`, if their place is sure."""
+    """Cuts them out of the text, which is far cheaper than `_rebuilt`. None if that is unsafe."""
     if not managed:
         return text
     parts = text.split(_MANAGED_FIELDS)
@@ -203,23 +205,25 @@ def _controller(references: list[_Reference]) -> Owner | None:
 
 
 class IndexTable:
+    """The keys that each index lists under each value, like client-go's `Indices`."""
+
     def __init__(self) -> None:
         self._names: dict[tuple[Hashable, str], dict[str, set[str]]] = {}
 
     def add(self, entry: Entry) -> None:
         namespace, name = entry.key
-        for filing in entry.indexed:
-            self._names.setdefault(filing, {}).setdefault(namespace, set()).add(name)
+        for index_value in entry.indexed:
+            self._names.setdefault(index_value, {}).setdefault(namespace, set()).add(name)
 
     def remove(self, entry: Entry) -> None:
         namespace, name = entry.key
-        for filing in entry.indexed:
-            namespaces = self._names[filing]
+        for index_value in entry.indexed:
+            namespaces = self._names[index_value]
             namespaces[namespace].remove(name)
             if not namespaces[namespace]:
                 del namespaces[namespace]
             if not namespaces:
-                del self._names[filing]
+                del self._names[index_value]
 
     def keys(self, index: Hashable, value: str, namespace: str | None) -> list[Key]:
         found = self._names.get((index, value), {})
@@ -232,93 +236,104 @@ _MOST_UNSEEN_DELETIONS = 1024
 
 
 @attrs.frozen
-class Doubt:
-    """Why a key must be read live. A live read or a list that begins after `moment` ends it."""
+class Invalidation:
+    """Marks a key whose cached state may be wrong, as after a write that got no response.
 
-    moment: int
+    The key is read from the server until a live read or a list that began after `sequence` is in.
+    """
+
+    sequence: int
     ends_with: str | None
-    """The UID whose watched deletion ends it too, if there is one."""
+    """A UID, or `ANY_UID`. A watch event that deletes that object clears it too."""
 
 
-class Shown(NamedTuple):
-    """A state that a response showed, so that a pass may rely on it."""
+class AssumedState(NamedTuple):
+    """A state of an object that a response showed, and that a pass may have relied on."""
 
     key: Key
     entry: Entry | None
     resource_version: str
-    moment: int
+    sequence: int
 
 
 @attrs.define
-class _Lead:
-    """A response has told us of `version`, while the watch is still at `watched`."""
+class _AssumedEntry:
+    """Says that a key's entry came from a response, while the watch is still at `watched`."""
 
     watched: Entry | None
     resource_version: str
-    moment: int
-    earlier: tuple[Shown, ...] = ()
-    """What other responses showed on the way there."""
+    sequence: int
+    earlier: tuple[AssumedState, ...] = ()
+    """The older states that other responses showed, which the watch has not reached either."""
 
     def forget_until(self, version: str) -> None:
         self.earlier = tuple(one for one in self.earlier if is_newer(one.resource_version, version))
 
 
 class Store:
-    """Readers see the newest state. Triggers compare watched states, never responses."""
+    """The cached objects of one informer, like kube-scheduler's assume cache.
+
+    The response to a write is stored at once, as an assumed state, so a pass reads its own writes.
+    What the watch last said is kept beside it until the watch catches up, because subscribers are
+    told of the steps between watched states only.
+    """
 
     def __init__(self) -> None:
         self.indexes = IndexTable()
-        self.stale_keys: dict[Key, Doubt] = {}
+        self.stale_keys: dict[Key, Invalidation] = {}
         self._newest: dict[str, dict[str, Entry]] = {}
-        self._leads: dict[Key, _Lead] = {}
+        self._assumed: dict[Key, _AssumedEntry] = {}
         self._unseen_deletions: dict[str, None] = {}
-        self._moment = 0
+        self._sequence = 0
 
     def __len__(self) -> int:
         return sum(map(len, self._newest.values()))
 
-    def moment(self) -> int:
-        """Orders what we learned, whatever the server's versions do."""
-        self._moment += 1
-        return self._moment
+    def next_sequence(self) -> int:
+        """A local counter that orders what we learn, even if the server's versions go back."""
+        self._sequence += 1
+        return self._sequence
 
     def get(self, key: Key) -> Entry | None:
+        """The newest state, whether it was watched or assumed."""
         names = self._newest.get(key[0])
         return names.get(key[1]) if names else None
 
     def watched(self, key: Key) -> Entry | None:
-        return self._leads[key].watched if key in self._leads else self.get(key)
+        """The state that a list or a watch event last gave."""
+        return self._assumed[key].watched if key in self._assumed else self.get(key)
 
     def entries(self, namespace: str = "") -> list[Entry]:
-        """Those in one namespace, or all."""
+        """The newest states in one namespace, or in all."""
         if namespace:
             return list(self._newest.get(namespace, {}).values())
         return list(itertools.chain.from_iterable(map(dict.values, self._newest.values())))
 
     def unsettled_keys(self, namespace: str) -> set[Key]:
-        """Those in doubt or ahead of the watch, in one namespace or in all."""
-        return {key for key in (*self.stale_keys, *self._leads) if namespace in ("", key.namespace)}
+        """The keys that are stale or have an assumed state, in one namespace or in all."""
+        return {
+            key for key in (*self.stale_keys, *self._assumed) if namespace in ("", key.namespace)
+        }
 
     def versions_ahead(self) -> list[str]:
-        """Those that responses have told of, and the watch has yet to reach."""
-        return [lead.resource_version for lead in self._leads.values()]
+        """The versions of the assumed states, which the watch has yet to reach."""
+        return [assumed.resource_version for assumed in self._assumed.values()]
 
-    def shown(self, key: Key) -> tuple[Shown, ...]:
-        """All that responses have shown ahead of the watch."""
-        lead = self._leads.get(key)
-        return (
-            (*lead.earlier, Shown(key, self.get(key), lead.resource_version, lead.moment))
-            if lead
-            else ()
-        )
+    def assumed_states(self, key: Key) -> tuple[AssumedState, ...]:
+        """Every state of a key that a response has shown and the watch has not."""
+        assumed = self._assumed.get(key)
+        if assumed is None:
+            return ()
+        newest = AssumedState(key, self.get(key), assumed.resource_version, assumed.sequence)
+        return (*assumed.earlier, newest)
 
     def apply_event(self, key: Key, entry: Entry | None, version: str) -> Entry | None:
-        """Takes in what the watch said, and returns what it had said before."""
+        """Stores a watched state, and returns the one before. A newer assumed state stays."""
         old = self.watched(key)
-        lead = self._leads.get(key)
-        if lead and is_newer(lead.resource_version, version):
-            lead.watched = entry
-            lead.forget_until(version)
+        assumed = self._assumed.get(key)
+        if assumed and is_newer(assumed.resource_version, version):
+            assumed.watched = entry
+            assumed.forget_until(version)
         else:
             self._settle(key, entry)
         return old
@@ -326,56 +341,61 @@ class Store:
     def apply_listed(
         self, key: Key, entry: Entry | None, list_version: str, began: int
     ) -> Entry | None:
-        """As `apply_event`. A list outranks all that was known before it `began`."""
-        self.end_doubt(key, began)
-        lead = self._leads.get(key)
-        if lead and lead.moment > began:
+        """As `apply_event`, but a list overrides all that was known before it `began`."""
+        self.revalidate(key, began)
+        assumed = self._assumed.get(key)
+        if assumed and assumed.sequence > began:
             return self.apply_event(key, entry, list_version)
         old = self.watched(key)
         self._settle(key, entry)
         return old
 
     def apply_response(self, key: Key, entry: Entry | None, version: str) -> None:
-        """Takes in a state that the watch has yet to reach. No entry: gone, or out of scope."""
-        lead = self._leads.get(key)
-        if lead is None:
-            self._leads[key] = _Lead(self.get(key), version, self.moment())
+        """Assumes a state that the watch has yet to reach. No entry means gone or out of scope."""
+        assumed = self._assumed.get(key)
+        if assumed is None:
+            self._assumed[key] = _AssumedEntry(self.get(key), version, self.next_sequence())
             self._replace(key, entry)
-        elif is_newer(version, lead.resource_version):
-            self._leads[key] = _Lead(lead.watched, version, self.moment(), self.shown(key))
+        elif is_newer(version, assumed.resource_version):
+            self._assumed[key] = _AssumedEntry(
+                assumed.watched, version, self.next_sequence(), self.assumed_states(key)
+            )
             self._replace(key, entry)
-        elif version != lead.resource_version:
-            lead.earlier += (Shown(key, entry, version, self.moment()),)
+        elif version != assumed.resource_version:
+            assumed.earlier += (AssumedState(key, entry, version, self.next_sequence()),)
 
-    def catch_up(self, namespace: str, position: str) -> None:
-        """Forgets the responses that the watch has passed. An absence may have no event."""
-        for key, lead in list(self._leads.items()):
+    def catch_up(self, namespace: str, version: str) -> None:
+        """Drops the assumed states up to `version`. An assumed absence may never get an event."""
+        for key, assumed in list(self._assumed.items()):
             if namespace in ("", key.namespace):
-                lead.forget_until(position)
-                if not is_newer(lead.resource_version, position):
-                    self._settle(key, lead.watched)
+                assumed.forget_until(version)
+                if not is_newer(assumed.resource_version, version):
+                    self._settle(key, assumed.watched)
 
-    def doubt(self, key: Key, *, ends_with: str | None = None) -> None:
-        """Of two reasons for doubt, the one that is harder to end counts."""
+    def invalidate(self, key: Key, *, ends_with: str | None = None) -> None:
+        """Marks a key as stale. If it already is, the mark that is harder to clear stays."""
         if (earlier := self.stale_keys.get(key)) and earlier.ends_with not in (ANY_UID, ends_with):
             ends_with = earlier.ends_with if ends_with == ANY_UID else None
-        self.stale_keys[key] = Doubt(self.moment(), ends_with)
+        self.stale_keys[key] = Invalidation(self.next_sequence(), ends_with)
 
-    def doubt_if_seen(self, uid: str) -> None:
-        """For a deletion outside the selector, as far as we know, which no event would confirm.
+    def invalidate_if_seen(self, uid: str) -> None:
+        """Notes that we deleted an object which seems to be outside the selector.
 
-        If the object turns up after all, the watch was behind, and only then is it in doubt.
+        No event would confirm that, so its key is not marked stale. If the object turns up after
+        all, the watch was behind, and the key is marked then.
         """
         self._unseen_deletions[uid] = None
         if len(self._unseen_deletions) > _MOST_UNSEEN_DELETIONS:
             del self._unseen_deletions[next(iter(self._unseen_deletions))]
 
-    def end_doubt(self, key: Key, read_began: int) -> None:
-        if (doubt := self.stale_keys.get(key)) and doubt.moment < read_began:
+    def revalidate(self, key: Key, read_began: int) -> None:
+        """Clears a key's stale mark, if the read or list began after the mark was made."""
+        if (stale := self.stale_keys.get(key)) and stale.sequence < read_began:
             del self.stale_keys[key]
 
     def saw_deletion(self, entry: Entry) -> None:
-        if (doubt := self.stale_keys.get(entry.key)) and doubt.ends_with in (ANY_UID, entry.uid):
+        """Clears a stale mark that was waiting for this deletion."""
+        if (stale := self.stale_keys.get(entry.key)) and stale.ends_with in (ANY_UID, entry.uid):
             del self.stale_keys[entry.key]
 
     def drop(self, key: Key) -> None:
@@ -383,7 +403,7 @@ class Store:
         self._settle(key, None)
 
     def _settle(self, key: Key, entry: Entry | None) -> None:
-        self._leads.pop(key, None)
+        self._assumed.pop(key, None)
         self._replace(key, entry)
 
     def _replace(self, key: Key, entry: Entry | None) -> None:
@@ -397,7 +417,7 @@ class Store:
             self._newest.setdefault(namespace, {})[name] = entry
             if entry.uid in self._unseen_deletions and not entry.deleting:
                 del self._unseen_deletions[entry.uid]
-                self.doubt(key, ends_with=entry.uid)
+                self.invalidate(key, ends_with=entry.uid)
             if entry.indexed:
                 self.indexes.add(entry)
         elif old:

@@ -21,6 +21,7 @@ from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.scheduling.policy import Cause
 
 T = TypeVar("T")
+_Found = dict[Key, tuple[Entry, SharedInformer]]
 
 
 class Cache:
@@ -39,7 +40,7 @@ class Cache:
         for informer in self._informers_of(codec):
             if informer.resource.namespaced and not namespace:
                 raise SetupError(f"A {codec.kind} is in a namespace. Pass namespace= to cache.get.")
-            if entry := informer.store.get(Key(_scope(informer, namespace), name)):
+            if entry := informer.store.get(Key(_namespace_for(informer, namespace), name)):
                 return decode(codec, entry, informer.metadata_only)
         return None
 
@@ -73,18 +74,14 @@ class Cache:
         }
         return _decoded(codec, matching)
 
-    def _all(
-        self, codec: Codec[Any], namespace: str | None
-    ) -> dict[Key, tuple[Entry, SharedInformer]]:
+    def _all(self, codec: Codec[Any], namespace: str | None) -> _Found:
         return {
             entry.key: (entry, informer)
             for informer in reversed(self._informers_of(codec))
-            for entry in informer.store.entries(_scope(informer, namespace))
+            for entry in informer.store.entries(_namespace_for(informer, namespace))
         }
 
-    def _found(
-        self, index: Index[Any], value: str, namespace: str | None
-    ) -> dict[Key, tuple[Entry, SharedInformer]]:
+    def _found(self, index: Index[Any], value: str, namespace: str | None) -> _Found:
         informers = [informer for informer in self._informers if index in informer.indexes]
         if not informers:
             raise SetupError(f"{index!r} is not declared. Add it to `indexes`.")
@@ -92,7 +89,7 @@ class Cache:
             key: (entry, informer)
             for informer in reversed(informers)
             for key in informer.store.indexes.keys(
-                index, value, _scope(informer, namespace) or None
+                index, value, _namespace_for(informer, namespace) or None
             )
             if (entry := informer.store.get(key))
         }
@@ -107,12 +104,12 @@ class Cache:
         return informers
 
 
-def _scope(informer: SharedInformer, namespace: str | None) -> str:
+def _namespace_for(informer: SharedInformer, namespace: str | None) -> str:
     """As with the client, a cluster-scoped kind ignores the namespace."""
     return (namespace or "") if informer.resource.namespaced else ""
 
 
-def _decoded(codec: Codec[T], found: dict[Key, tuple[Entry, SharedInformer]]) -> list[T]:
+def _decoded(codec: Codec[T], found: _Found) -> list[T]:
     pairs = (found[key] for key in sorted(found))
     return [decode(codec, entry, informer.metadata_only) for entry, informer in pairs]
 
@@ -169,10 +166,7 @@ class Informer(Generic[T]):
         self._indexes = list(dict.fromkeys(indexes))
         kind = self._codec.api_version, self._codec.kind
         for index in self._indexes:
-            if (
-                not isinstance(index, Index)
-                or (indexer_of(index).codec.api_version, indexer_of(index).codec.kind) != kind
-            ):
+            if not (isinstance(index, Index) and indexer_of(index).is_for(*kind)):
                 raise SetupError(
                     f"`indexes` takes rk.Index({cls.__name__}, by=...) here, not {index!r}."
                 )

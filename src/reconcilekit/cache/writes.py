@@ -28,22 +28,23 @@ class PendingWrite(msgspec.Struct, eq=False):
     to_status: bool = False
     to_finalizers: bool = False
     lock: str = ""
-    """The resourceVersion that it names. Any other version in its response is its own."""
+    """The resourceVersion that it sent as a precondition. If set, a new version is surely ours."""
     patch: dict[str, Any] | None = None
     """The fields that it sends, unless it is a JSON patch."""
     spares_status: bool = False
     """It cannot have changed a status that we can see."""
     before: Entry | None = None
+    """The cached state when it was sent."""
     deletions_seen: tuple[str, ...] = ()
     """The UIDs that the watch reported gone while it was under way."""
-    met_list: bool = False
+    overlapped_list: bool = False
     """A list was stored while it was under way, so the watch may have skipped its event."""
     # What to expect of its event. No version stands for a deletion.
     uid: str = ""
     resource_version: str | None = None
     event_is_to_come: bool = False
-    answered: int = 0
-    """The store's moment when its response came."""
+    answered_at: int = 0
+    """The store's sequence number when its response came."""
 
     @property
     def is_status_or_finalizer(self) -> bool:
@@ -58,49 +59,57 @@ class Delta(msgspec.Struct, eq=False):
     old: Entry | None
     new: Entry | None
     echo_of: PendingWrite | None = None
+    """The write of ours that caused it."""
     moved: bool = False
-    """It was neither made nor deleted: it came from another replica's portion, or went to one."""
+    """It was neither created nor deleted, but moved from or to another replica's slots."""
     superseded: bool = False
-    """It went, and a successor by its name has been reported. Only its owner has yet to hear."""
+    """It was deleted, and a new object of its name is already reported. Only its owner is told."""
 
 
 class WriteTracker:
-    """An event can come before its write's response, so it waits for the writes then under way."""
+    """Matches watch events to our own writes, like the expectations of Go controllers.
+
+    Only a write's response tells which version it made, and the event can come first. So an event
+    is held back until the writes to its key that were in flight have completed.
+    """
 
     def __init__(self, emit: Callable[[Delta], None]) -> None:
         self._emit = emit
-        self._flying: dict[Key, list[PendingWrite]] = {}
+        self._in_flight: dict[Key, list[PendingWrite]] = {}
         self._expected: dict[Key, list[PendingWrite]] = {}
         self._held: dict[Key, collections.deque[tuple[Delta, list[PendingWrite], bool]]] = {}
 
     def is_idle(self) -> bool:
-        return not (self._flying or self._expected or self._held)
+        return not (self._in_flight or self._expected or self._held)
 
-    def begin(self, flight: PendingWrite) -> None:
-        self._flying.setdefault(flight.key, []).append(flight)
+    def begin(self, pending: PendingWrite) -> None:
+        self._in_flight.setdefault(pending.key, []).append(pending)
 
-    def land(self, flight: PendingWrite, key: Key, *, event_is_to_come: bool) -> None:
-        """Ends a write. `flight.uid` is set if it changed the object that `key` names."""
-        self._flying[flight.key].remove(flight)
-        if not self._flying[flight.key]:
-            del self._flying[flight.key]
-        flight.event_is_to_come = event_is_to_come
-        if flight.uid:
-            self._expected.setdefault(key, []).append(flight)
-        for held_key in [key] if flight.key.name else {key, *self._held}:
-            self._release(held_key, flight)
+    def complete(self, pending: PendingWrite, key: Key, *, event_is_to_come: bool) -> None:
+        """Ends a write. `pending.uid` is set if it changed the object that `key` names."""
+        self._in_flight[pending.key].remove(pending)
+        if not self._in_flight[pending.key]:
+            del self._in_flight[pending.key]
+        pending.event_is_to_come = event_is_to_come
+        if pending.uid:
+            self._expected.setdefault(key, []).append(pending)
+        for held_key in [key] if pending.key.name else {key, *self._held}:
+            self._release(held_key, pending)
 
     def deliver(self, delta: Delta, *, listed: bool = False) -> None:
-        """A delta from a list may span many writes, so it is nobody's echo."""
-        if not (self._flying or self._held or self._expected):
+        """Emits a delta, now or once the writes in flight for its key have completed.
+
+        One that is `listed` may span many writes, so it is never taken for an echo.
+        """
+        if not (self._in_flight or self._held or self._expected):
             self._emit(delta)
             return
         key = delta.key
-        awaited = list(self._flying.get(key, ()))
+        awaited = list(self._in_flight.get(key, ()))
         if delta.old and delta.new is None:
-            for flight in awaited:
-                flight.deletions_seen += (delta.old.uid,)
-        if delta.old is None and (unnamed := self._flying.get(Key(key.namespace, ""))):
+            for pending in awaited:
+                pending.deletions_seen += (delta.old.uid,)
+        if delta.old is None and (unnamed := self._in_flight.get(Key(key.namespace, ""))):
             # The server shortens a long prefix.
             awaited += [one for one in unnamed if key.name.startswith(one.generate_name[:58])]
         if awaited or key in self._held:
@@ -108,59 +117,61 @@ class WriteTracker:
         else:
             self._match(delta, listed)
 
-    def under_way(self) -> list[PendingWrite]:
-        return [flight for flights in self._flying.values() for flight in flights]
+    def in_flight(self) -> list[PendingWrite]:
+        return [pending for writes in self._in_flight.values() for pending in writes]
 
     def forget(self, drop: Callable[[Key, PendingWrite], bool]) -> None:
         """Stops expecting events that a list has made obsolete."""
-        for key, flights in list(self._expected.items()):
-            dropped = [flight for flight in flights if drop(key, flight)]
-            self._keep_expecting(key, lambda flight: flight not in dropped)  # noqa: B023
+        for key, writes in list(self._expected.items()):
+            dropped = [pending for pending in writes if drop(key, pending)]
+            self._keep_expecting(key, lambda pending: pending not in dropped)  # noqa: B023
 
-    def _release(self, key: Key, landed: PendingWrite) -> None:
+    def _release(self, key: Key, completed: PendingWrite) -> None:
+        """Emits the held deltas of a key that waited for no other write."""
         held = self._held.get(key) or collections.deque()
         for _, awaited, _ in held:
-            if landed in awaited:
-                awaited.remove(landed)
+            if completed in awaited:
+                awaited.remove(completed)
         while held and not held[0][1]:
             delta, _, listed = held.popleft()
             self._match(delta, listed)
         if not held:
             self._held.pop(key, None)
-            self._keep_expecting(key, lambda flight: flight.event_is_to_come)
+            self._keep_expecting(key, lambda pending: pending.event_is_to_come)
 
     def _match(self, delta: Delta, listed: bool) -> None:
         if expected := self._expected.get(delta.key):
             if not listed:
                 delta.echo_of = next((one for one in expected if _caused(one, delta)), None)
-            self._keep_expecting(delta.key, lambda flight: _is_still_to_come(flight, delta))
+            self._keep_expecting(delta.key, lambda pending: _is_still_to_come(pending, delta))
         self._emit(delta)
 
     def _keep_expecting(self, key: Key, keep: Callable[[PendingWrite], bool]) -> None:
-        if rest := [flight for flight in self._expected.pop(key, ()) if keep(flight)]:
+        if rest := [pending for pending in self._expected.pop(key, ()) if keep(pending)]:
             self._expected[key] = rest
 
 
-def _caused(flight: PendingWrite, delta: Delta) -> bool:
+def _caused(pending: PendingWrite, delta: Delta) -> bool:
+    """Whether a delta is the event of this write."""
     old, new = delta.old, delta.new
-    if flight.resource_version is None:
-        if old is None or old.uid != flight.uid:
+    if pending.resource_version is None:
+        if old is None or old.uid != pending.uid:
             return False
-        # Whoever removes a finalizer did not thereby ask for the deletion.
+        # Removing a finalizer is not what set the deletionTimestamp.
         return new is None or (
-            new.deleting and not old.deleting and not flight.is_status_or_finalizer
+            new.deleting and not old.deleting and not pending.is_status_or_finalizer
         )
-    if new is None or (new.uid, new.resource_version) != (flight.uid, flight.resource_version):
+    if new is None or (new.uid, new.resource_version) != (pending.uid, pending.resource_version):
         return False
-    if flight.lock or old is None:
-        return bool(flight.lock) or not flight.is_status_or_finalizer
+    if pending.lock or old is None:
+        return bool(pending.lock) or not pending.is_status_or_finalizer
     # A write that changed nothing returns somebody else's version: see if this could be ours.
     before, after = _comparable(old), _comparable(new)
-    if flight.is_status_or_finalizer:
-        return _accounts_for(flight.patch or {"status": None}, before, after)
+    if pending.is_status_or_finalizer:
+        return _accounts_for(pending.patch or {"status": None}, before, after)
     before.pop("status", None)
     after.pop("status", None)
-    return before != after or not flight.spares_status
+    return before != after or not pending.spares_status
 
 
 def _comparable(entry: Entry) -> dict[str, Any]:
@@ -184,11 +195,12 @@ def _accounts_for(patch: object, before: object, after: object) -> bool:
     )
 
 
-def _is_still_to_come(flight: PendingWrite, delta: Delta) -> bool:
+def _is_still_to_come(pending: PendingWrite, delta: Delta) -> bool:
+    """Whether the write's event can still come after this delta."""
     if delta.new is None:
-        return delta.old is not None and delta.old.uid != flight.uid
-    if flight.resource_version is None:
-        return flight.is_status_or_finalizer or not (
-            delta.new.deleting and delta.new.uid == flight.uid
+        return delta.old is not None and delta.old.uid != pending.uid
+    if pending.resource_version is None:
+        return pending.is_status_or_finalizer or not (
+            delta.new.deleting and delta.new.uid == pending.uid
         )
-    return bool(is_newer(flight.resource_version, delta.new.resource_version))
+    return bool(is_newer(pending.resource_version, delta.new.resource_version))

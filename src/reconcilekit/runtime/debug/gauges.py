@@ -116,7 +116,7 @@ def _of_caches(informers: list[SharedInformer]) -> Iterator[Sample]:
         yield "reconcilekit_cache_objects", kind, len(informer.store)
         for state in ("up", "down", "absent") if informer.is_optional else ("up", "down"):
             yield "reconcilekit_watches", kind | {"state": state}, states[state]
-        yield "reconcilekit_watch_errors_total", kind, informer.errors
+        yield "reconcilekit_watch_errors_total", kind, informer.list_watch.errors
         yield "reconcilekit_lists_total", kind, informer.lists
 
 
