@@ -112,8 +112,7 @@ class Client:
         codec = codec_of(obj)
         resource = await self._rest.discovery.resolve(codec.api_version, codec.kind)
         key, body = self._rest.intent(resource, codec.encode(obj))
-        stored: T = codec.decode(await self._rest.write(Write(resource, key, "create", body)))
-        return stored
+        return codec.decode(await self._rest.write(Write(resource, key, "create", body)))
 
     async def apply(self, obj: T, /, *, field_manager: str | None = None, force: bool = True) -> T:
         """Creates or updates by server-side apply. The status is not sent.
@@ -124,8 +123,7 @@ class Client:
         codec = codec_of(obj)
         resource = await self._rest.discovery.resolve(codec.api_version, codec.kind)
         write = self._rest.apply_write(resource, codec.encode(obj), field_manager, force=force)
-        stored: T = codec.decode(await self._rest.write(write))
-        return stored
+        return codec.decode(await self._rest.write(write))
 
     @overload
     async def patch(

@@ -95,7 +95,7 @@ class Connection:
         session: aiohttp.ClientSession,
         config: ClientConfig,
         timeout: float,
-        max_reply_bytes: int | None = None,
+        max_reply_bytes: int | None,
     ) -> None:
         cluster = config.cluster
         self.server = cluster.server.rstrip("/")
@@ -117,7 +117,7 @@ class Connection:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, config: ClientConfig, *, timeout: float = 30.0, max_reply_bytes: int | None = None
+        cls, config: ClientConfig, *, timeout: float, max_reply_bytes: int | None
     ) -> AsyncIterator[Self]:
         """Makes the connection pool, which stays empty until the first request."""
         if not timeout > 0:
@@ -309,23 +309,20 @@ class Connection:
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         try:
-            if self._max_reply_bytes is None:
+            if (limit := self._max_reply_bytes) is None:
                 return within_depth(await response.read())
-            return await self._bounded_body(response, self._max_reply_bytes)
+            body = bytearray()
+            async with response:
+                async for piece in response.content.iter_any():
+                    body += piece
+                    if len(body) > limit:
+                        raise self._unreachable(
+                            f"a reply was larger than {limit} bytes",
+                            way_out="Ask for less, or raise max_reply_bytes.",
+                        )
+            return within_depth(bytes(body))
         except _TRANSPORT_ERRORS as error:
             raise self._broken(error) from None
-
-    async def _bounded_body(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
-        body = bytearray()
-        async with response:
-            async for piece in response.content.iter_any():
-                body += piece
-                if len(body) > limit:
-                    raise self._unreachable(
-                        f"a reply was larger than {limit} bytes",
-                        way_out="Ask for less, or raise max_reply_bytes.",
-                    )
-        return within_depth(bytes(body))
 
     def _too_slow(self, seconds: float) -> Unreachable:
         return self._unreachable(f"no answer within {seconds:g} s")

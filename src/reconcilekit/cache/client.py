@@ -41,7 +41,7 @@ class CachedClient(RestClient):
             if entry is None and not informer.selector and informer.has_all_of(key.namespace):
                 raise NotFound(f"There is no {resource.kind} {key}.")
 
-        began = [informer.store.next_sequence() for informer in informers]
+        began = {informer: informer.store.next_sequence() for informer in informers}
         try:
             body = await super().read(resource, key, live=True)
         except KindNotServed:
@@ -50,7 +50,7 @@ class CachedClient(RestClient):
             with contextlib.suppress(ApiError):
                 await self._confirm_not_found(resource, key)
             raise
-        for informer, sequence in zip(informers, began, strict=True):
+        for informer, sequence in began.items():
             on_found(informer, body, sequence)
         return body
 

@@ -103,11 +103,12 @@ class InformerFactory:
             for one in informer.reflectors.values()
         ]
 
+        def is_settled(one: Reflector, wanted: int) -> bool:
+            return one.has_listed(wanted) or one.has_given_up(wanted)
+
         def is_over() -> bool:
             return all(
-                one.has_listed(wanted)
-                or one.has_given_up(wanted)
-                or (one.is_refused and may_skip(informer))
+                is_settled(one, wanted) or (one.is_refused and may_skip(informer))
                 for informer, one, wanted in asked
             )
 
@@ -117,11 +118,7 @@ class InformerFactory:
             if one.has_given_up(wanted) and not one.has_listed(wanted):
                 asked[at] = informer, one, one.relist()
         await self.progress.until(is_over)
-        return [
-            one
-            for _, one, wanted in asked
-            if not (one.has_listed(wanted) or one.has_given_up(wanted))
-        ]
+        return [one for _, one, wanted in asked if not is_settled(one, wanted)]
 
     async def wait_synced(self) -> None:
         await self.progress.until(

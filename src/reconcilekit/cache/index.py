@@ -27,6 +27,7 @@ class Index(Generic[T]):
 
 
 def indexer_of(index: Index[T]) -> "Indexer[T]":
+    """What a public `Index` was given, for the library's own use."""
     return index._indexer  # noqa: SLF001
 
 

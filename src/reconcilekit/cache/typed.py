@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, overload
 
 from reconcilekit.api.client import Client, rest_client_of
@@ -86,12 +85,10 @@ class Cache:
         if not informers:
             raise SetupError(f"{index!r} is not declared. Add it to `indexes`.")
         return {
-            key: (entry, informer)
-            for informer in reversed(informers)
-            for key in informer.store.indexes.keys(
-                index, value, _namespace_for(informer, namespace) or None
-            )
-            if (entry := informer.store.get(key))
+            key: (entry, one)
+            for one in reversed(informers)
+            for key in one.store.indexes.keys(index, value, _namespace_for(one, namespace) or None)
+            if (entry := one.store.get(key))
         }
 
     def _informers_of(self, codec: Codec[Any]) -> Sequence[SharedInformer]:
@@ -205,13 +202,8 @@ class Informer(Generic[T]):
         await self._running.__aenter__()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> Any:
-        return await self._running.__aexit__(kind, error, traceback)
+    async def __aexit__(self, *exc_info: Any) -> Any:
+        return await self._running.__aexit__(*exc_info)
 
     @contextlib.asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
