@@ -30,7 +30,7 @@ class FifoQueue(PriorityQueue[Any]):
         self.add(key, cause, ONLY_LANE, group, 0.0)
 
     def finish(self, job: ActiveJob[Any], outcome: Outcome = None) -> None:
-        job.place = 0  # With no place to keep, a requeue goes to the back.
+        job.sequence = 0  # With no turn to keep, a requeue goes to the back.
         super().finish(job, outcome)
 
 

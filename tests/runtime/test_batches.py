@@ -394,7 +394,7 @@ async def test_a_terminal_error_of_the_whole_call_halts_only_its_cause(create, o
     async with operate(DueOnly(), backoff=QUICK_RETRIES) as manager:
         await eventually(lambda: [key.name for _, key in manager.failures()] == ["c"])
         [item] = runtime_of(manager).controllers[0].batcher.key_queue.items.values()
-        await eventually(lambda: item.state.name == "HALTED")
+        await eventually(lambda: item.state.name == "TERMINAL")
 
     assert [(await stored(name)).status.note for name in "abcd"] == ["x", "x", None, "x"]
 

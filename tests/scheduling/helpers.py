@@ -79,14 +79,14 @@ def shares(ran, by):
 
 
 def assert_nothing_is_left(queue):
-    pool, arbiter = queue._queue, queue._queue.arbiter
+    inner, arbiter = queue._queue, queue._queue.arbiter
     assert not queue._queue.key_queue.items
     assert not queue._queue.key_queue.groups
     assert not queue._queue.key_queue.timers.size
-    assert not any(line.size for line in pool.lines)
-    assert not pool.granted
-    assert not pool.gate.running
-    assert not pool.gate.ordinary
+    assert not any(fair_queue.size for fair_queue in inner.fair_queues)
+    assert not inner.granted
+    assert not inner.limiter.running
+    assert not inner.limiter.ordinary
     assert not arbiter.runs
-    assert not arbiter.accounts
+    assert not arbiter.group_limits
     assert queue.next_due() is None

@@ -219,7 +219,7 @@ def test_no_key_is_lost_no_batch_has_two_calls_and_nothing_is_left(steps, limit)
     assert not owed
     assert (
         rig.batcher.key_queue.items,
-        rig.batcher._batches,
+        rig.batcher.batches,
         rig.calls._queue.key_queue.groups,
     ) == (
         {},

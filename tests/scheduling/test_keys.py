@@ -211,9 +211,9 @@ def test_the_write_of_another_pass_ends_the_wait_after_a_terminal_error(queue, c
 
 @pytest.mark.parametrize("lane", Lane)
 def test_an_echo_takes_the_lane_of_its_pass_in_any_queue(queue, clock, lane):
-    queue._queue.add_echo("b", Cause.CHILD, start(scheduler(clock), lane=lane), "tenant")
+    queue._queue.add_echo("b", Cause.CHILD, start(scheduler(clock), lane=lane), "group")
     job = queue.take()
-    assert (job.key, job.lane, job.cause, job.group) == ("b", lane, Cause.CHILD, "tenant")
+    assert (job.key, job.lane, job.cause, job.group) == ("b", lane, Cause.CHILD, "group")
 
 
 def test_echoes_and_resyncs_never_cut_a_backoff_short(queue, clock):

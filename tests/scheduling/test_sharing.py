@@ -322,3 +322,15 @@ class TestSharedBudget:
         assert second.take() is None
         assert keys(drain(first)) == ["poll"]
         assert_nothing_is_left(second)
+
+
+def test_a_group_inherits_nothing_from_one_that_has_emptied(clock):
+    queue = scheduler(clock, workers=2, fairness=Fairness(quotas={"slow": Quota(max_workers=1)}))
+    for group, at_once in [("slow", 1), ("free", 2), ("slow", 1)]:
+        fill(queue, group, 2, group=group)
+        jobs = take_all(queue)
+        assert [job.group for job in jobs] == [group] * at_once
+        for job in jobs:
+            queue.finish(job)
+        drain(queue)
+        assert_nothing_is_left(queue)

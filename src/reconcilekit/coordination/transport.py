@@ -59,19 +59,6 @@ class _Lease(msgspec.Struct):
     metadata: _Metadata
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
-    def plain(self, stored: bytes) -> Lease:
-        return Lease(
-            name=self.metadata.name,
-            uid=self.metadata.uid,
-            version=int(self.metadata.resource_version),
-            created=self.metadata.creation_timestamp,
-            holder=self.spec.holder_identity or "",
-            duration=self.spec.lease_duration_seconds or 0,
-            transitions=self.spec.lease_transitions or 0,
-            annotation=(self.metadata.annotations or {}).get(STATE_ANNOTATION, ""),
-            stored=stored,
-        )
-
 
 class _ListMetadata(msgspec.Struct, rename="camel"):
     """A list's metadata on the wire."""
@@ -153,7 +140,18 @@ class Transport:
         return reply.metadata.resource_version, leases
 
     def _parse(self, body: bytes) -> Lease:
-        return decode_reply(body, _Lease, self._connection.server).plain(body)
+        wire = decode_reply(body, _Lease, self._connection.server)
+        return Lease(
+            name=wire.metadata.name,
+            uid=wire.metadata.uid,
+            version=int(wire.metadata.resource_version),
+            created=wire.metadata.creation_timestamp,
+            holder=wire.spec.holder_identity or "",
+            duration=wire.spec.lease_duration_seconds or 0,
+            transitions=wire.spec.lease_transitions or 0,
+            annotation=(wire.metadata.annotations or {}).get(STATE_ANNOTATION, ""),
+            stored=body,
+        )
 
     async def _send(self, request: Get | Create | CompareAndSwap | Delete) -> bytes:
         match request:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic
 
 import attrs
@@ -26,11 +26,14 @@ from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.scheduling.shares import LaneShares
 from reconcilekit.scheduling.stats import QueueStats
 
+# The number of the retry group for the keys that no failed call has made suspect.
 _TRUSTED = 0
 
 
 @attrs.frozen(eq=False)
 class Call(Generic[K]):
+    """One call of a batch reconciler: a job for each key in it, and the batch's own job."""
+
     batch: str
     jobs: Mapping[K, ActiveJob[tuple[str, K]]]
     """The most urgent comes first."""
@@ -39,37 +42,36 @@ class Call(Generic[K]):
 
 @attrs.define(eq=False)
 class _Batch:
+    """One batch's retry groups, and the backoff of its failed calls."""
+
     name: str
     lanes: LaneShares
-    cohorts: list["_Cohort"] = attrs.Factory(list)
+    groups: list["_RetryGroup"] = attrs.Factory(list)
     failed_calls: int = 0
     suspects_wait_until: float = -math.inf
 
 
-class _Cohort(Group[Any]):
-    """Keys that may share a call: those of a batch that are trusted, or half of a failed call."""
+@attrs.define(eq=False, weakref_slot=False)
+class _RetryGroup(Group[Any]):
+    """Keys that may share a call: the trusted keys of a batch, or half of a failed call."""
 
-    __slots__ = ("batch", "batcher", "is_suspect", "may_rejoin")
-
-    def __init__(self, name: str, batch: _Batch, is_suspect: bool, batcher: "Batcher[Any]") -> None:
-        super().__init__(name)
-        self.batch = batch
-        self.is_suspect = is_suspect
-        self.batcher = batcher
-        self.may_rejoin: list[Any] = []
-        """The suspects put here that have not yet been retried together with all the others."""
+    batch: _Batch
+    is_suspect: bool
+    batcher: "Batcher[Any]"
+    may_rejoin: list[Any] = attrs.Factory(list)
+    """The suspects put here that have not yet been retried together with all the others."""
 
     def changed(self, now: float) -> None:
-        self.batcher._ask_for_call(self, now, gather=True)
+        self.batcher.ask_for_call(self, now, gather=True)
 
-    def emptied(self) -> None:
-        self.batch.cohorts.remove(self)
-        if not self.batch.cohorts:
-            del self.batcher._batches[self.batch.name]
+    def emptied(self, now: float) -> None:
+        self.batch.groups.remove(self)
+        if not self.batch.groups:
+            del self.batcher.batches[self.batch.name]
 
 
 class _SharedJitter(random.Random):
-    """Draws once for a whole call, so that keys that poll or retry together stay together."""
+    """A random source that is drawn once for a call, so its keys poll or retry together."""
 
     drawn = 0.5
 
@@ -78,11 +80,13 @@ class _SharedJitter(random.Random):
 
 
 class Batcher(Generic[K]):
-    """`calls` is keyed and grouped by batch, so a batch has one call at a time, and its own quota.
+    """Gathers the due keys of each batch into calls, and bisects a call that fails as a whole.
 
-    A call that fails as a whole may have been spoiled by one key. Its keys are retried in two
-    halves, apart from all others, until that key fails alone. Or the fault was an outage: so when
-    a half succeeds, the other suspects are retried together, once.
+    `calls` is keyed and grouped by batch, so a batch has one call at a time, and its own quota.
+
+    A call that fails as a whole may have been spoiled by one key. Its keys become suspects, and are
+    retried in two halves, apart from all others, until that key fails alone. Or the fault was an
+    outage: so when a half succeeds, the other suspects are retried together, once.
     """
 
     def __init__(
@@ -97,31 +101,28 @@ class Batcher(Generic[K]):
         rng: random.Random,
     ) -> None:
         self._calls = calls
-        self._clock: Callable[[], float] = calls.clock
+        self._clock = calls.clock
         self._limit = limit or math.inf
         self._window = window
         self._rng = rng
         self._pauses = 0
         self._jitter = _SharedJitter()
-        self._batches: dict[str, _Batch] = {}
-        self._cohort_numbers = itertools.count(_TRUSTED + 1)
+        self.batches: dict[str, _Batch] = {}
+        self._group_numbers = itertools.count(_TRUSTED + 1)
         self.key_queue: KeyQueue[tuple[str, K]] = KeyQueue(
-            self._new_cohort, lanes, backoff, debounce, self._jitter
+            self._new_group, lanes, backoff, debounce, self._jitter
         )
 
     def add(self, batch: str, key: K, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         # A key that has changed is trusted again.
-        cohort = (
-            _cohort_name(batch, _TRUSTED)
-            if lane is Lane.CHANGE
-            else self._cohort_if_new(batch, key)
-        )
-        self.key_queue.add((batch, key), cause, lane, cohort, after, self._clock())
+        is_change = lane is Lane.CHANGE
+        group = _group_name(batch, _TRUSTED) if is_change else self._group_if_new(batch, key)
+        self.key_queue.add((batch, key), cause, lane, group, after, self._clock())
         self._calls.wake()
 
     def add_echo(self, batch: str, key: K, cause: Cause, origin: ActiveJob[Any]) -> None:
-        cohort = self._cohort_if_new(batch, key)
-        self.key_queue.add_echo((batch, key), cause, origin, cohort, self._clock())
+        group = self._group_if_new(batch, key)
+        self.key_queue.add_echo((batch, key), cause, origin, group, self._clock())
         self._calls.wake()
 
     def forget(self, batch: str, key: K) -> None:
@@ -143,12 +144,12 @@ class Batcher(Generic[K]):
         self.key_queue.release_due(self._clock())
         while turn := self._calls.take():
             now = self._clock()
-            batch = self._batches.get(turn.key)
+            batch = self.batches.get(turn.key)
             jobs = self._fill(batch, now) if batch else {}
             # What asked for this call is in it. Whatever is left asks again.
             self._calls.forget(turn.key)
-            for cohort in batch.cohorts if batch else ():
-                self._ask_for_call(cohort, now, gather=False)
+            for group in batch.groups if batch else ():
+                self.ask_for_call(group, now, gather=False)
             if jobs:
                 return Call(turn.key, jobs, turn)
             self._calls.finish(turn)
@@ -157,35 +158,35 @@ class Batcher(Generic[K]):
     def finish(self, call: Call[K], outcomes: Mapping[K, Outcome], *, failed_whole: bool) -> None:
         """A key that `outcomes` leaves out succeeded. It may also name keys that were not due."""
         now = self._clock()
-        batch = self._batches[call.batch]
+        batch = self.batches[call.batch]
         self._jitter.drawn = self._rng.random()
         if failed_whole:
             batch.failed_calls += 1
             delay = backoff_delay(self.key_queue.backoff, batch.failed_calls, self._jitter)
             batch.suspects_wait_until = now + delay
-            halves = next(self._cohort_numbers), next(self._cohort_numbers)
+            halves = next(self._group_numbers), next(self._group_numbers)
         else:
             batch.failed_calls, batch.suspects_wait_until = 0, -math.inf
             halves = _TRUSTED, _TRUSTED
         source = next(iter(call.jobs.values())).held_group
-        assert isinstance(source, _Cohort)
+        assert isinstance(source, _RetryGroup)
         was_rejoined = source.is_suspect and not source.may_rejoin
         for position, (key, job) in enumerate(call.jobs.items()):
             has_changed = self.key_queue.has_changed(job.key, now)
             number = _TRUSTED if has_changed else halves[2 * position // len(call.jobs)]
-            self.key_queue.regroup(job.key, _cohort_name(call.batch, number), now)
+            self.key_queue.regroup(job.key, _group_name(call.batch, number), now)
             if number != _TRUSTED and not was_rejoined:
-                cohort = self.key_queue.items[job.key].group
-                assert isinstance(cohort, _Cohort)
-                cohort.may_rejoin.append(job.key)
+                group = self.key_queue.items[job.key].group
+                assert isinstance(group, _RetryGroup)
+                group.may_rejoin.append(job.key)
             self.key_queue.finish(job, outcomes.get(key), now)
         if source.is_suspect and not failed_whole:
             self._rejoin_suspects(batch, now)
         for key, outcome in outcomes.items():
             if key not in call.jobs:
                 self._follow_up_unasked(call, key, outcome)
-        for cohort in batch.cohorts:
-            self._ask_for_call(cohort, now, gather=True)
+        for group in batch.groups:
+            self.ask_for_call(group, now, gather=True)
         self._calls.finish(call.turn)
         self._calls.wake()  # For the timers that were set.
 
@@ -198,63 +199,63 @@ class Batcher(Generic[K]):
 
     def stats(self) -> QueueStats:
         return QueueStats(
-            self.key_queue, self._calls.arbiter, lambda cohort: cohort.name.partition(":")[2]
+            self.key_queue, self._calls.arbiter, lambda group: group.name.partition(":")[2]
         )
 
     def seconds_until(self, batch: str, key: K) -> float | None:
         return self.key_queue.seconds_until((batch, key), self._clock())
 
-    def _cohort_if_new(self, batch: str, key: K) -> str | None:
-        return None if (batch, key) in self.key_queue.items else _cohort_name(batch, _TRUSTED)
+    def _group_if_new(self, batch: str, key: K) -> str | None:
+        return None if (batch, key) in self.key_queue.items else _group_name(batch, _TRUSTED)
 
     def _rejoin_suspects(self, batch: _Batch, now: float) -> None:
-        name = _cohort_name(batch.name, next(self._cohort_numbers))
-        for cohort in list(batch.cohorts):
-            for key in cohort.may_rejoin:
+        name = _group_name(batch.name, next(self._group_numbers))
+        for group in list(batch.groups):
+            for key in group.may_rejoin:
                 item = self.key_queue.items.get(key)
-                if item and item.group is cohort and item.state is not State.HALTED:
+                if item and item.group is group and item.state is not State.TERMINAL:
                     self.key_queue.regroup(key, name, now)
                     self.key_queue.end_wait(key, now)  # Their own backoffs would part them again.
 
     def _follow_up_unasked(self, call: Call[K], key: K, outcome: Outcome) -> None:
-        """Never as a change, so a key that is backing off or halted stays so."""
+        """Queues a key that was not in the call but got an outcome. A backoff is not cut short."""
         first = next(iter(call.jobs.values()))
         lane = max(Lane.CATCH_UP, first.lane)
         if isinstance(outcome, Poll):
             self.add(call.batch, key, Cause.POLL, Lane.BACKGROUND, outcome.after)
         elif isinstance(outcome, Requeue):
             member, now = (call.batch, key), self._clock()
-            cohort = self._cohort_if_new(call.batch, key)
-            self.key_queue.add_requeue(member, lane, first, outcome.after, cohort, now)
+            group = self._group_if_new(call.batch, key)
+            self.key_queue.add_requeue(member, lane, first, outcome.after, group, now)
         elif outcome is not None and not isinstance(outcome, TerminalError):
             delay = backoff_delay(self.key_queue.backoff, 1, self._jitter)
             self.add(call.batch, key, Cause.RETRY, lane, delay)
 
-    def _new_cohort(self, name: str) -> _Cohort:
+    def _new_group(self, name: str) -> _RetryGroup:
         number, _, batch_name = name.partition(":")
-        if batch_name not in self._batches:
-            lanes = LaneShares(self.key_queue.policy.lower_share)
-            lanes.estimates = [1.0] * len(Lane)  # Each call counts as one.
-            self._batches[batch_name] = _Batch(batch_name, lanes)
-        batch = self._batches[batch_name]
-        batch.cohorts.append(_Cohort(name, batch, int(number) != _TRUSTED, self))
-        return batch.cohorts[-1]
+        if batch_name not in self.batches:
+            # Each call counts as one, however long it takes.
+            lanes = LaneShares(self.key_queue.policy.lower_share, estimates=[1.0] * len(Lane))
+            self.batches[batch_name] = _Batch(batch_name, lanes)
+        batch = self.batches[batch_name]
+        batch.groups.append(_RetryGroup(name, batch, int(number) != _TRUSTED, self))
+        return batch.groups[-1]
 
-    def _ask_for_call(self, cohort: _Cohort, now: float, *, gather: bool) -> None:
-        lane = next((lane for lane in Lane if cohort.ready[lane].size), None)
+    def ask_for_call(self, group: _RetryGroup, now: float, *, gather: bool) -> None:
+        lane = next((lane for lane in Lane if group.ready[lane].size), None)
         if lane is None:
             return
-        if cohort.is_suspect:
-            wait = max(0.0, cohort.batch.suspects_wait_until - now)
+        if group.is_suspect:
+            wait = max(0.0, group.batch.suspects_wait_until - now)
         else:
-            wait = self._window if gather and _size(cohort) < self._limit else 0.0
-        self._calls.add(cohort.batch.name, Cause.EXTERNAL, lane, cohort.batch.name, wait)
+            wait = self._window if gather and _size(group) < self._limit else 0.0
+        self._calls.add(group.batch.name, Cause.EXTERNAL, lane, group.batch.name, wait)
 
     def _fill(self, batch: _Batch, now: float) -> dict[K, ActiveJob[tuple[str, K]]]:
         may_run = [
-            cohort
-            for cohort in batch.cohorts
-            if _size(cohort) and not (cohort.is_suspect and now < batch.suspects_wait_until)
+            group
+            for group in batch.groups
+            if _size(group) and not (group.is_suspect and now < batch.suspects_wait_until)
         ]
         if not may_run:
             return {}
@@ -263,20 +264,20 @@ class Batcher(Generic[K]):
         waiting = sum({1 << lane for one in may_run for lane in Lane if one.ready[lane].size})
         leading = batch.lanes.pick(waiting if leaves_some_out else waiting & -waiting)
         batch.lanes.end(batch.lanes.begin(leading), 1.0)
-        cohort = min(
+        group = min(
             (one for one in may_run if one.ready[leading].size),
-            key=lambda one: one.ready[leading].top().place,
+            key=lambda one: one.ready[leading].top().sequence,
         )
         jobs: list[ActiveJob[tuple[str, K]]] = []
         for lane in dict.fromkeys((leading, *Lane)):
-            while cohort.ready[lane].size and len(jobs) < self._limit:
-                jobs.append(self.key_queue.start(cohort, lane))
+            while group.ready[lane].size and len(jobs) < self._limit:
+                jobs.append(self.key_queue.start(group, lane))
         return {job.key[1]: job for job in sorted(jobs, key=lambda job: job.lane)}
 
 
-def _cohort_name(batch: str, number: int) -> str:
+def _group_name(batch: str, number: int) -> str:
     return f"{number}:{batch}"
 
 
-def _size(cohort: _Cohort) -> int:
-    return sum(ready.size for ready in cohort.ready)
+def _size(group: _RetryGroup) -> int:
+    return sum(ready.size for ready in group.ready)

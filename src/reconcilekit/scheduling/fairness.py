@@ -22,6 +22,8 @@ def by_namespace(metadata: ObjectMeta) -> str:
 
 @attrs.frozen
 class ByLabel:
+    """The grouping that `by_label` gives."""
+
     label: str
 
     def __call__(self, metadata: ObjectMeta) -> str:

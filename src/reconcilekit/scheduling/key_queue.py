@@ -1,8 +1,4 @@
-"""What is wanted for each key, in which lane and when.
-
-A `KeyQueue` merges causes, runs the timers and wears urgency off. It sorts keys that are ready into
-their group's lanes, and leaves the choice between groups and lanes to its owner.
-"""
+"""What is wanted for each key, in which lane and when."""
 
 import enum
 import heapq
@@ -23,166 +19,155 @@ from reconcilekit.scheduling.policy import (
     Poll,
     Requeue,
     TerminalError,
+    after_unfinished,
     backoff_delay,
-    lane_after_failures,
-    lane_after_unfinished,
-    unfinished_delay,
 )
-
-# A rank, a number that keeps equal ranks in order, and the member.
-Slot = tuple[float, int, Any]
-
-
-class Member:
-    """Is in at most one heap at a time."""
-
-    __slots__ = ("slot",)
-
-    slot: Slot | None
-
-
-M = TypeVar("M", bound=Member)
-
-
-class Heap(Generic[M]):
-    """Lowest rank first, then first come. A slot that its member has left is swept up later."""
-
-    __slots__ = ("_pushes", "_slots", "size")
-
-    def __init__(self) -> None:
-        self._slots: list[Slot] = []
-        self._pushes = 0
-        self.size = 0
-
-    def push(self, rank: float, member: M) -> None:
-        self._pushes += 1
-        self.size += 1
-        member.slot = slot = (rank, self._pushes, member)
-        heapq.heappush(self._slots, slot)
-
-    def top(self) -> M:
-        """The first member of a heap that is not empty."""
-        slots = self._slots
-        while (slot := slots[0]) is not slot[2].slot:
-            heapq.heappop(slots)
-        member: M = slot[2]
-        return member
-
-    def pop(self) -> M:
-        """Takes the first member out of a heap that is not empty."""
-        slots = self._slots
-        while (slot := heapq.heappop(slots)) is not slot[2].slot:
-            pass
-        member: M = slot[2]
-        member.slot = None
-        self.size -= 1
-        if len(slots) > 2 * self.size:
-            self._sweep()
-        return member
-
-    def rerank(self, rank: float, member: M) -> None:
-        slots = self._slots
-        if member.slot is slots[0]:
-            self._pushes += 1
-            member.slot = slot = (rank, self._pushes, member)
-            heapq.heapreplace(slots, slot)
-        else:
-            self.remove(member)
-            self.push(rank, member)
-
-    def remove(self, member: M) -> None:
-        assert member.slot is not None
-        member.slot = None
-        self.size -= 1
-        if not self.size:
-            self._slots.clear()
-        elif len(self._slots) > 2 * self.size:
-            self._sweep()
-
-    def members(self) -> list[M]:
-        """Every member, in no order."""
-        return [slot[2] for slot in self._slots if slot is slot[2].slot]
-
-    def _sweep(self) -> None:
-        self._slots = [slot for slot in self._slots if slot is slot[2].slot]
-        heapq.heapify(self._slots)
-
 
 K = TypeVar("K", bound=Hashable)
 
+# A rank, a number that keeps equal ranks in order, and the node.
+HeapEntry = tuple[float, int, Any]
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class HeapNode:
+    """Something that can be in a `Heap`, though in only one at a time."""
+
+    heap_entry: HeapEntry | None = attrs.field(default=None, kw_only=True)
+
+
+N = TypeVar("N", bound=HeapNode)
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Heap(Generic[N]):
+    """A min-heap with lazy deletion. Nodes of equal rank come out in the order they went in."""
+
+    _entries: list[HeapEntry] = attrs.Factory(list)
+    _pushes: int = 0
+    size: int = 0
+
+    def push(self, rank: float, node: N) -> None:
+        self._pushes += 1
+        self.size += 1
+        node.heap_entry = entry = (rank, self._pushes, node)
+        heapq.heappush(self._entries, entry)
+
+    def top(self) -> N:
+        """The first node of a heap that is not empty."""
+        entries = self._entries
+        while (entry := entries[0]) is not entry[2].heap_entry:
+            heapq.heappop(entries)
+        node: N = entry[2]
+        return node
+
+    def pop(self) -> N:
+        """Takes the first node out of a heap that is not empty."""
+        entries = self._entries
+        while (entry := heapq.heappop(entries)) is not entry[2].heap_entry:
+            pass
+        node: N = entry[2]
+        node.heap_entry = None
+        self.size -= 1
+        if len(entries) > 2 * self.size:
+            self._sweep()
+        return node
+
+    def rerank(self, rank: float, node: N) -> None:
+        entries = self._entries
+        if node.heap_entry is entries[0]:
+            self._pushes += 1
+            node.heap_entry = entry = (rank, self._pushes, node)
+            heapq.heapreplace(entries, entry)
+        else:
+            self.remove(node)
+            self.push(rank, node)
+
+    def remove(self, node: N) -> None:
+        assert node.heap_entry is not None
+        node.heap_entry = None
+        self.size -= 1
+        if not self.size:
+            self._entries.clear()
+        elif len(self._entries) > 2 * self.size:
+            self._sweep()
+
+    def nodes(self) -> list[N]:
+        """Every node, in no order."""
+        return [entry[2] for entry in self._entries if entry is entry[2].heap_entry]
+
+    def _sweep(self) -> None:
+        self._entries = [entry for entry in self._entries if entry is entry[2].heap_entry]
+        heapq.heapify(self._entries)
+
 
 class State(enum.Enum):
+    """Where a key is: new, on a timer, ready, running, or stopped by a terminal error."""
+
     NEW = enum.auto()
     TIMED = enum.auto()
     READY = enum.auto()
     RUNNING = enum.auto()
-    HALTED = enum.auto()
+    TERMINAL = enum.auto()
+
+
+class TriggerSource(enum.IntEnum):
+    """Who asked for a run, which decides what the request may override."""
+
+    ROUTINE = 0
+    """A timer, a list or the key's own pass. It overrides nothing."""
+    OTHER_PASS = 1
+    """A write by another key's pass. It ends the wait after a terminal error."""
+    OUTSIDE = 2
+    """A change that none of our passes made. It also cuts a backoff short."""
 
 
 # Reading an enum's attribute is slow enough to show in a dispatch.
-_NEW, _TIMED, _READY, _RUNNING, _HALTED = State
+_NEW, _TIMED, _READY, _RUNNING, _TERMINAL = State
+_ROUTINE, _OTHER_PASS, _OUTSIDE = TriggerSource
 _CHANGE = Lane.CHANGE
 
-# How much a request may override. Only an outside change cuts a backoff short; after a terminal
-# error, the write of some other pass counts as well.
-_ROUTINE, _OTHER_PASS, _OUTSIDE = range(3)
 
-
+@attrs.define(eq=False, weakref_slot=False)
 class Group(Generic[K]):
-    """The keys of one tenant or batch."""
+    """The keys that share a group name, with a heap of the ready ones for each lane."""
 
-    __slots__ = ("keys", "name", "ready", "running_changes")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.keys = 0
-        self.running_changes = 0
-        self.ready: tuple[Heap[Item[K]], ...] = (Heap(), Heap(), Heap())
+    name: str
+    keys: int = attrs.field(default=0, init=False)
+    """How many keys and running jobs refer to it. At zero it is dropped."""
+    running_changes: int = attrs.field(default=0, init=False)
+    ready: "tuple[Heap[QueuedKey[K]], ...]" = attrs.field(
+        factory=lambda: (Heap(), Heap(), Heap()), init=False
+    )
 
     def changed(self, now: float) -> None:
         """Called when the group may have work to offer that it did not have before."""
 
-    def emptied(self) -> None:
-        """Called when the group's last key has gone, and the key_queue has dropped the group."""
+    def emptied(self, now: float) -> None:
+        """Called when the group's last key has gone, and the queue has dropped the group."""
 
 
-class Item(Member, Generic[K]):
-    """One key. While it runs, the fields describe the next pass, if one is `wanted`."""
+@attrs.define(eq=False, weakref_slot=False)
+class QueuedKey(HeapNode, Generic[K]):
+    """One key in a queue. While it runs, the fields describe the next run, if one is `wanted`."""
 
-    __slots__ = (
-        "burst_began",
-        "cause",
-        "due",
-        "failures",
-        "force",
-        "forgotten",
-        "group",
-        "key",
-        "lane",
-        "place",
-        "place_kept",
-        "state",
-        "unfinished",
-        "wanted",
-    )
-
-    cause: Cause
-    lane: Lane
-    due: float
-    force: int
-    place: int
-    place_kept: int
-    unfinished: int
-    burst_began: float | None
-
-    def __init__(self, key: K, group: Group[K]) -> None:
-        self.key = key
-        self.group = group
-        self.slot = None
-        self.state = _NEW
-        self.wanted = False
-        self.forgotten = False
-        self.failures = 0
+    key: K
+    group: Group[K]
+    state: State = _NEW
+    wanted: bool = False
+    forgotten: bool = False
+    failures: int = 0
+    cause: Cause = attrs.field(init=False)
+    lane: Lane = attrs.field(init=False)
+    due: float = attrs.field(init=False)
+    trigger: TriggerSource = attrs.field(init=False)
+    sequence: int = attrs.field(init=False)
+    """Its order among the ready keys of its lane, or 0 for the back."""
+    sequence_kept: int = attrs.field(init=False)
+    """How many requeues in a row have kept that number."""
+    unfinished: int = attrs.field(init=False)
+    burst_began: float | None = attrs.field(init=False)
+    """When the first of the changes that are being debounced came."""
 
 
 @attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
@@ -203,7 +188,7 @@ class ActiveJob(Job[K]):
 
     unfinished: int
     """How many runs in a row have requeued, or woken themselves by their writes."""
-    place: int
+    sequence: int
     due: float
     held_group: Group[K]
     key_queue: object
@@ -211,49 +196,52 @@ class ActiveJob(Job[K]):
 
 @attrs.define(eq=False)
 class KeyQueue(Generic[K]):
+    """Holds each key once, with its timer and backoff, like client-go's rate-limiting workqueue.
+
+    It merges the requests for a key, and moves a key that keeps failing or requeuing to a lower
+    lane. Keys that are due go into their group's lanes. Its owner chooses between groups and lanes.
+    """
+
     new_group: Callable[[str], Group[K]]
     policy: LanePolicy
     backoff: Backoff
     debounce: Debounce | None
     rng: random.Random
-    items: dict[K, Item[K]] = attrs.field(factory=dict, init=False)
+    items: dict[K, QueuedKey[K]] = attrs.field(factory=dict, init=False)
     groups: dict[str, Group[K]] = attrs.field(factory=dict, init=False)
-    timers: Heap[Item[K]] = attrs.field(factory=Heap, init=False)
+    timers: Heap[QueuedKey[K]] = attrs.field(factory=Heap, init=False)
     readied: int = attrs.field(default=0, init=False)
     """How many times a key has become due."""
-    _places: int = attrs.field(default=0, init=False)
+    _last_sequence: int = attrs.field(default=0, init=False)
 
     def add(
         self, key: K, cause: Cause, lane: Lane, group: str | None, after: float, now: float
     ) -> None:
         """Asks for a run. A request in the `CHANGE` lane is a change from outside."""
-        force = _OUTSIDE if lane is _CHANGE else _ROUTINE
-        self._request(self._item(key, group, now), cause, lane, now + after, force, 0, now)
+        trigger = _OUTSIDE if lane is _CHANGE else _ROUTINE
+        self._request(self._item(key, group, now), cause, lane, now + after, trigger, 0, now)
 
     def add_echo(
         self, key: K, cause: Cause, origin: ActiveJob[K], group: str | None, now: float
     ) -> None:
-        """Asks for a run because of something that `origin`, of any key_queue, wrote."""
-        passes = origin.unfinished + 1
-        lane = lane_after_unfinished(self.policy, origin.lane, passes)
-        delay = unfinished_delay(self.policy, passes)
-        force = _ROUTINE if origin.key_queue is self and origin.key == key else _OTHER_PASS
-        self._request(self._item(key, group, now), cause, lane, now + delay, force, passes, now)
+        """Asks for a run because of something that `origin`, a job of any queue, wrote."""
+        lane, delay, passes = after_unfinished(self.policy, origin.lane, origin.unfinished, 0.0)
+        trigger = _ROUTINE if origin.key_queue is self and origin.key == key else _OTHER_PASS
+        self._request(self._item(key, group, now), cause, lane, now + delay, trigger, passes, now)
 
     def add_requeue(
         self, key: K, lane: Lane, origin: ActiveJob[K], after: float, group: str | None, now: float
     ) -> None:
-        """`origin` asks for another key's run, which goes on with its count of unfinished ones."""
-        passes = origin.unfinished + 1
-        lane = lane_after_unfinished(self.policy, lane, passes)
-        due = now + unfinished_delay(self.policy, passes, asked=after)
-        self._request(self._item(key, group, now), Cause.REQUEUE, lane, due, _ROUTINE, passes, now)
+        """Requeues a key for the job of another, and carries on that job's `unfinished` count."""
+        lane, delay, passes = after_unfinished(self.policy, lane, origin.unfinished, after)
+        item = self._item(key, group, now)
+        self._request(item, Cause.REQUEUE, lane, now + delay, _ROUTINE, passes, now)
 
     def end_wait(self, key: K, now: float) -> None:
         """Makes a waiting key due now, even in a backoff."""
-        self._unfile(item := self.items[key])
+        self._remove(item := self.items[key])
         item.due = now
-        self._file(item, now)
+        self._push(item, now)
 
     def forget(self, key: K, now: float) -> None:
         """Drops all that is wanted for a key. If it is running, its outcome is dropped too."""
@@ -263,7 +251,7 @@ class KeyQueue(Generic[K]):
         if item.state is _RUNNING:
             item.wanted, item.forgotten = False, True
             return
-        self._unfile(item)
+        self._remove(item)
         del self.items[key]
         self.leave(item.group, now)
 
@@ -276,9 +264,10 @@ class KeyQueue(Generic[K]):
         return self.timers.top().due if self.timers.size else math.inf
 
     def release_due(self, now: float) -> None:
+        """Makes the keys whose timers have run out ready."""
         timers = self.timers
         while timers.size and timers.top().due <= now:
-            self._file(timers.pop(), now)
+            self._push(timers.pop(), now)
 
     def start(self, group: Group[K], lane: Lane) -> ActiveJob[K]:
         """Starts the first ready key in one of a group's lanes."""
@@ -295,13 +284,14 @@ class KeyQueue(Generic[K]):
             group.name,
             item.failures,
             item.unfinished,
-            item.place,
+            item.sequence,
             item.due,
             group,
             self,
         )
 
     def finish(self, job: ActiveJob[K], outcome: Outcome, now: float) -> None:
+        """Ends a job, and queues the key again if its outcome or a request meanwhile asks so."""
         item = self.items[job.key]
         item.failures = 0
         if item.forgotten:
@@ -310,13 +300,13 @@ class KeyQueue(Generic[K]):
             self._follow_up(item, job, outcome, now)
 
         if item.wanted:
-            self._file(item, now)
+            self._push(item, now)
         elif isinstance(outcome, TerminalError):
-            item.state = _HALTED
+            item.state = _TERMINAL
         else:
             del self.items[job.key]
             if item.group is job.held_group:
-                item.group.keys -= 1
+                item.group.keys -= 1  # The job still holds it.
             else:
                 self.leave(item.group, now)
         if job.lane is _CHANGE:
@@ -326,7 +316,7 @@ class KeyQueue(Generic[K]):
     def has_changed(self, key: K, now: float) -> bool:
         """Whether an outside change has come for this key's next run, and is not just planned."""
         item = self.items[key]
-        if not (item.wanted and item.force == _OUTSIDE):
+        if not (item.wanted and item.trigger is _OUTSIDE):
             return False
         return item.due <= now or item.burst_began is not None
 
@@ -338,8 +328,8 @@ class KeyQueue(Generic[K]):
         """Whether every key that is left only polls, or waits after a failure."""
         return all(self._is_at_rest(item) for item in self.items.values())
 
-    def _is_at_rest(self, item: Item[K]) -> bool:
-        if item.state is _HALTED:
+    def _is_at_rest(self, item: QueuedKey[K]) -> bool:
+        if item.state is _TERMINAL:
             return True
         if item.state is _RUNNING and item.wanted:
             return False
@@ -347,126 +337,126 @@ class KeyQueue(Generic[K]):
         return keeps_failing or item.cause in (Cause.POLL, Cause.RESYNC)
 
     def _follow_up(
-        self, item: Item[K], job: ActiveJob[K], outcome: Requeue | Poll | Exception, now: float
+        self, item: QueuedKey[K], job: ActiveJob[K], outcome: Requeue | Poll | Exception, now: float
     ) -> None:
         if isinstance(outcome, Poll):
             due = now + outcome.after * self.rng.uniform(1, 1.1)
             self._merge(item, Cause.POLL, Lane.BACKGROUND, due, _ROUTINE, 0, now)
         elif isinstance(outcome, Requeue):
-            passes = job.unfinished + 1
-            lane = lane_after_unfinished(self.policy, job.lane, passes)
-            due = now + unfinished_delay(self.policy, passes, asked=outcome.after)
-            self._merge(item, Cause.REQUEUE, lane, due, _ROUTINE, passes, now)
-            # Not for ever: a key that never finishes would keep the head of its lane. That has a
-            # count of its own, because each outside change resets `passes`.
-            item.place_kept += 1
-            kept = max(passes, item.place_kept)
+            asked = outcome.after
+            lane, delay, passes = after_unfinished(self.policy, job.lane, job.unfinished, asked)
+            self._merge(item, Cause.REQUEUE, lane, now + delay, _ROUTINE, passes, now)
+            # A requeued key keeps its turn, but not for ever, or one that never finishes would
+            # block its lane. That has its own count, because each outside change resets `passes`.
+            item.sequence_kept += 1
+            kept = max(passes, item.sequence_kept)
             if item.lane is job.lane and kept < self.policy.catch_up_after_passes:
-                item.place = job.place
+                item.sequence = job.sequence
         elif isinstance(outcome, TerminalError):
-            item.wanted = item.wanted and item.force >= _OTHER_PASS
+            item.wanted = item.wanted and item.trigger >= _OTHER_PASS
         elif not self.has_changed(job.key, now):
             item.failures = job.failures + 1
-            lane = lane_after_failures(self.policy, job.lane, item.failures)
+            keeps_failing = item.failures >= self.policy.background_after_failures
+            lane = Lane.BACKGROUND if keeps_failing else max(job.lane, Lane.CATCH_UP)
             due = now + backoff_delay(self.backoff, item.failures, self.rng)
             # A change that was asked for later cuts the backoff short, but never lengthens it.
-            if not (item.wanted and item.force == _OUTSIDE and item.due <= due):
+            if not (item.wanted and item.trigger is _OUTSIDE and item.due <= due):
                 item.wanted = False
                 self._merge(item, Cause.RETRY, lane, due, _ROUTINE, job.unfinished, now)
 
     def _request(
         self,
-        item: Item[K],
+        item: QueuedKey[K],
         cause: Cause,
         lane: Lane,
         due: float,
-        force: int,
+        trigger: TriggerSource,
         unfinished: int,
         now: float,
     ) -> None:
+        """Takes in a request for a run, unless a backoff or a terminal error overrules it."""
         state = item.state
-        if state is _RUNNING:
-            self._merge(item, cause, lane, due, force, unfinished, now)
-            return
-        if force == _OUTSIDE:
-            item.failures = 0
-        elif item.failures or (state is _HALTED and force == _ROUTINE):
-            return
-        if state is _READY and lane >= item.lane:
-            self._merge(item, cause, lane, due, force, unfinished, now)
-            return
-        if state is not _NEW:
-            self._unfile(item)
-        self._merge(item, cause, lane, due, force, unfinished, now)
-        self._file(item, now)
+        if state is not _RUNNING:
+            if trigger is _OUTSIDE:
+                item.failures = 0
+            elif item.failures or (state is _TERMINAL and trigger is _ROUTINE):
+                return
+        stays_put = state is _RUNNING or (state is _READY and lane >= item.lane)
+        if state is not _NEW and not stays_put:
+            self._remove(item)
+        self._merge(item, cause, lane, due, trigger, unfinished, now)
+        if not stays_put:
+            self._push(item, now)
 
     def _merge(
         self,
-        item: Item[K],
+        item: QueuedKey[K],
         cause: Cause,
         lane: Lane,
         due: float,
-        force: int,
+        trigger: TriggerSource,
         unfinished: int,
         now: float,
     ) -> None:
         """A second request can only raise the lane, or bring the run forward."""
         if not item.wanted:
             item.wanted = True
-            item.cause, item.lane, item.due, item.force = cause, lane, due, force
-            item.unfinished, item.place, item.burst_began = unfinished, 0, None
-            if force == _OUTSIDE and self.debounce and due <= now:
+            item.cause, item.lane, item.due, item.trigger = cause, lane, due, trigger
+            item.unfinished, item.sequence, item.burst_began = unfinished, 0, None
+            if trigger is _OUTSIDE and self.debounce and due <= now:
                 self._debounce(item, self.debounce, now)
             return
 
-        if _outranks(cause, lane, force, item):
+        if _outranks(cause, lane, trigger, item):
             item.cause = cause
         if lane < item.lane:
-            item.lane, item.place = lane, 0
-        item.force = max(item.force, force)
-        item.unfinished = 0 if item.force == _OUTSIDE else max(item.unfinished, unfinished)
-        if force == _OUTSIDE and self.debounce and due <= now and item.state is not _READY:
+            item.lane, item.sequence = lane, 0
+        item.trigger = max(item.trigger, trigger)
+        item.unfinished = 0 if item.trigger is _OUTSIDE else max(item.unfinished, unfinished)
+        if trigger is _OUTSIDE and self.debounce and due <= now and item.state is not _READY:
             self._debounce(item, self.debounce, now)
         elif item.burst_began is None:
             item.due = min(item.due, due)
 
     @staticmethod
-    def _debounce(item: Item[K], debounce: Debounce, now: float) -> None:
+    def _debounce(item: QueuedKey[K], debounce: Debounce, now: float) -> None:
         if item.burst_began is None:
             item.burst_began = now
         item.due = min(now + debounce.quiet, item.burst_began + debounce.longest)
 
-    def _file(self, item: Item[K], now: float) -> None:
+    def _push(self, item: QueuedKey[K], now: float) -> None:
+        """Puts a key on the timers or, if it is due, in its group's lane."""
         if item.due > now:
             item.state = _TIMED
             self.timers.push(item.due, item)
             return
-        if not item.place:
-            item.place = self._places = self._places + 1
-            item.place_kept = 0
+        if not item.sequence:
+            item.sequence = self._last_sequence = self._last_sequence + 1
+            item.sequence_kept = 0
         if item.state is not _READY:
             item.state = _READY
             self.readied += 1
-        item.group.ready[item.lane].push(item.place, item)
+        item.group.ready[item.lane].push(item.sequence, item)
         item.group.changed(now)
 
-    def _unfile(self, item: Item[K]) -> None:
+    def _remove(self, item: QueuedKey[K]) -> None:
         if item.state is _READY:
             item.group.ready[item.lane].remove(item)
         elif item.state is _TIMED:
             self.timers.remove(item)
 
-    def _item(self, key: K, group: str | None, now: float) -> Item[K]:
+    def _item(self, key: K, group: str | None, now: float) -> QueuedKey[K]:
+        """Finds or makes a key's record, and moves it to `group` if that is given."""
         item = self.items.get(key)
         if item is None:
-            item = self.items[key] = Item(key, self._join(group or ""))
+            item = self.items[key] = QueuedKey(key, self._join(group or ""))
         elif group is not None and group != item.group.name:
             was_ready, old = item.state is _READY, item.group
             if was_ready:
-                self._unfile(item)
+                self._remove(item)
             item.group = self._join(group)
             if was_ready:
-                self._file(item, now)
+                self._push(item, now)
             self.leave(old, now)
         return item
 
@@ -478,16 +468,17 @@ class KeyQueue(Generic[K]):
         return group
 
     def leave(self, group: Group[K], now: float) -> None:
+        """Drops one reference to a group, and with the last one the group."""
         group.keys -= 1
         if group.keys:
             group.changed(now)
         else:
             del self.groups[group.name]
-            group.emptied()
+            group.emptied(now)
 
 
-def _outranks(cause: Cause, lane: Lane, force: int, item: Item[K]) -> bool:
+def _outranks(cause: Cause, lane: Lane, trigger: TriggerSource, item: QueuedKey[K]) -> bool:
     """Whether a new request says more about the next run than what was known."""
     if cause is Cause.DELETE or item.cause in (Cause.POLL, Cause.RESYNC):
         return cause is not Cause.RESYNC
-    return force > item.force or (force == item.force and lane < item.lane)
+    return trigger > item.trigger or (trigger == item.trigger and lane < item.lane)

@@ -68,22 +68,6 @@ class LanePolicy:
             )
 
 
-def default_seats(workers: int) -> int:
-    return 0 if workers < 4 else max(1, workers // 16)
-
-
-def lane_after_failures(policy: LanePolicy, lane: Lane, failures: int) -> Lane:
-    if failures >= policy.background_after_failures:
-        return Lane.BACKGROUND
-    return max(lane, Lane.CATCH_UP)
-
-
-def lane_after_unfinished(policy: LanePolicy, lane: Lane, passes: int) -> Lane:
-    if passes >= policy.background_after_passes:
-        return Lane.BACKGROUND
-    return max(lane, Lane.CATCH_UP) if passes >= policy.catch_up_after_passes else lane
-
-
 @attrs.frozen(kw_only=True)
 class Requeue:
     """Not finished. The next pass, `after` seconds from now, keeps this one's lane and place."""
@@ -134,15 +118,22 @@ def backoff_delay(backoff: Backoff, failures: int, rng: random.Random) -> float:
     return min(backoff.first * 2.0**doublings, backoff.cap) * rng.uniform(0.75, 1)
 
 
-def unfinished_delay(policy: LanePolicy, passes: int, *, asked: float = 0.0) -> float:
-    """Passes that requeue at once or feed on their echoes raise no error, so only this slows them.
+def after_unfinished(
+    policy: LanePolicy, lane: Lane, earlier: int, asked: float
+) -> tuple[Lane, float, int]:
+    """The lane, the delay and the count of unfinished passes, after one more than `earlier`.
 
-    It grows slowly, since long work in many steps looks the same, and that does end.
+    Passes that requeue at once or feed on their echoes raise no error, so only this slows them.
+    The delay grows slowly, since long work in many steps looks the same, and that does end.
     """
+    passes = earlier + 1
     excess = passes - policy.background_after_passes
+    if passes >= policy.catch_up_after_passes:
+        lane = Lane.BACKGROUND if excess >= 0 else max(lane, Lane.CATCH_UP)
     if excess < 0 or asked >= _FIRST_RUNAWAY_DELAY:
-        return asked
-    return min(_FIRST_RUNAWAY_DELAY + excess * _RUNAWAY_DELAY_STEP, _LONGEST_RUNAWAY_DELAY)
+        return lane, asked, passes
+    delay = min(_FIRST_RUNAWAY_DELAY + excess * _RUNAWAY_DELAY_STEP, _LONGEST_RUNAWAY_DELAY)
+    return lane, delay, passes
 
 
 @attrs.frozen(kw_only=True)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic
 
+import attrs
 import msgspec
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.scheduling.key_queue import ActiveJob, Group, Heap, K, KeyQueue, Member
+from reconcilekit.scheduling.key_queue import ActiveJob, Group, Heap, HeapNode, K, KeyQueue
 from reconcilekit.scheduling.policy import (
     Backoff,
     Cause,
@@ -20,40 +21,40 @@ from reconcilekit.scheduling.policy import (
     Outcome,
     Quota,
 )
-from reconcilekit.scheduling.shares import LEAST_COST, LaneShares, Limiter, Line, Share, Turn
+from reconcilekit.scheduling.shares import Charge, FairQueue, LaneShares, Limiter, VirtualTime
 
 # A group with more changes than this, waiting or running, is in a burst and gets no seat.
 MOST_CHANGES_FOR_A_SEAT = 4
-# There is a line for each lane, and one for the seats.
+# There is a fair queue for each lane, and this one for the seats.
 SEATS = 3
+# Reading an enum's attribute is slow enough to show in a dispatch.
+_CHANGE = Lane.CHANGE
 
 
-class Account(Member):
-    """One group's use of its quota, over all the pools that share a arbiter."""
+@attrs.define(eq=False, weakref_slot=False)
+class GroupLimits(HeapNode):
+    """One group's use of its quota, over all the queues that share an arbiter."""
 
-    __slots__ = ("gate", "lanes", "name", "parked", "tenants", "weight")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.slot = None
-        self.gate = Limiter()
-        self.weight = 1.0
-        self.tenants: list[Tenant] = []
-        self.lanes: LaneShares | None = None
-        # Whether it was taken out of a line because of its quota.
-        self.parked = False
+    name: str
+    quota: Quota = attrs.Factory(Quota)
+    limiter: Limiter = attrs.Factory(Limiter)
+    groups: list["GroupQueue"] = attrs.Factory(list)
+    lanes: LaneShares | None = None
+    # Whether its quota has taken it out of a fair queue.
+    parked: bool = False
 
     def set_quota(self, quota: Quota, now: float) -> None:
-        self.gate.set_quota(quota, now)
-        self.weight = quota.weight
-        for tenant in self.tenants:
-            for share in filter(None, tenant.shares):
-                share.weight = quota.weight
+        self.quota = quota
+        self.limiter.set_quota(quota, now)
+        for group in self.groups:
+            for vtime in filter(None, group.vtimes):
+                vtime.weight = quota.weight
 
     def unpark(self, now: float) -> None:
+        """Puts the group back in its fair queues, since its quota may let it run again."""
         self.parked = False
-        for tenant in self.tenants:
-            tenant.changed(now)
+        for group in self.groups:
+            group.changed(now)
 
     def pick_lane(self, waiting: Iterable[Lane], policy: LanePolicy) -> Lane:
         """Which of the group's own lanes is next, when its quota lets only one of them start."""
@@ -61,22 +62,26 @@ class Account(Member):
         return self.lanes.pick(sum({1 << lane for lane in waiting}))
 
     def owes_its_start_to_a_lower_lane(self, policy: LanePolicy, now: float) -> bool:
-        """Lower lanes cannot take a seat, so changes that do could use up the whole rate."""
-        tenants = (tenant for tenant in self.tenants if tenant.pool.has_asked())
-        waiting = (lane for tenant in tenants for lane in Lane if tenant.ready[lane].size)
-        return self.gate.is_rate_scarce(now) and self.pick_lane(waiting, policy) is not Lane.CHANGE
+        """Whether a change must leave the rate's next start to one of the group's lower lanes.
+
+        Those cannot take a seat, so changes that do could use up the whole rate.
+        """
+        groups = (group for group in self.groups if group.queue.has_asked())
+        waiting = (lane for group in groups for lane in Lane if group.ready[lane].size)
+        return self.limiter.is_rate_scarce(now) and self.pick_lane(waiting, policy) is not _CHANGE
 
 
-class Tenant(Group[Any]):
-    """One group in one queue. It joins lines eagerly, and `offer` weeds out what cannot run."""
+@attrs.define(eq=False, weakref_slot=False)
+class GroupQueue(Group[Any]):
+    """One group in one priority queue.
 
-    __slots__ = ("account", "pool", "shares")
+    It joins a lane's fair queue whenever it has ready keys. `PriorityQueue.offer` takes it out
+    again if it cannot run.
+    """
 
-    def __init__(self, name: str, pool: "PriorityQueue[Any]") -> None:
-        super().__init__(name)
-        self.pool = pool
-        self.shares: list[Share[Tenant] | None] = [None, None, None, None]
-        self.account = pool.arbiter.open_account(self)
+    queue: "PriorityQueue[Any]"
+    limits: GroupLimits
+    vtimes: list["VirtualTime[GroupQueue] | None"] = attrs.Factory(lambda: [None] * 4)
 
     def may_take_seat(self) -> bool:
         waiting = self.ready[0].size
@@ -84,31 +89,36 @@ class Tenant(Group[Any]):
 
     def changed(self, now: float) -> None:
         change, catch_up, background = self.ready
+        vtimes = self.vtimes
         if change.size:
-            self._line_up(0, now)
+            if not ((vtime := vtimes[0]) and vtime.heap_entry):
+                self._join(0, now)
             if change.size + self.running_changes <= MOST_CHANGES_FOR_A_SEAT:
-                self._line_up(SEATS, now)
+                self._join(SEATS, now)
         if catch_up.size:
-            self._line_up(1, now)
+            self._join(1, now)
         if background.size:
-            self._line_up(2, now)
+            self._join(2, now)
 
-    def emptied(self) -> None:
-        for share in self.shares:
-            if share:
-                share.line.retire(share)
-        self.shares.clear()
-        self.pool.arbiter.close_account(self)
+    def emptied(self, now: float) -> None:
+        for vtime in filter(None, self.vtimes):
+            vtime.fair_queue.retire(vtime)
+        self.queue.arbiter.close_limits(self, now)
+        if self.queue.spare_group:
+            self.vtimes.clear()  # They refer back to it.
+        else:
+            self.queue.spare_group = self
 
-    def _line_up(self, line: int, now: float) -> None:
-        share = self.shares[line]
-        if share is None:
-            share = self.shares[line] = Share(self, self.pool.lines[line], self.account.weight)
-        if share.slot is None:
-            share.line.join(share, now)
+    def _join(self, index: int, now: float) -> None:
+        vtime = self.vtimes[index]
+        if vtime is None:
+            vtime = self.vtimes[index] = VirtualTime(self, self.queue.fair_queues[index])
+        if vtime.heap_entry is None:
+            vtime.weight = self.limits.quota.weight
+            vtime.fair_queue.join(vtime, now)
 
 
-Offer = tuple[Share[Tenant], Lane]
+Offer = tuple[VirtualTime[GroupQueue], Lane]
 
 
 class PriorityQueue(Generic[K]):
@@ -128,29 +138,27 @@ class PriorityQueue(Generic[K]):
         clock: Callable[[], float] = time.monotonic,
         rng: random.Random | None = None,
     ) -> None:
-        if arbiter.pools and arbiter.clock != clock:
+        if arbiter.queues and arbiter.clock != clock:
             raise SetupError("Schedulers that share a Fairness must be given the same clock.")
         self.arbiter = arbiter
         self.clock = arbiter.clock = clock
         self.policy = policy = lanes or LanePolicy()
         self.key_queue: KeyQueue[K] = KeyQueue(
-            lambda name: Tenant(name, self),
-            policy,
-            backoff or Backoff(),
-            debounce,
-            rng or random.Random(),
+            self._open_group, policy, backoff or Backoff(), debounce, rng or random.Random()
         )
-        self.gate = Limiter()
-        self.gate.set_quota(Quota(max_workers=workers), 0.0, seats=policy.seats)
+        # One emptied group is kept for reuse, or a quiet queue would build one for every key.
+        self.spare_group: GroupQueue | None = None
+        self.limiter = Limiter()
+        self.limiter.set_quota(Quota(max_workers=workers), 0.0, seats=policy.seats)
         self.lanes = LaneShares(policy.lower_share)
-        self.lines: tuple[Line[Tenant], ...] = (Line(), Line(), Line(), Line())
+        self.fair_queues: list[FairQueue[GroupQueue]] = [FairQueue() for _ in range(SEATS + 1)]
         # Jobs that were started for this queue while another was asking.
         self.granted: collections.deque[ActiveJob[K]] = collections.deque()
         self.last_asked = -math.inf
         self.is_closed = False
         self.wake: Callable[[], None] = lambda: None
         """Called whenever `take` may have something new to give."""
-        arbiter.pools.append(self)
+        arbiter.queues.append(self)
 
     def add(self, key: K, cause: Cause, lane: Lane, group: str | None, after: float) -> None:
         if not self.is_closed:
@@ -189,79 +197,88 @@ class PriorityQueue(Generic[K]):
         self.is_closed = True
         for key in list(self.key_queue.items):
             self.forget(key)
-        self.arbiter.pools.remove(self)
+        self.arbiter.queues.remove(self)
         self.wake()
 
     def has_asked(self) -> bool:
-        """Until it has, it is granted nothing: jobs that nobody takes would hold the arbiter."""
+        """Whether `take` was ever called. Before that, a job granted to it might never finish."""
         return self.last_asked > -math.inf
 
-    def offer(self, now: float, *, seats_only: bool) -> Offer | None:
-        """Whose turn it is, and in which lane."""
+    def offer(self, now: float, seats_only: bool) -> Offer | None:
+        """The group whose turn it is, and the lane. Nothing starts until the arbiter accepts."""
         if self.key_queue.timers.size:
             self.key_queue.release_due(now)
-        lines = self.lines
-        if seats_only or not self.gate.admits(now, False):
-            share = self._first(SEATS, now) if self.gate.admits(now, True) else None
-            return (share, Lane.CHANGE) if share else None
+        fair_queues = self.fair_queues
+        if seats_only or not self.limiter.admits(now, False):
+            vtime = self._first(SEATS, now) if self.limiter.admits(now, True) else None
+            return (vtime, _CHANGE) if vtime else None
 
-        change = self._first(0, now) if lines[0].size else None
-        catch_up = self._first(1, now) if lines[1].size else None
-        background = self._first(2, now) if lines[2].size else None
+        change = self._first(0, now) if fair_queues[0].size else None
+        catch_up = self._first(1, now) if fair_queues[1].size else None
+        background = self._first(2, now) if fair_queues[2].size else None
         waiting = (1 if change else 0) | (2 if catch_up else 0) | (4 if background else 0)
         lane = self.lanes.pick(waiting)
-        share = (change, catch_up, background)[lane]
-        return (share, lane) if share else None
+        vtime = (change, catch_up, background)[lane]
+        return (vtime, lane) if vtime else None
 
     def urgency(self, offer: Offer) -> Lane:
         """The most urgent lane that waits for the offer just made to be taken up."""
-        return Lane.CHANGE if offer[1] is Lane.CHANGE else self.lanes.most_urgent()
+        return _CHANGE if offer[1] is _CHANGE else self.lanes.most_urgent()
 
-    def _first(self, index: int, now: float) -> Share[Tenant] | None:
-        """The first group in a line that can run. Those that cannot leave the line."""
-        line = self.lines[index]
-        while line.size:
-            share = line.first(now)
-            tenant = share.owner
-            if tenant.may_take_seat() if index == SEATS else tenant.ready[index].size:
-                account = tenant.account
-                if not account.gate.limited:
-                    return share
-                if not account.gate.admits(now, index in (0, SEATS) and tenant.may_take_seat()):
-                    self.arbiter.park(account, now)
-                elif index == SEATS and account.owes_its_start_to_a_lower_lane(self.policy, now):
-                    account.parked = True
+    def _open_group(self, name: str) -> GroupQueue:
+        limits = self.arbiter.open_limits(name)
+        group = self.spare_group or GroupQueue(name, self, limits)
+        group.name, group.limits, self.spare_group = name, limits, None
+        limits.groups.append(group)
+        return group
+
+    def _first(self, index: int, now: float) -> VirtualTime[GroupQueue] | None:
+        """The first group in a fair queue that can run. Those that cannot are taken out."""
+        fair_queue = self.fair_queues[index]
+        while fair_queue.size:
+            vtime = fair_queue.first(now)
+            group = vtime.owner
+            if group.may_take_seat() if index == SEATS else group.ready[index].size:
+                limits = group.limits
+                if not limits.limiter.limited:
+                    return vtime
+                if not limits.limiter.admits(now, index in (0, SEATS) and group.may_take_seat()):
+                    self.arbiter.park(limits, now)
+                elif index == SEATS and limits.owes_its_start_to_a_lower_lane(self.policy, now):
+                    limits.parked = True
                 else:
-                    return share
-            line.remove(share)
+                    return vtime
+            fair_queue.remove(vtime)
         return None
 
 
 class _Run(msgspec.Struct):
     """What a running job holds and was charged."""
 
-    tenant: Tenant
-    share: Share[Tenant]
+    group: GroupQueue
+    vtime: VirtualTime[GroupQueue]
     started: float
     estimate: float
-    turns: list[Turn]
-    ordinary_in_pool: bool
-    ordinary_in_account: bool
-    ordinary_in_total: bool
+    charges: list[Charge]
+    ordinary: tuple[bool, bool, bool]
+    """Whether it has an ordinary worker, not a seat: in its queue, its group and the total."""
 
 
 class Arbiter:
+    """Starts and finishes the jobs of all queues that share a `Fairness`, within its quotas."""
+
     def __init__(self) -> None:
         self.clock: Callable[[], float] = time.monotonic
         self.default = Quota()
         self.quotas: dict[str, Quota] = {}
-        self.pools: list[PriorityQueue[Any]] = []
-        self.accounts: dict[str, Account] = {}
+        self.queues: list[PriorityQueue[Any]] = []
+        self.group_limits: dict[str, GroupLimits] = {}
         self.runs: dict[ActiveJob[Any], _Run] = {}
         self._total = Limiter()
         self._total_lanes: LaneShares | None = None
-        # Accounts that wait for their rate: to run again, or to be dropped.
-        self._timers: Heap[Account] = Heap()
+        # Groups that wait for their rate: to run again, or to be dropped.
+        self._timers: Heap[GroupLimits] = Heap()
+        self._spare: GroupLimits | None = None
 
     def update(
         self, default: Quota | None, quotas: Mapping[str, Quota | None], total: Quota | None
@@ -275,185 +292,184 @@ class Arbiter:
                 self.quotas.pop(name, None)
         if total:
             self._total.set_quota(total, now)
-        for name in list(self.accounts if default else quotas):
-            if account := self.accounts.get(name):
-                account.set_quota(self.quotas.get(name, self.default), now)
-                self._review(account, now)
-        for pool in self.pools:
-            pool.wake()
+        for name in list(self.group_limits if default else quotas):
+            if limits := self.group_limits.get(name):
+                limits.set_quota(self.quotas.get(name, self.default), now)
+                self._review(limits, now)
+        for queue in self.queues:
+            queue.wake()
 
-    def open_account(self, tenant: Tenant) -> Account:
-        account = self.accounts.get(tenant.name)
-        if account is None:
-            account = self.accounts[tenant.name] = Account(tenant.name)
-            account.set_quota(self.quotas.get(tenant.name, self.default), self.clock())
-        account.tenants.append(tenant)
-        return account
+    def open_limits(self, name: str) -> GroupLimits:
+        limits = self.group_limits.get(name)
+        if limits is None:
+            limits = self.group_limits[name] = self._spare or GroupLimits(name)
+            limits.name, self._spare = name, None
+            if (quota := self.quotas.get(name, self.default)) is not limits.quota:
+                limits.set_quota(quota, self.clock())
+        return limits
 
-    def close_account(self, tenant: Tenant) -> None:
-        tenant.account.tenants.remove(tenant)
-        if not tenant.account.tenants:
-            self._review(tenant.account, self.clock())
+    def close_limits(self, group: GroupQueue, now: float) -> None:
+        group.limits.groups.remove(group)
+        if not group.limits.groups:
+            self._review(group.limits, now)
 
-    def park(self, account: Account, now: float) -> None:
-        account.parked = True
-        opens_at = account.gate.opens_at()
+    def park(self, limits: GroupLimits, now: float) -> None:
+        """Notes that a group is at its quota. A finished job or its rate's timer brings it back."""
+        limits.parked = True
+        opens_at = limits.limiter.opens_at()
         if opens_at > now:
-            if account.slot:
-                self._timers.remove(account)
-            self._timers.push(opens_at, account)
+            if limits.heap_entry:
+                self._timers.remove(limits)
+            self._timers.push(opens_at, limits)
 
     def next_due(self, asker: PriorityQueue[Any]) -> float:
-        """When a rate will next let something through. That may be since the pool last asked."""
+        """When a rate will next let something through. That may be since the queue last asked."""
         total = self._total.opens_at()
-        first = self._timers.top().slot if self._timers.size else None
+        first = self._timers.top().heap_entry if self._timers.size else None
         return min(total if total > asker.last_asked else math.inf, first[0] if first else math.inf)
 
-    def limit_on(self, group: str, now: float, *, may_take_seat: bool) -> str | None:
-        account = self.accounts.get(group)
-        if own := account and account.gate.refusal(now, may_take_seat):
+    def limit_on(self, name: str, now: float, *, may_take_seat: bool) -> str | None:
+        limits = self.group_limits.get(name)
+        if own := limits and limits.limiter.refusal(now, may_take_seat):
             return f"its group's {own}"
         total = self._total.refusal(now, may_take_seat)
         return total and f"the total's {total}"
 
     def take(self, asker: PriorityQueue[Any], now: float) -> ActiveJob[Any] | None:
         asker.last_asked = now
-        while self._timers.size and (slot := self._timers.top().slot) and slot[0] <= now:
-            self._review(slot[2], now)
+        while self._timers.size and (entry := self._timers.top().heap_entry) and entry[0] <= now:
+            self._review(entry[2], now)
         while not asker.granted:
-            turns: list[Turn] = []
-            offer = self._best_offer(asker, turns, now)
+            charges: list[Charge] = []
+            if len(self.queues) == 1 and not self._total.limited:
+                offer = asker.offer(now, False)
+            else:
+                offer = self._best_offer(asker, charges, now)
             if offer is None:
                 return None
-            pool, job = self._start(offer, turns, now)
-            if pool is asker:
+            queue, job = self._start(offer, charges, now)
+            if queue is asker:
                 return job
-            pool.granted.append(job)
-            pool.wake()
+            queue.granted.append(job)
+            queue.wake()
         return asker.granted.popleft()
 
     def finish(self, job: ActiveJob[Any], outcome: Outcome, now: float) -> None:
         run = self.runs.pop(job)
-        tenant, share, account = run.tenant, run.share, run.tenant.account
-        seconds = now - run.started
-        if seconds < LEAST_COST:
-            seconds = LEAST_COST
-        share.line.end(share, run.started, seconds, run.estimate, now)
-        for turn in run.turns:
-            turn[0].end(turn, seconds)
-        tenant.pool.gate.leave(run.ordinary_in_pool)
-        account.gate.leave(run.ordinary_in_account)
-        self._total.leave(run.ordinary_in_total)
-        if account.parked:
-            account.unpark(now)
-        tenant.pool.key_queue.finish(job, outcome, now)
-        if share.owner is not tenant:
-            share.owner.pool.key_queue.leave(share.owner, now)
-        for pool in self.pools:
-            if pool.key_queue.items:
-                pool.wake()
+        group, vtime, limits = run.group, run.vtime, run.group.limits
+        seconds = vtime.fair_queue.end(vtime, run.started, run.estimate, now)
+        for charge in run.charges:
+            charge[0].end(charge, seconds)
+        in_queue, in_group, in_total = run.ordinary
+        group.queue.limiter.leave(in_queue)
+        limits.limiter.leave(in_group)
+        self._total.leave(in_total)
+        if limits.parked:
+            limits.unpark(now)
+        group.queue.key_queue.finish(job, outcome, now)
+        if vtime.owner is not group:
+            vtime.owner.queue.key_queue.leave(vtime.owner, now)
+        for queue in self.queues:
+            if queue.key_queue.items:
+                queue.wake()
 
-    def _review(self, account: Account, now: float) -> None:
-        if account.slot:
-            self._timers.remove(account)
-        if account.tenants:
-            account.unpark(now)
-        elif account.gate.rested_at > now:
+    def _review(self, limits: GroupLimits, now: float) -> None:
+        """Lets a group compete again or, if it has no keys, drops its record when that is safe."""
+        if limits.heap_entry:
+            self._timers.remove(limits)
+        if limits.groups:
+            limits.unpark(now)
+        elif limits.limiter.rested_at > now:
             # Dropped now, a group could beat its rate by emptying between runs.
-            self._timers.push(account.gate.rested_at, account)
+            self._timers.push(limits.limiter.rested_at, limits)
         else:
-            del self.accounts[account.name]
+            self._spare = self.group_limits.pop(limits.name)
+            limits.lanes, limits.parked, limits.limiter.rested_at = None, False, -math.inf
 
-    def _best_offer(self, asker: PriorityQueue[Any], turns: list[Turn], now: float) -> Offer | None:
+    def _best_offer(
+        self, asker: PriorityQueue[Any], charges: list[Charge], now: float
+    ) -> Offer | None:
         total = self._total
         if total.limited and not total.admits(now, True):
-            for pool in self.pools:
-                pool.key_queue.release_due(now)
+            for queue in self.queues:
+                queue.key_queue.release_due(now)
             return None
         seats_only = total.limited and not total.admits(now, False)
-        if len(self.pools) == 1:
-            return asker.offer(now, seats_only=seats_only)
+        if len(self.queues) == 1:
+            return asker.offer(now, seats_only)
 
-        # Pools compete by urgency, not by the lane that they offer. Otherwise a pool that owes
+        # Queues compete by urgency, not by the lane that they offer. Otherwise a queue that owes
         # its background a turn would have its changes wait behind that turn.
         offers: dict[Lane, Offer] = {}
-        for pool in self.pools:
-            if pool.has_asked() and (offer := pool.offer(now, seats_only=seats_only)):
-                offers.setdefault(pool.urgency(offer), offer)
+        for queue in self.queues:
+            if queue.has_asked() and (offer := queue.offer(now, seats_only)):
+                offers.setdefault(queue.urgency(offer), offer)
         if not offers:
             return None
-        lane = Lane.CHANGE
+        lane = _CHANGE
         if not seats_only:
             self._total_lanes = self._total_lanes or LaneShares(asker.policy.lower_share)
             lane = self._total_lanes.pick(sum(1 << lane for lane in offers))
-            turns.append(self._total_lanes.begin(lane))
+            charges.append(self._total_lanes.begin(lane))
         offer = offers[lane]
-        _send_to_back(self.pools, offer[0].owner.pool)
+        _send_to_back(self.queues, offer[0].owner.queue)
         return offer
 
     def _start(
-        self, offer: Offer, turns: list[Turn], now: float
+        self, offer: Offer, charges: list[Charge], now: float
     ) -> tuple[PriorityQueue[Any], ActiveJob[Any]]:
-        share, lane = offer
-        tenant = share.owner
-        pool, account = tenant.pool, tenant.account
-        usual_cost = pool.lanes.estimates[lane]
+        vtime, lane = offer
+        group = vtime.owner
+        queue, limits = group.queue, group.limits
+        usual_cost = queue.lanes.estimates[lane]
         # A run counts where it started: one on a seat is outside the lanes' shares.
-        on_seat = share.line is pool.lines[SEATS]
+        on_seat = vtime.fair_queue is queue.fair_queues[SEATS]
         if not on_seat:
-            turns.append(pool.lanes.begin(lane))
-        estimate = share.line.begin(share, usual_cost, now)
-        gate = account.gate
+            charges.append(queue.lanes.begin(lane))
+        estimate = vtime.fair_queue.begin(vtime, usual_cost, now)
+        limiter = limits.limiter
         if on_seat:
-            if account.lanes and gate.is_rate_scarce(now):
-                turns.append(account.lanes.begin(lane))
-        elif gate.limited and gate.admits(now, False) and gate.is_scarce(now):
-            tenant, lane = self._groups_own_choice(tenant, turns, now)
-            if tenant is not share.owner:
-                share.owner.keys += 1  # The share that was charged must outlive the run.
-                pool = tenant.pool
-        job = pool.key_queue.start(tenant, lane)
-        self.runs[job] = _Run(
-            tenant,
-            share,
-            now,
-            estimate,
-            turns,
-            pool.gate.enter(now),
-            gate.enter(now),
-            self._total.enter(now),
-        )
-        if account.parked:
-            account.unpark(now)  # This may be the start for which its changes gave up a seat.
-        return pool, job
+            if limits.lanes and limiter.is_rate_scarce(now):
+                charges.append(limits.lanes.begin(lane))
+        elif limiter.limited and limiter.admits(now, False) and limiter.is_scarce(now):
+            group, lane = self._groups_own_choice(group, charges, now)
+            if group is not vtime.owner:
+                vtime.owner.keys += 1  # The group that was charged must outlive the run.
+                queue = group.queue
+        job = queue.key_queue.start(group, lane)
+        ordinary = queue.limiter.enter(now), limiter.enter(now), self._total.enter(now)
+        self.runs[job] = _Run(group, vtime, now, estimate, charges, ordinary)
+        if limits.parked:
+            limits.unpark(now)  # This may be the start for which its changes gave up a seat.
+        return queue, job
 
     def _groups_own_choice(
-        self, turn_holder: Tenant, turns: list[Turn], now: float
-    ) -> tuple[Tenant, Lane]:
+        self, turn_holder: GroupQueue, charges: list[Charge], now: float
+    ) -> tuple[GroupQueue, Lane]:
         """At its limit, a group spends its turn by its own lanes' shares.
 
         Otherwise other groups' work would decide whether its changes or its polls ever run.
         """
-        account = turn_holder.account
+        limits = turn_holder.limits
         choices = [
-            (tenant, lane)
-            for tenant in account.tenants
+            (group, lane)
+            for group in limits.groups
             for lane in Lane
-            if tenant.ready[lane].size and self._could_start(tenant, lane, now)
+            if group.ready[lane].size and self._could_start(group, lane, now)
         ]
-        lane = account.pick_lane((lane for _, lane in choices), turn_holder.pool.policy)
-        assert account.lanes
-        turns.append(account.lanes.begin(lane))
+        lane = limits.pick_lane((lane for _, lane in choices), turn_holder.queue.policy)
+        assert limits.lanes
+        charges.append(limits.lanes.begin(lane))
         choice = next(choice for choice in choices if choice[1] is lane)
-        _send_to_back(account.tenants, choice[0])
+        _send_to_back(limits.groups, choice[0])
         return choice
 
-    def _could_start(self, tenant: Tenant, lane: Lane, now: float) -> bool:
-        seat = lane is Lane.CHANGE and tenant.may_take_seat()
-        gates = (tenant.pool.gate, tenant.account.gate, self._total)
-        return tenant.pool.has_asked() and all(gate.admits(now, seat) for gate in gates)
+    def _could_start(self, group: GroupQueue, lane: Lane, now: float) -> bool:
+        seat = lane is _CHANGE and group.may_take_seat()
+        limiters = (group.queue.limiter, group.limits.limiter, self._total)
+        return group.queue.has_asked() and all(limiter.admits(now, seat) for limiter in limiters)
 
 
-def _send_to_back(line: list[Any], member: object) -> None:
-    line.remove(member)
-    line.append(member)
+def _send_to_back(rotation: list[Any], served: object) -> None:
+    rotation.remove(served)
+    rotation.append(served)

@@ -24,6 +24,8 @@ class Backlog:
 
 @attrs.frozen(kw_only=True)
 class KeyStatus:
+    """Where one key stands in its queue, and what it waits for."""
+
     state: Literal["running", "queued", "held", "backing off", "halted", "polling", "waiting"]
     cause: Cause
     lane: Lane
@@ -40,6 +42,8 @@ class KeyStatus:
 
 @attrs.frozen
 class QueueStats:
+    """A read-only view of one queue."""
+
     key_queue: KeyQueue[Any]
     arbiter: Arbiter
     name_of: Callable[[Group[Any]], str] = lambda group: group.name
@@ -63,7 +67,7 @@ class QueueStats:
         item = self.key_queue.items.get(key)
         if item is None:
             return None
-        place = KeyStatus(
+        status = KeyStatus(
             state="running",
             cause=item.cause,
             lane=item.lane,
@@ -71,20 +75,20 @@ class QueueStats:
             failures=item.failures,
             due_in=item.due - now,
         )
-        if item.state is State.HALTED:
-            return attrs.evolve(place, state="halted")
+        if item.state is State.TERMINAL:
+            return attrs.evolve(status, state="halted")
         if item.state is State.TIMED:
             if item.failures:
-                return attrs.evolve(place, state="backing off")
-            return attrs.evolve(place, state="polling" if item.cause is Cause.POLL else "waiting")
+                return attrs.evolve(status, state="backing off")
+            return attrs.evolve(status, state="polling" if item.cause is Cause.POLL else "waiting")
         if item.state is State.RUNNING:
-            return place
+            return status
         own, lane = item.group, item.lane
         others = [group for group in self.key_queue.groups.values() if group is not own]
-        earlier = sum(other.place < item.place for other in own.ready[lane].members())
+        earlier = sum(other.sequence < item.sequence for other in own.ready[lane].nodes())
         limit = self._limit_on(own, lane, now)
         return attrs.evolve(
-            place,
+            status,
             state="held" if limit else "queued",
             limit=limit,
             ahead_in_group=earlier + _more_urgent(own, lane),
