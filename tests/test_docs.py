@@ -19,9 +19,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import reconcilekit as rk
-from reconcilekit.cli.crds import crds_of
+from reconcilekit.cli.manifests import crds_of
 from reconcilekit.model.yamltext import load_documents
 from reconcilekit.testing import ControlPlane
+from reconcilekit.testing.control_plane import servers_of
 from reconcilekit.testing.crds import install_crds
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +62,7 @@ def remove_custom_resources(plane):
 @pytest.mark.usefixtures("remove_custom_resources")
 def test_the_code_on_a_page_runs(page, plane, tmp_path):
     done = subprocess.run(
-        [sys.executable, "-P", __file__, page, plane._binaries.kubectl],
+        [sys.executable, "-P", __file__, page, servers_of(plane).binaries.kubectl],
         cwd=tmp_path,
         env={**os.environ, "KUBECONFIG": str(plane.kubeconfig), "KUBECACHEDIR": str(tmp_path)},
         timeout=120,

@@ -16,7 +16,7 @@ from aiohttp import test_utils, web
 
 import reconcilekit as rk
 from reconcilekit.concurrency import background_tasks
-from reconcilekit.testing.fetch import fetch_packages
+from reconcilekit.testing.binaries import fetch_packages
 from reconcilekit.testing.sandbox import Sandbox
 from reconcilekit.testing.servers import free_port
 from tests.support.gadgets import QUICK_RETRIES, Gadget, Noting, gadget, running
@@ -58,7 +58,7 @@ class Prometheus:
             return (await reply.json())["data"]
 
     async def is_ready(self):
-        assert not self._program.has_ended, self._program.last_words()
+        assert self._program.process.poll() is None, self._program.log_tail()
         with contextlib.suppress(aiohttp.ClientConnectionError):
             async with aiohttp.request("GET", f"http://{self._address}/-/ready") as reply:
                 return reply.status == 200

@@ -148,7 +148,7 @@ def test_the_routes_and_their_json():
     for title, cls in {
         "why ": list[reports.Explanation],
         "top ": reports.Snapshot,
-        "shards ": list[shards.GroupReport],
+        "shards ": list[shards.ShardGroupReport],
     }.items():
         lines += json_lines(title, msgspec.inspect.type_info(cls))
     check("routes and JSON", lines)

@@ -18,6 +18,7 @@ from reconcilekit.api.errors import Unreachable
 from reconcilekit.api.kubeconfig import load_config
 from reconcilekit.model.errors import SetupError
 from reconcilekit.testing.certificates import Authority
+from reconcilekit.testing.control_plane import servers_of
 from tests.api.helpers import cluster_of, encoded, kubeconfig, user_info, username, write_json
 from tests.api.relays import front, tunnel
 
@@ -29,7 +30,8 @@ def kubectl(control_plane, no_defaults, monkeypatch):
 
     async def kubectl(command):
         done = await anyio.run_process(
-            [control_plane._binaries.kubectl, *command.split(), "--output=json"], check=False
+            [servers_of(control_plane).binaries.kubectl, *command.split(), "--output=json"],
+            check=False,
         )
         assert done.returncode == 0, done.stderr.decode()
         return json.loads(done.stdout)

@@ -8,7 +8,7 @@ from examples.app_controller import main
 from examples.app_controller.hosts import Hosts
 from examples.app_controller.resources import App, Package, PackageRepository, TenantQuota
 from examples.app_controller.settings import Settings
-from reconcilekit.testing.fetch import fetch_packages
+from reconcilekit.testing.binaries import fetch_packages
 from tests.app_controller.servers import Server
 from tests.app_controller.tenants import Tenant
 from tests.support.gadgets import running

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 import reconcilekit as rk
 from reconcilekit.cli import main
+from reconcilekit.cli.dev import apply_samples
 from reconcilekit.cli.samples import read_samples
-from reconcilekit.cli.staging import apply_samples
 from reconcilekit.testing import ControlPlane
 from tests.support import pods
 from tests.support.waiting import eventually

@@ -9,6 +9,7 @@ from kubernetes_asyncio.client import V1LabelSelector, V1LabelSelectorRequiremen
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
+from reconcilekit.testing.control_plane import servers_of
 
 LABELS = [{}, {"a": ""}, {"a": "x"}, {"a": "y", "b": "x"}, {"a": "5"}, {"x.io/a": "x", "in": "in"}]
 VALID = [
@@ -57,7 +58,7 @@ def server_selects(control_plane):
     def select(text):
         """None if the server rejects the selector."""
         path = f"/api/v1/namespaces/{namespace}/secrets?labelSelector={quote(text)}"
-        reply = control_plane._request("GET", path)
+        reply = servers_of(control_plane).request("GET", path)
         if reply.get("reason") == "BadRequest":
             return None
         return [LABELS[int(item["metadata"]["name"])] for item in reply["items"]]

@@ -9,6 +9,7 @@ import anyio.to_thread
 import msgspec
 
 from reconcilekit.testing import servers
+from reconcilekit.testing.control_plane import servers_of
 
 _GROUPS = {"gadgets": "apis/runtime.example.com/v1"}
 _LONGEST_OUTAGE_SECONDS = 180
@@ -49,33 +50,32 @@ class Cluster:
 
         The API server's own timer would do it so often that, on a slow machine, no list could end.
         """
-        plane = self.plane
+        running = servers_of(self.plane)
         now = int((await self.call("GET", "configmaps?limit=1"))["metadata"]["resourceVersion"])
         earlier = f"configmaps?limit=1&resourceVersionMatch=Exact&resourceVersion={now - 1}"
-        etcdctl = plane._binaries.etcd.with_name("etcdctl")
+        etcdctl = running.binaries.etcd.with_name("etcdctl")
         command = [etcdctl, f"--endpoints={servers._ETCD}", "compact", str(now)]
         with anyio.fail_after(_LONGEST_OUTAGE_SECONDS):
             while await self.call("GET", earlier, accept=[410]):
                 # It fails while etcd restarts.
-                await anyio.run_process(command, cwd=plane._sandbox.folder, env={}, check=False)
+                await anyio.run_process(command, cwd=running.sandbox.folder, env={}, check=False)
 
     async def restart_etcd(self):
-        plane = self.plane
+        running = servers_of(self.plane)
 
         def restart():
-            plane._etcd.kill()
-            plane._etcd = servers.start_etcd(plane._sandbox, plane._binaries.etcd)
-            plane._api_server.wait_ready(plane._etcd)
+            running.etcd.kill()
+            running.start_etcd()
+            running.wait_ready()
 
         await anyio.to_thread.run_sync(restart)
 
     async def restart_api_server(self):
-        plane = self.plane
+        running = servers_of(self.plane)
 
         def restart():
-            plane._api_server.program.kill()
-            binary = plane._binaries.api_server
-            plane._api_server.start_again(plane._sandbox, binary, etcd=plane._etcd)
+            running.api_server.kill()
+            running.start_api_server()
 
         await anyio.to_thread.run_sync(restart)
 

@@ -7,8 +7,7 @@ import json
 import math
 
 from reconcilekit.testing import FaultProxy
-from reconcilekit.testing.proxy.answers import Answer
-from reconcilekit.testing.proxy.faults import Fault, matching
+from reconcilekit.testing.proxy.faults import Answer, Fault, matching
 
 
 def _matching(where=None, **match):

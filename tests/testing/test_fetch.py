@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.testing.fetch import fetch_packages
+from reconcilekit.testing.binaries import fetch_packages
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import attrs
 import pytest
 
 import reconcilekit as rk
+from reconcilekit.testing.control_plane import servers_of
 from tests.support.foreign import foreign_crd
 from tests.support.gadgets import Gadget, Noting
 
@@ -99,7 +100,7 @@ async def test_a_generated_crd_is_mended_and_updated(control_plane, client, grou
 
 
 async def test_a_kind_that_is_served_under_another_plural_gets_no_crd(control_plane, client, group):
-    control_plane._crds.install_manifests([foreign_crd(group, plural="certs")])
+    servers_of(control_plane).crds.install_manifests([foreign_crd(group, plural="certs")])
     await control_plane.install(view_of(group))
     assert await client.get_or_none(Crd, f"certificates.{group}") is None
 

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs only when it runs."""
+"""The commands. Each imports its own module when it runs, so `run` pays for no other."""
 
 import sys
 from pathlib import Path
@@ -6,15 +6,19 @@ from typing import Any
 
 import click
 
+from reconcilekit.cli.debug import shards, top, why
 from reconcilekit.cli.flags import coordination_flags, manager_flags
-from reconcilekit.cli.looking import shards, top, why
+from reconcilekit.cli.loading import load, load_for_printing, manager_of, resource_classes_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import dump_documents
+from reconcilekit.runtime.manager import run_with_flags
 from reconcilekit.runtime.settings import Settings
 from reconcilekit.telemetry.logs import printable
 
 
 class _Commands(click.Group):
+    """The group of commands, which shows a `SetupError` as a message with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -22,14 +26,15 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error))) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[why, top, shards],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="reconcilekit")
 def main() -> None:
     """Run Kubernetes operators written with reconcilekit."""
 
-
-for _command in (why, top, shards):
-    main.add_command(_command)
 
 _target = click.argument("target", metavar="FILE_OR_MODULE")
 
@@ -51,9 +56,6 @@ def run(target: str, **flags: Any) -> None:
     Each flag is also a variable, such as RECONCILEKIT_LOG_LEVEL. A flag beats its variable, which
     beats the code.
     """
-    from reconcilekit.cli.loading import load, manager_of
-    from reconcilekit.runtime.manager import run_with_flags
-
     run_with_flags(manager_of(load(target), target), Settings(**flags))
 
 
@@ -61,8 +63,7 @@ def run(target: str, **flags: Any) -> None:
 @_target
 def crds(target: str) -> None:
     """Print the CRDs of the operator's resource classes as YAML."""
-    from reconcilekit.cli.crds import crds_of
-    from reconcilekit.cli.loading import load_for_printing, resource_classes_of
+    from reconcilekit.cli.manifests import crds_of
 
     module = load_for_printing(target)
     if not resource_classes_of(module):

@@ -1,18 +1,23 @@
-"""Runs an operator on a local control plane."""
+"""Runs an operator on a local control plane, with sample objects."""
 
 import contextlib
+import functools
+import itertools
+import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
+import yaml
 
 from reconcilekit.cli.loading import load, locate, manager_of, resource_classes_of
-from reconcilekit.cli.samples import read_samples
-from reconcilekit.cli.staging import apply_samples, describe, install_sample_crds
+from reconcilekit.cli.samples import Sample, read_samples
 from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
@@ -20,8 +25,11 @@ from reconcilekit.runtime.manager import Manager, run_with_flags, spec_of
 from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
-from reconcilekit.testing.control_plane import CONTEXT
-from reconcilekit.testing.servers import free_port
+from reconcilekit.testing.control_plane import servers_of
+from reconcilekit.testing.servers import CONTEXT, free_port
+
+_CRD = "CustomResourceDefinition"
+_PREREQUISITES = (_CRD, "Namespace")
 
 
 def run_dev(
@@ -39,26 +47,26 @@ def run_dev(
         _point_process_at(plane)
         manager = manager_of(module, target)
         # Nobody else is on this plane, and a new Lease would first have to be waited out.
-        flags = attrs.evolve(
-            flags, kubeconfig=plane.kubeconfig, context=CONTEXT, leader_election="", shard_group=""
-        )
-        flags = attrs.evolve(flags, http=flags.http or f"127.0.0.1:{free_port()}")
+        flags = attrs.evolve(flags, leader_election="", shard_group="")
+        http = flags.http or f"127.0.0.1:{free_port()}"
+        flags = attrs.evolve(flags, kubeconfig=plane.kubeconfig, context=CONTEXT, http=http)
         namespaces = flags.over(spec_of(manager).settings).named_namespaces
 
+        crds = servers_of(plane).crds
         # First, so that a class of the same kind does not stand in for one of these.
-        install_sample_crds(plane, samples)
+        _file_by_file((one for one in samples if one.kind == _CRD), crds.install_manifests)
         try:
-            plane._crds.install_classes(resource_classes_of(module), generate=crds_for)
+            crds.install_classes(resource_classes_of(module), generate=crds_for)
         except KubectlError as error:
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
         apply_samples(plane, samples, namespaces=namespaces)
-        exports = _exports(plane, str(flags.http))
+        exports = _exports(plane, http)
         click.echo(f"For kubectl, `why` and `top`, in another terminal:\n  {exports}", err=True)
 
         if not exit_when_settled:
             run_with_flags(manager, flags)
         failures = _run_until_settled(manager, flags)
-        click.echo(printable(describe(plane, samples)), nl=False)
+        click.echo(printable(_describe_samples(plane, samples)), nl=False)
     if failures:
         lines = [f"  {name} {key}: {error}" for (name, key), error in failures.items()]
         raise click.ClickException(printable("\n".join(["Still failing:", *sorted(lines)])))
@@ -75,13 +83,13 @@ def _point_process_at(plane: ControlPlane) -> None:
 
 def _exports(plane: ControlPlane, http: str) -> str:
     kubeconfig = shlex.quote(str(plane.kubeconfig))
-    programs = shlex.quote(str(plane._binaries.kubectl.parent))
+    programs = shlex.quote(str(servers_of(plane).binaries.kubectl.parent))
     address = shlex.quote(http)
     return f'export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH" RECONCILEKIT_HTTP={address}'
 
 
 def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key], str]:
-    """Returns the failures."""
+    """Returns the error of each object that is still failing."""
     failures = None
 
     async def stop_when_settled() -> None:
@@ -99,3 +107,62 @@ def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key
     if failures is None:
         sys.exit("Stopped before the work had settled.")
     return failures
+
+
+def apply_samples(
+    plane: ControlPlane, samples: Sequence[Sample], *, namespaces: Sequence[str]
+) -> None:
+    """Applies all but the CRDs. Those that name no namespace go to the first of `namespaces`."""
+    if namespaces:
+        plane.kubectl("config", "set-context", "--current", f"--namespace={namespaces[0]}")
+    needed = {*namespaces, *(sample.namespace for sample in samples if sample.namespace)}
+    _create_namespaces(plane, needed - {each.name for each in samples if each.kind == "Namespace"})
+    objects = [sample for sample in samples if sample.kind != _CRD]
+    objects.sort(key=lambda sample: sample.kind != "Namespace")
+    _file_by_file(objects, functools.partial(_apply, plane))
+
+
+def _describe_samples(plane: ControlPlane, samples: Sequence[Sample]) -> str:
+    """kubectl's table of the samples, then the status of each that has one."""
+    shown = [sample.manifest for sample in samples if sample.kind not in _PREREQUISITES]
+    if not shown:
+        return ""
+    get = ("get", "--filename=-", "--ignore-not-found")
+    text = plane.kubectl(*get, input=_as_stream(shown))
+    found = json.loads(plane.kubectl(*get, "--output=json", input=_as_stream(shown)) or "{}")
+    for obj in found.get("items", [found]):
+        if status := obj.get("status"):
+            key = "/".join(filter(None, map(obj["metadata"].get, ("namespace", "name"))))
+            details = textwrap.indent(yaml.safe_dump(status, allow_unicode=True), "  ")
+            text += f"\nStatus of {obj['kind']} {key}:\n{details}"
+    return text
+
+
+def _file_by_file(samples: Iterable[Sample], apply: Callable[[list[Any]], None]) -> None:
+    """Applies each file's objects together, so that a refusal can name the file."""
+    for source, group in itertools.groupby(samples, key=lambda sample: sample.source):
+        try:
+            apply([sample.manifest for sample in group])
+        except KubectlError as error:
+            refusal = str(error).replace('"STDIN"', f'"{source}"')
+            raise SetupError(
+                f"The API server refused {source}. Correct the file or the class.\n{refusal}"
+            ) from None
+
+
+def _create_namespaces(plane: ControlPlane, names: Iterable[str]) -> None:
+    for name in names:
+        manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+        try:
+            _apply(plane, [manifest])
+        except KubectlError as error:
+            raise SetupError(f"Cannot create the namespace {name!r}. Rename it.\n{error}") from None
+
+
+def _apply(plane: ControlPlane, manifests: list[dict[str, Any]]) -> None:
+    plane.kubectl("apply", "--filename=-", input=_as_stream(manifests))
+
+
+def _as_stream(manifests: list[dict[str, Any]]) -> str:
+    # Not a List: kubectl validates those itself, against schemas that lag behind a new CRD.
+    return "\n".join(map(json.dumps, manifests))

@@ -1,5 +1,6 @@
 """The flags that several commands share. Each sets the field of `Settings` of its name."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,8 @@ Command = Callable[..., Any]
 
 
 def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return decorate
+    """One decorator for several flags, which `--help` lists in the order given."""
+    return lambda command: functools.reduce(lambda made, flag: flag(made), flags[::-1], command)
 
 
 # For `run`, `dev` and `manifests`.

@@ -78,9 +78,8 @@ def resource_classes_of(module: ModuleType) -> list[type[Resource]]:
 def reconciled_kinds_of(module: ModuleType) -> set[tuple[str, str]]:
     """The group and kind of each reconciler of the module's manager, if it has one."""
     manager = getattr(module, "manager", None)
-    added = spec_of(manager).controllers if isinstance(manager, Manager) else []
-    codecs = [one.declaration.codec for one in added]
-    return {(codec.api_version.rpartition("/")[0], codec.kind) for codec in codecs}
+    declarations = spec_of(manager).declarations if isinstance(manager, Manager) else []
+    return {(one.codec.api_version.rpartition("/")[0], one.codec.kind) for one in declarations}
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -1,19 +1,26 @@
-"""Gathers all that a cluster needs to run an operator."""
+"""Gathers all that a cluster needs to run an operator: CRDs, RBAC and the workload."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import attrs
 import click
 
-from reconcilekit.cli.crds import crds_of
-from reconcilekit.cli.loading import load_for_printing, locate, manager_of
-from reconcilekit.cli.needs import guessed_targets, needs_of
-from reconcilekit.cli.rbac import rbac_for
-from reconcilekit.cli.release import Manifest, Release
-from reconcilekit.cli.workload import workload_for
+from reconcilekit.cli.loading import (
+    load_for_printing,
+    locate,
+    manager_of,
+    reconciled_kinds_of,
+    resource_classes_of,
+)
+from reconcilekit.cli.rbac import guessed_targets, needs_of, rbac_for
+from reconcilekit.cli.workload import Installation, Manifest, workload_for
+from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.resource import Definition, require_definition
 from reconcilekit.runtime.builder import choose_by_mode
 from reconcilekit.runtime.manager import spec_of
 from reconcilekit.runtime.reconciler.declaration import Declaration
@@ -33,32 +40,27 @@ def manifests_of(
     replicas: int | None,
     crds: bool,
 ) -> list[Manifest]:
-    """Reads no variable: those of this shell are not the pod's."""
+    """What `manifests` prints. It reads no variable, since this shell's are not the pod's."""
     name = _name_from(target) if name is None else name
     namespace = f"{name}-system" if install_namespace is None else install_namespace
-    release = Release(name=name, namespace=namespace, image=image)
+    installation = Installation(name=name, namespace=namespace, image=image)
     module = load_for_printing(target)
-    manager = manager_of(module, target)
-    if not spec_of(manager).controllers:
+    spec = spec_of(manager_of(module, target))
+    if not spec.controllers:
         raise SetupError(f"{target} has nothing to run. Call manager.add(YourReconciler()).")
-    settings = attrs.evolve(flags, http=flags.http or _HTTP).over(spec_of(manager).settings)
-    _check_overrides(spec_of(manager).settings, settings)
-    declarations = spec_of(manager).declarations
-    namespaced = {one.name for one in declarations if target_of(one.codec).namespaced is not False}
-    chosen = choose_by_mode(declarations, settings, namespaced=namespaced)
-    workload = workload_for(
-        release,
-        settings,
-        sharding=spec_of(manager).sharding_for(settings),
-        replicas=replicas,
-        shutdown_grace=spec_of(manager).shutdown_grace,
-    )
-    _warn_of_doubts(chosen, settings)
+    settings = attrs.evolve(flags, http=flags.http or _HTTP).over(spec.settings)
+    _check_overrides(spec.settings, settings)
+    namespaced = {
+        one.name for one in spec.declarations if target_of(one.codec).namespaced is not False
+    }
+    chosen = choose_by_mode(spec.declarations, settings, namespaced=namespaced)
+    workload = workload_for(installation, spec, settings, replicas=replicas)
+    _warn_of_pitfalls(chosen, settings)
     return [
         *(crds_of(module) if crds else ()),
         # Never one that the user named: `kubectl delete -f` would take all else in it too.
-        *([_own_namespace(release)] if install_namespace is None else ()),
-        *rbac_for(release, needs_of(chosen, settings, home=namespace)),
+        *([_own_namespace(installation)] if install_namespace is None else ()),
+        *rbac_for(installation, needs_of(chosen, settings, home=namespace)),
         workload,
     ]
 
@@ -70,7 +72,7 @@ def _name_from(target: str) -> str:
 
 
 def _check_overrides(coded: Settings, final: Settings) -> None:
-    """The pod reads an empty variable as not set, so it would do what the code says."""
+    """Refuses a flag that clears a setting. The pod would read its empty variable as not set."""
     is_coordinated = final.leader_election or final.shard_group
     cleared = {
         "namespaces": coded.named_namespaces and not final.named_namespaces,
@@ -87,7 +89,7 @@ def _check_overrides(coded: Settings, final: Settings) -> None:
         )
 
 
-def _warn_of_doubts(declarations: Sequence[Declaration], settings: Settings) -> None:
+def _warn_of_pitfalls(declarations: Sequence[Declaration], settings: Settings) -> None:
     for target in guessed_targets(declarations):
         click.echo(
             f"Warning: an untyped kind was taken to be {target}, and namespaced. If that is "
@@ -102,7 +104,36 @@ def _warn_of_doubts(declarations: Sequence[Declaration], settings: Settings) -> 
         )
 
 
-def _own_namespace(release: Release) -> Manifest:
-    manifest = release.manifest("v1", "Namespace", name=release.namespace, namespace="")
+def _own_namespace(installation: Installation) -> Manifest:
+    manifest = installation.manifest("v1", "Namespace", name=installation.namespace, namespace="")
     manifest["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = "restricted"
     return manifest
+
+
+def crds_of(module: ModuleType) -> list[dict[str, Any]]:
+    """The CRDs of all but the external classes. Warns of any that may be another project's."""
+    classes = [cls for cls in resource_classes_of(module) if not require_definition(cls).external]
+    crds = crds_for(classes)
+    reconciled = reconciled_kinds_of(module)
+    for cls in classes:
+        definition = require_definition(cls)
+        if reason := _why_maybe_foreign(definition, reconciled):
+            click.echo(
+                f"Warning: this prints the CRD {definition.crd_name}, but {reason}. If another "
+                "project defines that kind, applying this can replace its CRD and erase fields of "
+                f"its objects: add external=True to the @rk.resource of {cls.__name__}. "
+                "If the kind is yours, add external=False.",
+                err=True,
+            )
+    return crds
+
+
+def _why_maybe_foreign(definition: Definition, reconciled: set[tuple[str, str]]) -> str | None:
+    if definition.external is False:
+        return None
+    # A module that reconciles nothing is a list of types, which says nothing of whose they are.
+    if reconciled and (definition.group, definition.kind) not in reconciled:
+        return f"the operator does not reconcile {definition.kind}"
+    if definition.is_in_protected_group:
+        return "its group belongs to Kubernetes"
+    return None

@@ -1,25 +1,122 @@
-"""Writes what an operator needs as roles and bindings."""
+"""Works out, without a cluster, what an operator must be allowed to do, as roles and bindings."""
 
 import collections
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from reconcilekit.cli.needs import Need
-from reconcilekit.cli.release import Manifest, Release
-from reconcilekit.runtime.reconciler.permissions import VERBS
+import attrs
 
+from reconcilekit.cli.workload import Installation, Manifest
+from reconcilekit.model.builtin import is_model
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.fields import wire_name
+from reconcilekit.model.resource import definition_of
+from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.permissions import VERBS, Target, target_of
+from reconcilekit.runtime.settings import Settings
+
+EVERYWHERE = ""
+
+_READ = ("get", "list", "watch")
+_EVENTS = Target("events.k8s.io", "events", True)
+_LEASES = Target("coordination.k8s.io", "leases", True)
+_NAMESPACES = Target("", "namespaces", False)
 _GROUP = "rbac.authorization.k8s.io"
 
 
-def rbac_for(release: Release, needs: set[Need]) -> Iterator[Manifest]:
-    # Releases of one name in two namespaces must not overwrite each other's roles.
-    name = f"{release.namespace}:{release.name}"
-    account = {"kind": "ServiceAccount", "name": release.name, "namespace": release.namespace}
-    yield release.manifest("v1", "ServiceAccount")
+class Need(NamedTuple):
+    """One verb on one resource that the operator must be granted."""
+
+    namespace: str
+    group: str
+    resource: str
+    names: tuple[str, ...]
+    verb: str
+
+
+def needs_of(declarations: Sequence[Declaration], settings: Settings, *, home: str) -> set[Need]:
+    """All it needs, less what a wider need covers. `home` is the namespace of its pods."""
+    # A selector alone can come to match any namespace.
+    watched = settings.named_namespaces or [EVERYWHERE]
+    needs = {need for one in declarations for need in _of_controller(one, watched)}
+    needs.update(_of_coordination(settings, [settings.lease_namespace or home]))
+    if settings.namespace_selector:
+        needs.update(_on(_NAMESPACES, ("list", "watch"), watched))
+    return {need for need in needs if not _wider(need) & needs}
+
+
+def guessed_targets(declarations: Sequence[Declaration]) -> list[Target]:
+    """The untyped kinds whose plural and scope only a cluster knows."""
+    targets = [target_of(codec) for one in declarations for codec in one.named_codecs()]
+    return sorted({target for target in targets if target.namespaced is None})
+
+
+def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator[Need]:
+    own = target_of(declaration.codec)
+    yield from _on(own, (*_READ, "patch"), watched)
+    if _has_status(declaration.codec):
+        yield from _on(own, ("patch",), watched, subresource="status")
+    for watch in declaration.watches:
+        yield from _on(target_of(watch.codec), _READ, watched)
+        if watch.to is None:
+            yield from _on(target_of(watch.codec), ("create", "patch"), watched)
+            yield from _on(own, ("update",), watched, subresource="finalizers")
+    # Events about cluster-scoped objects are kept in `default`.
+    of_events = ["default"] if own.namespaced is False else watched
+    yield from _on(_EVENTS, ("create", "patch"), of_events)
+    for grant in declaration.permissions:
+        is_placed = grant.cluster_wide or grant.namespace
+        place = [grant.namespace or EVERYWHERE] if is_placed else watched
+        yield from _on(grant.target, grant.verbs, place, grant.subresource, grant.names)
+
+
+def _of_coordination(settings: Settings, place: Sequence[str]) -> Iterator[Need]:
+    if settings.shard_group:
+        yield from _on(_LEASES, (*_READ, "create", "update", "patch", "delete"), place)
+    elif settings.leader_election:
+        verbs = (*_READ, "update", "patch")
+        yield from _on(_LEASES, verbs, place, names=[settings.leader_election])
+        # RBAC cannot see the name of an object that is being posted.
+        yield from _on(_LEASES, ("create",), place)
+
+
+def _on(
+    target: Target,
+    verbs: Iterable[str],
+    namespaces: Sequence[str],
+    subresource: str | None = None,
+    names: Iterable[str] = (),
+) -> Iterator[Need]:
+    resource = f"{target.plural}/{subresource}" if subresource else target.plural
+    for verb in verbs:
+        for namespace in [EVERYWHERE] if target.namespaced is False else namespaces:
+            yield Need(namespace, target.group, resource, tuple(sorted(names)), verb)
+
+
+def _wider(need: Need) -> set[Need]:
+    everywhere = need._replace(namespace=EVERYWHERE)
+    return {everywhere, need._replace(names=()), everywhere._replace(names=())} - {need}
+
+
+def _has_status(codec: Codec[Any]) -> bool:
+    if definition_of(codec.cls):
+        return "status" in map(wire_name, attrs.fields(codec.cls))
+    return not is_model(codec.cls) or "status" in codec.cls.openapi_types
+
+
+def rbac_for(installation: Installation, needs: set[Need]) -> Iterator[Manifest]:
+    # Installations of one name in two namespaces must not overwrite each other's roles.
+    name = f"{installation.namespace}:{installation.name}"
+    account = {
+        "kind": "ServiceAccount",
+        "name": installation.name,
+        "namespace": installation.namespace,
+    }
+    yield installation.manifest("v1", "ServiceAccount")
     for namespace in sorted({need.namespace for need in needs}):
         kind = "Role" if namespace else "ClusterRole"
         role, binding = (
-            release.manifest(f"{_GROUP}/v1", each, name=name, namespace=namespace)
+            installation.manifest(f"{_GROUP}/v1", each, name=name, namespace=namespace)
             for each in (kind, f"{kind}Binding")
         )
         yield role | {"rules": _rules(need for need in needs if need.namespace == namespace)}

@@ -15,21 +15,13 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 @attrs.frozen
 class Sample:
+    """One object, and the file that it was read from."""
+
     source: str
     manifest: dict[str, Any]
-
-    @property
-    def kind(self) -> str:
-        return str(self.manifest["kind"])
-
-    @property
-    def name(self) -> str:
-        return str(self.manifest["metadata"]["name"])
-
-    @property
-    def namespace(self) -> str | None:
-        namespace = self.manifest["metadata"].get("namespace")
-        return str(namespace) if namespace else None
+    kind: str
+    name: str
+    namespace: str | None
 
 
 def read_samples(paths: Iterable[Path]) -> list[Sample]:
@@ -60,8 +52,7 @@ def _files(path: Path) -> list[Path]:
 
 def _read(file: Path) -> Iterator[Sample]:
     for number, document in enumerate(_documents(file), 1):
-        for manifest in _objects(document, f"{file}, document {number}"):
-            yield Sample(str(file), manifest)
+        yield from _objects(document, file, f"{file}, document {number}")
 
 
 def _documents(file: Path) -> list[Any]:
@@ -76,7 +67,7 @@ def _documents(file: Path) -> list[Any]:
         raise SetupError(f"{file}: the JSON is nested too deeply. Flatten it.") from None
 
 
-def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:
+def _objects(document: object, file: Path, place: str) -> Iterator[Sample]:
     if not isinstance(document, dict):
         raise SetupError(
             f"{place} is not a Kubernetes object. Each needs apiVersion, kind and metadata at its "
@@ -85,7 +76,7 @@ def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:
     items = document.get("items")
     if str(document.get("kind")).endswith("List") and isinstance(items, list):
         for number, item in enumerate(items, 1):
-            yield from _objects(item, f"{place}, item {number}")
+            yield from _objects(item, file, f"{place}, item {number}")
         return
     metadata = document.get("metadata")
     required = {
@@ -105,4 +96,5 @@ def _objects(document: object, place: str) -> Iterator[dict[str, Any]]:
             f"{place} holds a value that Kubernetes cannot store ({error}). "
             "Remove YAML tags such as !!binary, or put the value in quotes."
         ) from None
-    yield document
+    name, namespace = document["metadata"]["name"], document["metadata"].get("namespace")
+    yield Sample(str(file), document, document["kind"], name, str(namespace) if namespace else None)

@@ -24,6 +24,8 @@ from reconcilekit.runtime.debug.reports import duration
 
 
 class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):
+    """One replica of a shard group, as its Lease and the shard table show it."""
+
     identity: str
     state: str
     slots: int
@@ -34,7 +36,9 @@ class MemberReport(msgspec.Struct, kw_only=True, rename="camel"):
     """By our clock against the replica's, so skew shows in it."""
 
 
-class GroupReport(msgspec.Struct, kw_only=True, rename="camel"):
+class ShardGroupReport(msgspec.Struct, kw_only=True, rename="camel"):
+    """A shard group, and how its slots are spread over its members."""
+
     name: str
     by: str
     slots: int
@@ -44,7 +48,7 @@ class GroupReport(msgspec.Struct, kw_only=True, rename="camel"):
 
 def read_groups(
     *, group: str | None, namespace: str | None, kubeconfig: str | None, context: str | None
-) -> list[GroupReport]:
+) -> list[ShardGroupReport]:
     if group:
         check_lease_name("The shard group", group)
 
@@ -69,27 +73,21 @@ def read_groups(
     )
 
 
-def print_groups(groups: list[GroupReport]) -> None:
+def print_groups(groups: list[ShardGroupReport]) -> None:
     for position, group in enumerate(groups):
         title = f"{group.name}: {group.slots} slots by {group.by}, {group.unowned} unowned"
-        rows = [
-            (
-                m.identity,
-                m.state,
-                m.slots,
-                m.wanted,
-                f"{m.load:.2f}",
-                f"{duration(m.heartbeat_age)} ago",
-            )
-            for m in group.members
-        ]
         gap = [text("")] if position else []
-        members = table("MEMBER STATE >SLOTS >WANTED >LOAD >HEARTBEAT", rows)
+        members = table("MEMBER STATE >SLOTS >WANTED >LOAD >HEARTBEAT", map(_row, group.members))
         print_plainly(*gap, text(title, "bold"), members)
 
 
-def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
-    plan = decode_table(_note(leases[table_name(name)]), table_name(name))
+def _row(member: MemberReport) -> tuple[object, ...]:
+    load, age = f"{member.load:.2f}", f"{duration(member.heartbeat_age)} ago"
+    return member.identity, member.state, member.slots, member.wanted, load, age
+
+
+def _group(name: str, leases: dict[str, Untyped]) -> ShardGroupReport:
+    plan = decode_table(_annotation(leases[table_name(name)]), table_name(name))
     prefix = lease_name(name, "")
     members = [
         _member(title.removeprefix(prefix), lease, plan)
@@ -97,7 +95,7 @@ def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
         if title.startswith(prefix)
     ]
     served = sum(member.slots for member in members if member.state in ("live", "leaving"))
-    return GroupReport(
+    return ShardGroupReport(
         name=name,
         by=plan.key,
         slots=len(plan.holders),
@@ -107,7 +105,7 @@ def _group(name: str, leases: dict[str, Untyped]) -> GroupReport:
 
 
 def _member(incarnation: str, lease: Untyped, plan: Table) -> MemberReport:
-    spec, heartbeat = lease["spec"], decode(_note(lease), Heartbeat)
+    spec, heartbeat = lease["spec"], decode(_annotation(lease), Heartbeat)
     renewed = datetime.datetime.fromisoformat(
         spec.get("renewTime") or lease["metadata"]["creationTimestamp"]
     )
@@ -128,5 +126,5 @@ def _member(incarnation: str, lease: Untyped, plan: Table) -> MemberReport:
     )
 
 
-def _note(lease: Untyped) -> str:
+def _annotation(lease: Untyped) -> str:
     return str(lease["metadata"].get("annotations", {}).get(STATE_ANNOTATION, ""))

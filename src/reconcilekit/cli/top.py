@@ -2,13 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from reconcilekit.cli.asking import ask
 from reconcilekit.cli.tables import console, print_plainly, table, text
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.debug.reports import LeaseReport, Snapshot, duration
@@ -16,16 +16,12 @@ from reconcilekit.runtime.debug.reports import LeaseReport, Snapshot, duration
 _LANES = ">CHANGE >CATCH-UP >BACKGROUND"
 
 
-def fetch(address: str) -> Snapshot:
-    return ask(address, "top", Snapshot)
+def print_once(snapshot: Snapshot) -> None:
+    print_plainly(*draw(snapshot))
 
 
-def print_once(address: str) -> None:
-    print_plainly(*draw(fetch(address)))
-
-
-def show_live(address: str) -> None:
-    snapshot, screen = fetch(address), console()
+def show_live(fetch: Callable[[], Snapshot]) -> None:
+    snapshot, screen = fetch(), console()
     parts = draw(snapshot, height=screen.height)
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -35,7 +31,7 @@ def show_live(address: str) -> None:
             live.update(Group(*parts), refresh=True)
             time.sleep(1)
             try:
-                before, snapshot = snapshot, fetch(address)
+                before, snapshot = snapshot, fetch()
                 parts = draw(snapshot, before, height=screen.height)
             except SetupError as error:
                 # A restart, or a port-forward that dropped, is what people watch for.

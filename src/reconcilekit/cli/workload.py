@@ -1,30 +1,64 @@
-"""The Deployment or StatefulSet that runs an operator."""
+"""The names of one installation of an operator, and the Deployment or StatefulSet that runs it."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
-from reconcilekit.cli.release import Manifest, Release
 from reconcilekit.coordination.assigners import Ordinal, Pinned
-from reconcilekit.coordination.sharding import Sharding
+from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
+from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.settings import Settings, address_of, variable_of
 
+Manifest = dict[str, Any]
+
+# A StatefulSet puts its name and a hash in one label value.
+_NAME = re.compile(r"[a-z]([-a-z0-9]{0,50}[a-z0-9])?")
 # After the grace: saving the cancelled passes' statuses, posting Events and giving up the Lease.
 _SECONDS_TO_WIND_UP = 15
 _NOT_FOR_PODS = ("kubeconfig", "context", "identity")
 
 
+@attrs.frozen(kw_only=True)
+class Installation:
+    """One installation of an operator in a cluster: its name, namespace and image."""
+
+    name: str
+    namespace: str
+    image: str
+
+    def __attrs_post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise SetupError(
+                f"{self.name!r} cannot name a Deployment. Give --name up to 52 lower-case "
+                "letters, digits and hyphens, starting with a letter."
+            )
+        checked_namespaces([self.namespace])
+        if not re.fullmatch(r"[A-Za-z0-9\[][-\w.:/@\]]*", self.image, re.ASCII):
+            raise SetupError(
+                f"{self.image!r} is no image. Give --image one such as example.com/operator:1.0."
+            )
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"app.kubernetes.io/name": self.name}
+
+    def manifest(
+        self, api_version: str, kind: str, *, name: str | None = None, namespace: str | None = None
+    ) -> Manifest:
+        """An object's head, by default with our name and namespace. `""` is no namespace."""
+        namespace = self.namespace if namespace is None else namespace
+        place = {"namespace": namespace} if namespace else {}
+        metadata = {"name": name or self.name, **place, "labels": self.labels}
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
 def workload_for(
-    release: Release,
-    settings: Settings,
-    *,
-    sharding: Sharding | None,
-    replicas: int | None,
-    shutdown_grace: float,
+    installation: Installation, spec: ManagerSpec, settings: Settings, *, replicas: int | None
 ) -> Manifest:
     is_coordinated = bool(settings.leader_election or settings.shard_group)
     replicas = replicas or (2 if is_coordinated else 1)
@@ -33,38 +67,40 @@ def workload_for(
             f"{replicas} replicas would all work on the same objects. "
             "Add --leader-election NAME or --shard-group NAME, or leave --replicas out."
         )
-    pod = _pod(release, settings, shutdown_grace)
+    pod = _pod(installation, settings, spec.shutdown_grace)
     strategy: dict[str, Any] = {"type": "Recreate"}
     if is_coordinated:
-        pod["topologySpreadConstraints"] = [_spread_over_nodes(release)]
+        pod["topologySpreadConstraints"] = [_spread_over_nodes(installation)]
         surge = {"maxSurge": 1, "maxUnavailable": 0}
         strategy = {"type": "RollingUpdate", "rollingUpdate": surge}
     kind, manner = "Deployment", dict[str, Any](strategy=strategy)
     # These know a replica by its name, and only a StatefulSet's pods keep theirs.
-    if sharding and isinstance(sharding.assigner, Ordinal | Pinned):
+    if (sharding := spec.sharding_for(settings)) and isinstance(
+        sharding.assigner, Ordinal | Pinned
+    ):
         kind = "StatefulSet"
-        manner = {"serviceName": release.name, "podManagementPolicy": "Parallel"}
-    spec = {
+        manner = {"serviceName": installation.name, "podManagementPolicy": "Parallel"}
+    workload = {
         "replicas": replicas,
         **manner,
-        "selector": {"matchLabels": release.labels},
-        "template": {"metadata": {"labels": release.labels}, "spec": pod},
+        "selector": {"matchLabels": installation.labels},
+        "template": {"metadata": {"labels": installation.labels}, "spec": pod},
     }
-    return release.manifest("apps/v1", kind) | {"spec": spec}
+    return installation.manifest("apps/v1", kind) | {"spec": workload}
 
 
-def _pod(release: Release, settings: Settings, shutdown_grace: float) -> dict[str, Any]:
+def _pod(installation: Installation, settings: Settings, shutdown_grace: float) -> dict[str, Any]:
     return {
-        "serviceAccountName": release.name,
+        "serviceAccountName": installation.name,
         "terminationGracePeriodSeconds": math.ceil(shutdown_grace) + _SECONDS_TO_WIND_UP,
         "enableServiceLinks": False,
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [_container(release, settings)],
+        "containers": [_container(installation, settings)],
         "volumes": [{"name": "tmp", "emptyDir": {}}],
     }
 
 
-def _container(release: Release, settings: Settings) -> dict[str, Any]:
+def _container(installation: Installation, settings: Settings) -> dict[str, Any]:
     host, port = address_of(str(settings.http))
     if host or not port:
         raise SetupError(
@@ -72,7 +108,7 @@ def _container(release: Release, settings: Settings) -> dict[str, Any]:
         )
     return {
         "name": "operator",
-        "image": release.image,
+        "image": installation.image,
         "env": list(_variables(settings)),
         "ports": [{"name": "http", "containerPort": port}],
         "startupProbe": _probe("/healthz", period=2, failures=60),
@@ -111,10 +147,10 @@ def _probe(path: str, *, period: int, failures: int) -> dict[str, Any]:
     }
 
 
-def _spread_over_nodes(release: Release) -> dict[str, Any]:
+def _spread_over_nodes(installation: Installation) -> dict[str, Any]:
     return {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": release.labels},
+        "labelSelector": {"matchLabels": installation.labels},
     }

@@ -1,18 +1,28 @@
-"""Finds the programs of a control plane."""
+"""Finds the programs of a control plane, and fetches them from conda-forge on first use."""
 
+import asyncio
+import hashlib
 import os
+import platform
 import re
 import shutil
+import signal
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import attrs
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.testing.fetch import fetch_packages
+
+_COMPLETE = ".complete"
 
 
 @attrs.frozen
 class Binaries:
+    """The paths of a control plane's programs."""
+
     etcd: Path
     api_server: Path
     kubectl: Path
@@ -31,13 +41,9 @@ def find_binaries(version: str) -> Binaries:
             else f"Delete {folder.parent} to have them fetched again."
         )
         raise SetupError(f"{folder} lacks the programs {', '.join(missing)}. {way_out}")
-    controller_manager = folder / "kube-controller-manager"
-    return Binaries(
-        etcd=folder / "etcd",
-        api_server=folder / "kube-apiserver",
-        kubectl=folder / "kubectl",
-        controller_manager=controller_manager if shutil.which(controller_manager) else None,
-    )
+    etcd, api_server, kubectl = (folder / name for name in required)
+    optional = folder / "kube-controller-manager"
+    return Binaries(etcd, api_server, kubectl, optional if shutil.which(optional) else None)
 
 
 def _fetch(version: str) -> Path:
@@ -52,3 +58,64 @@ def _fetch(version: str) -> Path:
             f"{error}\nTo fetch nothing, set KUBEBUILDER_ASSETS to a folder that holds etcd, "
             "kube-apiserver, kube-controller-manager and kubectl."
         ) from None
+
+
+def require_local_extra(*modules: str) -> None:
+    """Raises `SetupError` unless these libraries of the `local` extra are installed."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        # Never by bare name: on PyPI that is somebody else's package.
+        raise SetupError(
+            f"The local control plane needs the `local` extra (missing: {', '.join(missing)}). "
+            'In a clone of reconcilekit, run: pip install ".[local]". '
+            'From git: pip install "reconcilekit[local] @ git+URL".'
+        )
+
+
+def fetch_packages(*specs: str) -> Path:
+    """The folder that holds the programs of these conda-forge packages, such as "etcd 3.*"."""
+    require_local_extra("filelock", "platformdirs", "rattler")
+    import platformdirs
+
+    digest = hashlib.sha256(repr((platform.machine(), sorted(specs))).encode()).hexdigest()
+    prefix = platformdirs.user_cache_path("reconcilekit") / digest[:12]
+    if not (prefix / _COMPLETE).exists():
+        # A process of its own: Ctrl-C ends it at once, and the caller may be inside an event loop.
+        done = subprocess.run(
+            [sys.executable, "-P", __file__, str(prefix), *specs], stdout=subprocess.PIPE, text=True
+        )
+        if done.returncode:
+            cause = done.stdout.strip() or f"exit code {done.returncode}"
+            raise SetupError(f"Could not fetch {', '.join(specs)} from conda-forge: {cause}")
+    return prefix / "bin"
+
+
+def _install_once(prefix: Path, specs: list[str]) -> None:
+    import filelock
+
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Fetching {', '.join(specs)} into {prefix} (first use only)", file=sys.stderr)
+    with filelock.FileLock(prefix.with_suffix(".lock")):
+        if not (prefix / _COMPLETE).exists():
+            shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted fetch left
+            asyncio.run(_install(prefix, specs))
+            (prefix / _COMPLETE).touch()
+
+
+async def _install(prefix: Path, specs: list[str]) -> None:
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(records, target_prefix=prefix, show_progress=True)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        _install_once(Path(sys.argv[1]), sys.argv[2:])
+    except Exception as error:  # rattler's errors share no base class
+        print(error, flush=True)
+        os._exit(1)
+    # rattler's threads can abort an interpreter that is shutting down.
+    os._exit(0)

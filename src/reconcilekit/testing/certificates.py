@@ -11,7 +11,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 
 class Authority:
-    """Issues (certificate, key) pairs as PEM. Its own key never leaves memory."""
+    """A certificate authority, which issues (certificate, key) as PEM. Its key stays in memory."""
 
     def __init__(self) -> None:
         self._key = _new_key()
@@ -44,6 +44,10 @@ class Authority:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
         return self._sign(_name(user, groups), key, usage), _pem(key)
 
+    def new_signing_key(self) -> str:
+        """For the API server to sign service account tokens with."""
+        return _pem(_new_key())
+
     def _sign(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
     ) -> str:
@@ -65,10 +69,6 @@ class Authority:
             builder = builder.add_extension(extension, critical=critical)
         certificate = builder.sign(self._key, hashes.SHA256())
         return certificate.public_bytes(serialization.Encoding.PEM).decode()
-
-
-def new_signing_key() -> str:
-    return _pem(_new_key())
 
 
 def _new_key() -> ec.EllipticCurvePrivateKey:

@@ -1,16 +1,163 @@
-"""Installs CRDs, and waits until their kinds can be used."""
+"""Installs CRDs on the local control plane, and never one from a class over somebody else's."""
 
 import json
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from reconcilekit.model.builtin import builtin_scopes
+from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.resource import Definition, require_definition
 
+Crd = dict[str, Any]
+
+_CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+# The annotation on each CRD that was installed from a class.
+_MARK = "reconcilekit-from-class"
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+# The API server refuses a CRD in a protected group that has no such annotation.
+_UNAPPROVED = {"api-approved.kubernetes.io": "unapproved, a stand-in on a local control plane"}
 _TIMEOUT = 60
 
 
-def install_crds(kubectl: Callable[..., str], crds: Sequence[dict[str, Any]]) -> None:
+def _last_for_each_name(classes: Iterable[type]) -> list[Crd]:
+    return list({crd["metadata"]["name"]: crd for crd in map(crd_for, classes)}.values())
+
+
+class CrdInstaller:
+    """Puts CRDs on one control plane. Its methods block until the kinds can be used."""
+
+    def __init__(
+        self,
+        kubectl: Callable[..., str],
+        request: Callable[[str, str], Any],
+        on_new_kinds: Callable[[], None],
+    ) -> None:
+        self._kubectl = kubectl
+        self._request = request
+        self._on_new_kinds = on_new_kinds
+        self._lock = threading.Lock()
+        # By the CRD's name: what was last generated, and the revision last seen to be served.
+        self._generated: dict[str, Crd] = {}
+        self._revisions: dict[str, object] = {}
+
+    def install_manifests(self, crds: Sequence[Crd]) -> None:
+        """Installs CRDs that the user has given in full."""
+        with self._lock:
+            install_crds(self._kubectl, crds)
+            self._note_revisions(crd["metadata"]["name"] for crd in crds)
+            self._on_new_kinds()
+
+    def install_classes(
+        self,
+        classes: Iterable[type],
+        *,
+        generate: Callable[[list[type]], list[Crd]] = _last_for_each_name,
+    ) -> None:
+        """Installs, updates or mends the CRDs of those classes whose kind nobody else provides."""
+        definitions = {cls: require_definition(cls) for cls in classes}
+        with self._lock:
+            live = {one.crd_name: self._get(one.crd_name) for one in definitions.values()}
+            own = [cls for cls, one in definitions.items() if self._is_own(one, live[one.crd_name])]
+            crds = {crd["metadata"]["name"]: crd for crd in generate(own)}
+            # Every test asks for its CRDs, and kubectl takes a good part of a second.
+            new = {name for name, crd in crds.items() if self._generated.get(name) != crd}
+            changed = {
+                name
+                for name, crd in live.items()
+                if (crd or name in crds) and _revision_of(crd) != self._revisions.get(name)
+            }
+            if due := (new | changed) & crds.keys():
+                protected = {
+                    one.crd_name for one in definitions.values() if one.is_in_protected_group
+                }
+                marked = [_marked(crds[name], is_protected=name in protected) for name in due]
+                install_crds(self._kubectl, marked)
+            if others := changed - crds.keys():
+                wait_served(self._kubectl, others)
+            self._note_revisions(new | changed)
+            self._generated |= crds
+            if new or others:
+                self._on_new_kinds()
+
+    def require_external(self, classes: Iterable[type]) -> None:
+        """Raises `SetupError` for an external class whose kind is not served."""
+        for definition in map(require_definition, classes):
+            if definition.external and not self._plurals_of(definition):
+                raise SetupError(
+                    f"{definition.kind} ({definition.group}/{definition.version}) is external, and "
+                    "this control plane does not serve it. Install the CRD of the project that "
+                    'defines it first: plane.kubectl("apply", "--server-side", "-f", FILE)'
+                )
+
+    def _is_own(self, definition: Definition, live: Crd | None) -> bool:
+        if definition.external or definition.plural in builtin_scopes(definition.group):
+            return False
+        if live:
+            return _is_from_class(live)
+        # Discovery lags behind a deletion, so it is not asked about a CRD that was ours.
+        return definition.crd_name in self._generated or not self._is_provided(definition)
+
+    def _is_provided(self, definition: Definition) -> bool:
+        """Whether the kind is served without a CRD of this name, and not by another class's."""
+        for plural in self._plurals_of(definition):
+            crd = self._get(f"{plural}.{definition.group}")
+            if (crd and not _is_from_class(crd)) or self._is_built_in(definition):
+                return True
+        return False
+
+    def _is_built_in(self, definition: Definition) -> bool:
+        """Whether the API server, or one aggregated into it, serves the group without CRDs."""
+        name = f"{definition.version}.{definition.group}"
+        service = self._request("GET", f"/apis/apiregistration.k8s.io/v1/apiservices/{name}")
+        labels = service.get("metadata", {}).get("labels", {})
+        is_for_crds = labels.get("kube-aggregator.kubernetes.io/automanaged") == "true"
+        return service["kind"] == "APIService" and not is_for_crds
+
+    def _plurals_of(self, definition: Definition) -> list[str]:
+        found = self._request("GET", f"/apis/{definition.group}/{definition.version}")
+        return [
+            one["name"]
+            for one in found.get("resources") or ()
+            if one["kind"] == definition.kind and "/" not in one["name"]
+        ]
+
+    def _get(self, name: str) -> Crd | None:
+        reply = self._request("GET", f"{_CRDS}/{name}")
+        return reply if reply["kind"] == "CustomResourceDefinition" else None
+
+    def _note_revisions(self, names: Iterable[str]) -> None:
+        self._revisions |= {name: _revision_of(self._get(name)) for name in names}
+
+
+def _marked(crd: Crd, *, is_protected: bool) -> Crd:
+    annotations = {_MARK: "true"} | (_UNAPPROVED if is_protected else {})
+    return crd | {"metadata": crd["metadata"] | {"annotations": annotations}}
+
+
+def _is_from_class(crd: Crd) -> bool:
+    """Whether we installed it from a class. An edit keeps it ours, but another's apply does not.
+
+    An apply may leave our mark in place, so this looks for it in what was applied.
+    """
+    annotations = crd["metadata"].get("annotations", {})
+    if _MARK not in annotations or _MARK not in annotations.get(_LAST_APPLIED, _MARK):
+        return False
+    return all(
+        f"f:{_MARK}" in entry["fieldsV1"].get("f:metadata", {}).get("f:annotations", {})
+        for entry in crd["metadata"].get("managedFields", ())
+        if entry["operation"] == "Apply" and "f:group" in entry["fieldsV1"].get("f:spec", {})
+    )
+
+
+def _revision_of(crd: Crd | None) -> object:
+    """Changes when somebody edits or deletes the CRD."""
+    return crd and (crd["metadata"]["uid"], crd["metadata"]["generation"])
+
+
+def install_crds(kubectl: Callable[..., str], crds: Sequence[Crd]) -> None:
     manifests = json.dumps({"apiVersion": "v1", "kind": "List", "items": crds})
     kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", input=manifests)
     wait_served(kubectl, {crd["metadata"]["name"] for crd in crds})
@@ -33,7 +180,7 @@ def wait_served(kubectl: Callable[..., str], names: set[str]) -> None:
         time.sleep(0.05)
 
 
-def _is_established(crd: dict[str, Any]) -> bool:
+def _is_established(crd: Crd) -> bool:
     conditions = {each["type"]: each for each in crd.get("status", {}).get("conditions") or ()}
     if (names := conditions.get("NamesAccepted")) and names["status"] == "False":
         raise SetupError(

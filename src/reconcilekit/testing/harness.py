@@ -15,19 +15,22 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.key import Key
 from reconcilekit.model.resource import definition_of
 from reconcilekit.runtime.controller.controller import ControllerSpec
 from reconcilekit.runtime.manager import Manager, new_runtime, running_as, runtime_of, spec_of
-from reconcilekit.runtime.manager_runtime import ManagerRuntime
+from reconcilekit.runtime.passes.lifecycle import ActivePass, Observer
 from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.settings import Settings
-from reconcilekit.scheduling.policy import Result
-from reconcilekit.testing.control_plane import ControlPlane
-from reconcilekit.testing.evidence import object_report
+from reconcilekit.scheduling.policy import Outcome, Result
+from reconcilekit.testing.control_plane import ControlPlane, servers_of
 from reconcilekit.testing.operator import TIMEOUT, Operator
-from reconcilekit.testing.single_pass import SinglePass
+from reconcilekit.testing.reports import is_same_kind, object_report
 
 Runnable = Manager | BaseReconciler[Any]
+
+# A pass that never ends must not hold up each test for the production grace.
+_LONGEST_GRACE_SECONDS = 2.0
 
 
 class Harness:
@@ -60,7 +63,7 @@ class Harness:
         if all_namespaces and namespaces is not None:
             raise SetupError("Give rk_run either namespaces= or all_namespaces=True.")
         watched = () if all_namespaces else checked_namespaces(namespaces) or (self._namespace,)
-        with _renewed(manager, self._overrides(watched, kubeconfig)):
+        with _fresh_runtime(manager, self._overrides(watched, kubeconfig)):
             async with self.connect() as client, _serving(manager, timeout=timeout):
                 yield Operator(manager, client)
 
@@ -75,11 +78,11 @@ class Harness:
             await self._install_crds_of(manager)
             stored = await client.get(codec.cls, key.name, namespace=key.namespace)
         overrides = self._overrides((key.namespace or self._namespace,), None)
-        controller, single = (
-            attrs.evolve(_controller_for(manager, codec), only=key),
-            SinglePass(manager),
-        )
-        with _renewed(manager, overrides, controllers=[controller], observers=[lambda _: single]):
+        controller = attrs.evolve(_controller_for(manager, codec), only=key)
+        single = _SinglePass(manager)
+        with _fresh_runtime(
+            manager, overrides, controllers=[controller], observers=[lambda _: single]
+        ):
             async with _serving(manager, timeout=timeout):
                 with anyio.move_on_after(timeout) as wait:
                     outcome = await single.outcome(key)
@@ -93,10 +96,10 @@ class Harness:
     async def _install_crds_of(self, manager: Manager) -> None:
         # Not `install`, which insists on external kinds: the watch on one may be optional.
         classes = list(filter(definition_of, spec_of(manager).types()))
-        await anyio.to_thread.run_sync(self._plane._crds.install_classes, classes)
+        await anyio.to_thread.run_sync(servers_of(self._plane).crds.install_classes, classes)
 
     def _overrides(self, namespaces: tuple[str, ...], kubeconfig: Kubeconfig | None) -> Settings:
-        """A new Lease would have to be waited out, and a port may be another test's."""
+        """Turns off Leases, which are slow to take, and HTTP, whose port may be in use."""
         return Settings(
             mode="normal",
             namespaces=namespaces,
@@ -118,12 +121,8 @@ def _manager_of(operator: Runnable) -> Manager:
 
 
 def _controller_for(manager: Manager, codec: Codec[Any]) -> ControllerSpec:
-    found = [
-        one
-        for one in spec_of(manager).controllers
-        if (one.declaration.codec.api_version, one.declaration.codec.kind)
-        == (codec.api_version, codec.kind)
-    ]
+    controllers = spec_of(manager).controllers
+    found = [one for one in controllers if is_same_kind(one.declaration.codec, codec)]
     if len(found) != 1:
         raise SetupError(
             f"{len(found)} of these reconcilers are for {codec.kind} ({codec.api_version}). "
@@ -132,30 +131,28 @@ def _controller_for(manager: Manager, codec: Codec[Any]) -> ControllerSpec:
     return found[0]
 
 
-# A pass that never ends must not hold up each test for the production grace.
-_LONGEST_GRACE_SECONDS = 2.0
-
-
 @contextlib.contextmanager
-def _renewed(manager: Manager, overrides: Settings, **changes: Any) -> Iterator[ManagerRuntime]:
-    """A Manager runs only once, but many tests want a module's, and its code may use its client."""
+def _fresh_runtime(manager: Manager, overrides: Settings, **changes: Any) -> Iterator[None]:
+    """Gives the Manager a new runtime for the block, so that many tests can run the same one.
+
+    A copy of the Manager would not do: the operator's code may use the original's client.
+    """
     own = runtime_of(manager)
     if own.has_begun and not own.has_ended:
         raise SetupError("This Manager is already running. Make another for a second replica.")
     grace = min(own.spec.shutdown_grace, _LONGEST_GRACE_SECONDS)
     settings = overrides.over(own.spec.settings)
-    runtime = new_runtime(
-        attrs.evolve(own.spec, settings=settings, shutdown_grace=grace, **changes)
-    )
+    spec = attrs.evolve(own.spec, settings=settings, shutdown_grace=grace, **changes)
+    runtime = new_runtime(spec)
     registry = runtime.metrics.registry
     registry.register(_UsersMetrics(own.metrics.registry, registry))
     with running_as(manager, runtime):
-        yield runtime
+        yield
 
 
 @contextlib.asynccontextmanager
 async def _serving(manager: Manager, *, timeout: float) -> AsyncIterator[None]:
-    """Stops it as SIGTERM would, so that `lifespan` can clean up."""
+    """Runs it for the block, and then stops it as SIGTERM would, so `lifespan` can clean up."""
     ended = anyio.Event()
 
     async def serve() -> None:
@@ -190,3 +187,34 @@ class _UsersMetrics:
 
     def collect(self) -> list[Metric]:
         return [metric for metric in self._first.collect() if metric.name not in self._built_in]
+
+
+class _SinglePass(Observer):
+    """Notes the outcome of a Manager's first pass, and lets no other follow."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+        self._first: ActivePass | None = None
+        self._is_over = anyio.Event()
+
+    def pass_started(self, active: ActivePass) -> None:
+        self._first = active
+        runtime_of(self._manager).close_queues()  # Or the pass's own writes would start another.
+
+    def pass_ended(self, active: ActivePass) -> None:
+        self._is_over.set()
+
+    async def outcome(self, key: Key) -> Outcome:
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._give_up_when_settled)
+            await self._is_over.wait()
+        if self._first is None:
+            reason = next(iter(self._manager.failures().values()), None)
+            reason = reason or "It is outside the selector, or its batch_key is None."
+            raise AssertionError(f"{key} got no pass. {reason}")
+        return self._first.outcomes.get(next(iter(self._first.jobs)))
+
+    async def _give_up_when_settled(self) -> None:
+        await self._manager.wait_settled()
+        if self._first is None:
+            self._is_over.set()

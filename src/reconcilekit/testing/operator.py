@@ -9,7 +9,7 @@ from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.manager import Manager
-from reconcilekit.testing.evidence import failures_of, object_report, queue_report
+from reconcilekit.testing.reports import failures_of, object_report, queue_report
 
 T = TypeVar("T")
 

@@ -29,15 +29,13 @@ else:
 
 @attrs.frozen
 class Program:
+    """A process in a `Sandbox`, and the file that its output goes to."""
+
     name: str
     process: subprocess.Popen[bytes]
     log: Path
 
-    @property
-    def has_ended(self) -> bool:
-        return self.process.poll() is not None
-
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
 
     def kill(self) -> None:

@@ -9,6 +9,8 @@ from aiohttp import web
 
 
 class Listener:
+    """Accepts TLS connections on a loopback port, and keeps the port while it refuses them."""
+
     def __init__(self, server: web.Server, tls: ssl.SSLContext) -> None:
         self._server = server
         self._tls = tls

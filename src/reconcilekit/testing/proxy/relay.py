@@ -1,7 +1,8 @@
 """Passes requests to the API server, and applies the faults that catch them on the way."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 import aiohttp
@@ -9,14 +10,68 @@ import anyio
 from aiohttp import web
 from yarl import URL
 
-from reconcilekit.testing.proxy.answers import Answer
-from reconcilekit.testing.proxy.faults import Fault, Filter, Request
-from reconcilekit.testing.proxy.watch import Watch
+from reconcilekit.testing.proxy.faults import Answer, Fault, Filter, Request
 
+_HALF_AN_EVENT = b'{"type":"ADDED","object":{"metadata":{"na'
 T = TypeVar("T")
 
 _NOT_FORWARDED = ("host", "content-length", "transfer-encoding", "accept-encoding", "connection")
 _PASSED_BACK = ("content-type", "retry-after", "warning")
+
+
+class OpenWatch:
+    """One watch on its way through the proxy, and the ways to break it."""
+
+    def __init__(
+        self, request: Request, transport: asyncio.Transport, upstream: aiohttp.ClientResponse
+    ) -> None:
+        self.request = request
+        self._transport = transport
+        self._upstream = upstream
+        self._copying = anyio.CancelScope()
+        self._last_bytes: bytes | None = b""
+
+    @property
+    def is_open(self) -> bool:
+        return not self._copying.cancel_called
+
+    def end(self, last_bytes: bytes) -> None:
+        self._last_bytes = last_bytes
+        self._copying.cancel()
+
+    def silence(self) -> None:
+        self._last_bytes = None
+        self._copying.cancel()
+
+    def cut(self, *, mid_line: bool) -> None:
+        self.silence()
+        if mid_line:
+            self._transport.write(b"%x\r\n%s\r\n" % (len(_HALF_AN_EVENT), _HALF_AN_EVENT))
+            self._transport.close()
+        else:
+            self._transport.abort()
+
+    async def copy_to(
+        self, response: web.StreamResponse, wait_if_held: Callable[[], Awaitable[None]]
+    ) -> None:
+        with self._copying:
+            unfinished = bytearray()
+            async for chunk in self._upstream.content.iter_any():
+                # Whole lines only, so that what a fault adds starts a line of its own.
+                head, newline, tail = chunk.rpartition(b"\n")
+                if newline:
+                    await wait_if_held()
+                    if self.is_open:
+                        await response.write(bytes(unfinished) + head + newline)
+                    unfinished.clear()
+                unfinished += tail
+            await wait_if_held()
+        self._upstream.close()
+        if self._last_bytes is None:
+            # Cancelled when the client hangs up.
+            await anyio.sleep_forever()
+        else:
+            await response.write_eof(self._last_bytes)
 
 
 class Stage(dict[Fault, T]):
@@ -26,27 +81,33 @@ class Stage(dict[Fault, T]):
         self[fault] = setting
         return fault
 
+    def catching(self, request: Request) -> Iterator[Fault]:
+        """Counts a hit on each fault as it is yielded."""
+        return (fault for fault in self if fault._catches(request))  # noqa: SLF001
+
     def catch(self, request: Request) -> Fault | None:
-        return next((fault for fault in self if fault._catches(request)), None)
+        return next(self.catching(request), None)
 
 
 class Holds(Stage[float]):
     """Each fault holds what it catches for its seconds, or until it is released. They add up."""
 
     async def wait(self, request: Request) -> None:
-        for fault in [fault for fault in self if fault._catches(request)]:
+        for fault in list(self.catching(request)):
             with anyio.move_on_after(self[fault]):
-                await fault._released.wait()
+                await fault._released.wait()  # noqa: SLF001
 
 
 class Relay:
+    """Forwards each request, through one `Stage` of faults after another."""
+
     def __init__(
         self, session: aiohttp.ClientSession, server: str, note: Callable[[Request], None]
     ) -> None:
         self._session = session
         self._server = URL(server)
         self._note = note
-        self._watches: set[Watch] = set()
+        self._watches: set[OpenWatch] = set()
         self.stalls = Holds()
         self.delays = Holds()
         self.answers = Stage[Answer]()
@@ -54,7 +115,7 @@ class Relay:
         self.lost_replies = Stage[None]()
         self.held_watches = Holds()
 
-    def open_watches(self, wanted: Filter) -> list[Watch]:
+    def open_watches(self, wanted: Filter) -> list[OpenWatch]:
         return [watch for watch in self._watches if watch.is_open and wanted(watch.request)]
 
     def release_all(self) -> None:
@@ -104,7 +165,7 @@ class Relay:
             if not streaming:
                 return web.Response(status=upstream.status, body=body, headers=kept)
             response = web.StreamResponse(headers=kept)
-            watch = Watch(request, incoming.transport, upstream)
+            watch = OpenWatch(request, incoming.transport, upstream)
             self._watches.add(watch)
             try:
                 await response.prepare(incoming)

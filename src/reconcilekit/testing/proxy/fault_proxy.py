@@ -10,9 +10,8 @@ import anyio
 from aiohttp import web
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.testing.control_plane import ControlPlane
-from reconcilekit.testing.proxy.answers import Answer
-from reconcilekit.testing.proxy.faults import Fault, Request, matching
+from reconcilekit.testing.control_plane import ControlPlane, servers_of
+from reconcilekit.testing.proxy.faults import Answer, Fault, Request, matching
 from reconcilekit.testing.proxy.listener import Listener
 from reconcilekit.testing.proxy.relay import Relay
 
@@ -37,22 +36,22 @@ class FaultProxy:
     async def __aenter__(self) -> Self:
         if self._running is not None:
             raise SetupError("This FaultProxy is already running. Make another for a second one.")
-        plane = self._plane
+        servers = servers_of(self._plane)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(plane._write_server_certificate())
+        tls.load_cert_chain(servers.write_server_certificate())
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, ssl=ssl.create_default_context(cafile=plane.ca_file)
+                limit=0, ssl=ssl.create_default_context(cafile=servers.ca_file)
             ),
             timeout=aiohttp.ClientTimeout(),
             skip_auto_headers=("Accept-Encoding",),
         )
-        self._running = Relay(self._session, plane.url, self._note)
+        self._running = Relay(self._session, servers.url, self._note)
         server = web.Server(self._running.handle, handler_cancellation=True, access_log=None)
         self._listener = Listener(server, tls)
         self._listener.listen()
         self.url = self._listener.url
-        self.kubeconfig = plane._write_kubeconfig({"token": plane.token}, server=self.url)
+        self.kubeconfig = servers.write_kubeconfig({"token": servers.token}, server=self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -78,9 +77,8 @@ class FaultProxy:
             raise SetupError(f"answer() takes an HTTP status from 200 to 599, not {status!r}.")
         if retry_after is not None and not (isinstance(retry_after, int) and retry_after >= 0):
             raise SetupError(f"retry_after= takes whole seconds from 0, not {retry_after!r}.")
-        fault = Fault(matching(method=method, path=path, watch=watch), times)
         answer = Answer(status=status, retry_after=retry_after, html=html)
-        return self._relay.answers.add(fault, answer)
+        return self._relay.answers.add(Fault(matching(method, path, watch), times), answer)
 
     def delay(
         self,
@@ -95,8 +93,7 @@ class FaultProxy:
         """Holds each new request for so long before the server sees it."""
         if not (isinstance(seconds, int | float) and seconds >= 0):
             raise SetupError(f"delay() takes a number of seconds from 0, not {seconds!r}.")
-        fault = Fault(matching(method=method, path=path, watch=watch), times)
-        return self._relay.delays.add(fault, seconds)
+        return self._relay.delays.add(Fault(matching(method, path, watch), times), seconds)
 
     def stall(
         self,
@@ -107,8 +104,7 @@ class FaultProxy:
         times: int | None = None,
     ) -> Fault:
         """Holds new requests until the fault is released. Open watches go on."""
-        fault = Fault(matching(method=method, path=path, watch=watch), times)
-        return self._relay.stalls.add(fault, math.inf)
+        return self._relay.stalls.add(Fault(matching(method, path, watch), times), math.inf)
 
     def lose_reply(
         self,
@@ -119,8 +115,7 @@ class FaultProxy:
         times: int | None = None,
     ) -> Fault:
         """Lets the server carry out requests, and then drops their connections."""
-        fault = Fault(matching(method=method, path=path, watch=watch), times)
-        return self._relay.lost_replies.add(fault, None)
+        return self._relay.lost_replies.add(Fault(matching(method, path, watch), times), None)
 
     def hold_watches(self, *, path: str = "") -> Fault:
         """Keeps back the events of open and future watches, so that caches fall behind."""

@@ -1,14 +1,20 @@
-"""The commands that look inside a running operator."""
+"""The commands that look inside a running operator: `why`, `top` and `shards`."""
 
+import functools
 import json
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+import aiohttp
+import anyio
 import click
 import msgspec
+from yarl import URL
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.debug.reports import Explanation, describe
+from reconcilekit.runtime.debug.reports import Explanation, Snapshot, describe
+from reconcilekit.runtime.settings import address_of
 
 _http = click.option(
     "--http",
@@ -20,6 +26,9 @@ _http = click.option(
     help="Where the operator listens, or kubectl port-forward does.",
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
+T = TypeVar("T")
+
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 @click.command()
@@ -29,13 +38,11 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with t
 @_json
 def why(subject: str, namespace: str, address: str, as_json: bool) -> None:
     """Say why an object is, or is not, being worked on."""
-    from reconcilekit.cli.asking import ask
-
     kind, _, name = subject.partition("/")
     if not (kind and name):
         raise SetupError(f"{subject!r} is no KIND/NAME. Use, for example, website/blog.")
     query = {"kind": kind, "namespace": namespace, "name": name}
-    explanations = ask(address, "why", list[Explanation], query)
+    explanations = _ask(address, "why", list[Explanation], query)
     if as_json:
         _print_json(explanations)
     else:
@@ -47,14 +54,15 @@ def why(subject: str, namespace: str, address: str, as_json: bool) -> None:
 @_json
 def top(address: str, as_json: bool) -> None:
     """Show lanes, tenants, passes, failures and shards: live on a terminal, else once."""
-    from reconcilekit.cli.top import fetch, print_once, show_live
+    from reconcilekit.cli.top import print_once, show_live
 
+    fetch = functools.partial(_ask, address, "top", Snapshot)
     if as_json:
-        _print_json(fetch(address))
+        _print_json(fetch())
     elif sys.stdout.isatty():
-        show_live(address)
+        show_live(fetch)
     else:
-        print_once(address)
+        print_once(fetch())
 
 
 @click.command()
@@ -84,3 +92,32 @@ def shards(as_json: bool, **where: Any) -> None:
 def _print_json(report: object) -> None:
     # As ASCII, because JSON lets the C1 controls through, and a terminal may obey those.
     click.echo(json.dumps(msgspec.to_builtins(report), indent=2))
+
+
+def _ask(address: str, route: str, cls: type[T], query: Mapping[str, str] | None = None) -> T:
+    """Gets one of a running operator's debug routes."""
+    host, port = address_of(address)
+    # The operator's own setting, such as `:8080`, works here too.
+    host = "127.0.0.1" if host in (None, "0.0.0.0", "::") else host
+    url = URL.build(scheme="http", host=str(host), port=port, path=f"/debug/{route}", query=query)
+    try:
+        status, body = anyio.run(_get, url)
+    except (aiohttp.ClientError, TimeoutError):
+        raise SetupError(
+            f"No operator answers at {address}. Run it with --http, and name that with --http "
+            f"here. For one in a cluster: kubectl port-forward deployment/NAME {port}"
+        ) from None
+    if status in (400, 403):
+        raise SetupError(body[:500].decode(errors="replace"))
+    try:
+        return msgspec.json.decode(body, type=cls)
+    except msgspec.MsgspecError:
+        raise SetupError(
+            f"What answers at {address} is no reconcilekit operator (HTTP {status}). "
+            "Name the right address with --http."
+        ) from None
+
+
+async def _get(url: URL) -> tuple[int, bytes]:
+    async with aiohttp.request("GET", url, timeout=_TIMEOUT, allow_redirects=False) as reply:
+        return reply.status, await reply.read()

@@ -17,12 +17,15 @@ _MOST_OBJECTS = 3
 _MOST_FAILURES = 10
 
 
+def is_same_kind(one: Codec[Any], other: Codec[Any]) -> bool:
+    return (one.api_version, one.kind) == (other.api_version, other.kind)
+
+
 async def object_report(manager: Manager, codec: Codec[Any], key: Key, obj: object) -> str:
     """The object, and its place in the queue of each controller that reconciles it."""
     text = "It does not exist.\n" if obj is None else _as_yaml(codec.encode(obj))
     for controller in runtime_of(manager).controllers:
-        own = controller.home.deps.codec
-        if (own.api_version, own.kind) == (codec.api_version, codec.kind):
+        if is_same_kind(controller.home.deps.codec, codec):
             explanations = await explain(runtime_of(manager), controller.name, key)
             text += "".join(describe(e) for e in explanations if e.controller == controller.name)
     return printable(text)
