@@ -54,7 +54,8 @@ def why(subject: str, namespace: str, address: str, as_json: bool) -> None:
 @_json
 def top(address: str, as_json: bool) -> None:
     """Show lanes, tenants, passes, failures and shards: live on a terminal, else once."""
-    from reconcilekit.cli.top import print_once, show_live
+    from reconcilekit.cli.tables import print_plainly
+    from reconcilekit.cli.top import draw, show_live
 
     fetch = functools.partial(_ask, address, "top", Snapshot)
     if as_json:
@@ -62,7 +63,7 @@ def top(address: str, as_json: bool) -> None:
     elif sys.stdout.isatty():
         show_live(fetch)
     else:
-        print_once(fetch())
+        print_plainly(*draw(fetch()))
 
 
 @click.command()

@@ -11,6 +11,8 @@ from reconcilekit.telemetry.logs import LEVELS
 
 Command = Callable[..., Any]
 
+_one_of = functools.partial(click.Choice, case_sensitive=False)
+
 
 def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
     """One decorator for several flags, which `--help` lists in the order given."""
@@ -21,7 +23,7 @@ def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Comma
 manager_flags = _together(
     click.option(
         "--mode",
-        type=click.Choice(MODES, case_sensitive=False),
+        type=_one_of(MODES),
         help="Run every controller (default), or only those of cluster-scoped or of "
         "namespaced kinds.",
     ),
@@ -50,14 +52,10 @@ manager_flags = _together(
     ),
     click.option(
         "--debug-access",
-        type=click.Choice(DEBUG_ACCESS, case_sensitive=False),
+        type=_one_of(DEBUG_ACCESS),
         help="Who may ask `why` and `top`, which show tenants' names. Default: loopback.",
     ),
-    click.option(
-        "--log-level",
-        type=click.Choice(LEVELS, case_sensitive=False),
-        help="Default: info.",
-    ),
+    click.option("--log-level", type=_one_of(LEVELS), help="Default: info."),
 )
 
 

@@ -9,15 +9,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from reconcilekit.cli.tables import console, print_plainly, table, text
+from reconcilekit.cli.tables import console, table, text
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.debug.reports import LeaseReport, Snapshot, duration
 
 _LANES = ">CHANGE >CATCH-UP >BACKGROUND"
-
-
-def print_once(snapshot: Snapshot) -> None:
-    print_plainly(*draw(snapshot))
 
 
 def show_live(fetch: Callable[[], Snapshot]) -> None:

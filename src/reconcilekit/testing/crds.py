@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import attrs
+
 from reconcilekit.model.builtin import builtin_scopes
 from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
@@ -26,22 +28,18 @@ def _last_for_each_name(classes: Iterable[type]) -> list[Crd]:
     return list({crd["metadata"]["name"]: crd for crd in map(crd_for, classes)}.values())
 
 
+@attrs.define
 class CrdInstaller:
     """Puts CRDs on one control plane. Its methods block until the kinds can be used."""
 
-    def __init__(
-        self,
-        kubectl: Callable[..., str],
-        request: Callable[[str, str], Any],
-        on_new_kinds: Callable[[], None],
-    ) -> None:
-        self._kubectl = kubectl
-        self._request = request
-        self._on_new_kinds = on_new_kinds
-        self._lock = threading.Lock()
-        # By the CRD's name: what was last generated, and the revision last seen to be served.
-        self._generated: dict[str, Crd] = {}
-        self._revisions: dict[str, object] = {}
+    _kubectl: Callable[..., str]
+    _request: Callable[[str, str], Any]
+    _on_new_kinds: Callable[[], None]
+    _lock: threading.Lock = attrs.Factory(threading.Lock)
+    _generated: dict[str, Crd] = attrs.Factory(dict)
+    """What was last generated from a class, by the CRD's name."""
+    _revisions: dict[str, object] = attrs.Factory(dict)
+    """The revision of each CRD that was last seen to be served."""
 
     def install_manifests(self, crds: Sequence[Crd]) -> None:
         """Installs CRDs that the user has given in full."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import aiohttp
 import anyio
+import attrs
 from aiohttp import web
 from yarl import URL
 
@@ -19,29 +20,27 @@ _NOT_FORWARDED = ("host", "content-length", "transfer-encoding", "accept-encodin
 _PASSED_BACK = ("content-type", "retry-after", "warning")
 
 
+@attrs.define(eq=False)
 class OpenWatch:
     """One watch on its way through the proxy, and the ways to break it."""
 
-    def __init__(
-        self, request: Request, transport: asyncio.Transport, upstream: aiohttp.ClientResponse
-    ) -> None:
-        self.request = request
-        self._transport = transport
-        self._upstream = upstream
-        self._copying = anyio.CancelScope()
-        self._last_bytes: bytes | None = b""
+    request: Request
+    _transport: asyncio.Transport
+    _upstream: aiohttp.ClientResponse
+    _copying: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    _last_bytes: bytes | None = b""
+    """What to end the stream with. With `None` it is never ended."""
 
     @property
     def is_open(self) -> bool:
         return not self._copying.cancel_called
 
-    def end(self, last_bytes: bytes) -> None:
+    def end(self, last_bytes: bytes | None) -> None:
         self._last_bytes = last_bytes
         self._copying.cancel()
 
     def silence(self) -> None:
-        self._last_bytes = None
-        self._copying.cancel()
+        self.end(None)
 
     def cut(self, *, mid_line: bool) -> None:
         self.silence()
