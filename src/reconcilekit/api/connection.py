@@ -90,18 +90,16 @@ class _Call:
 class Connection:
     """Sends requests to one cluster as one user. Every failure is an `ApiError`."""
 
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        config: ClientConfig,
-        timeout: float,
-        max_reply_bytes: int | None,
-    ) -> None:
+    def __init__(self, config: ClientConfig, timeout: float, max_reply_bytes: int | None) -> None:
+        """Makes the connection pool, which stays empty until the first request."""
+        if not timeout > 0:
+            raise SetupError(f"timeout must be a positive number of seconds, not {timeout}.")
+        if max_reply_bytes is not None and not max_reply_bytes > 0:
+            raise SetupError(f"max_reply_bytes must be positive or None, not {max_reply_bytes}.")
         cluster = config.cluster
         self.server = cluster.server.rstrip("/")
         self.replies: collections.Counter[tuple[str, str]] = collections.Counter()
         """How many responses have come, by HTTP status and method."""
-        self._session = session
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self.impersonated_user = ""
@@ -113,18 +111,7 @@ class Connection:
         self._proxy = proxy_for(cluster, os.environ)
         self._server_name = cluster.tls_server_name if url.scheme == "https" else ""
         self._encoding = "identity" if cluster.disable_compression else "gzip"
-
-    @classmethod
-    @asynccontextmanager
-    async def open(
-        cls, config: ClientConfig, *, timeout: float, max_reply_bytes: int | None
-    ) -> AsyncIterator[Self]:
-        """Makes the connection pool, which stays empty until the first request."""
-        if not timeout > 0:
-            raise SetupError(f"timeout must be a positive number of seconds, not {timeout}.")
-        if max_reply_bytes is not None and not max_reply_bytes > 0:
-            raise SetupError(f"max_reply_bytes must be positive or None, not {max_reply_bytes}.")
-        session = aiohttp.ClientSession(
+        self._session = aiohttp.ClientSession(
             # With a limit, watches and slow writes would make other requests wait.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -132,11 +119,10 @@ class Connection:
             max_field_size=_LONGEST_HEADER,
             timeout=aiohttp.ClientTimeout(),
         )
-        try:
-            yield cls(session, config, timeout, max_reply_bytes)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await session.close()
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._session.close()
 
     def acting_as(self, user: str) -> Self:
         """The same pool and credentials, impersonating `user`."""

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import attrs
@@ -200,7 +200,7 @@ async def connect(
 ) -> AsyncIterator[RestClient]:
     """Opens a client for one context of a kubeconfig."""
     config = load_config(kubeconfig, context=context)
-    async with Connection.open(config, timeout=timeout, max_reply_bytes=max_reply_bytes) as opened:
+    async with aclosing(Connection(config, timeout, max_reply_bytes)) as opened:
         yield RestClient(opened, Discovery(opened), SchemaCache(), field_manager, config.namespace)
 
 
