@@ -83,6 +83,8 @@ def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
 
 def _async_fixtures(runner: str, fixture: Callable[..., Any]) -> object:
     class Fixtures:
+        """A plugin with the fixtures that need the test's event loop."""
+
         @fixture(name=f"_rk_client_for_{runner}")  # type: ignore[untyped-decorator]
         async def client(self, _rk_harness: Harness) -> AsyncIterator[Client]:
             async with _rk_harness.connect() as client:

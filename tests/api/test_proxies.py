@@ -4,10 +4,9 @@ import pytest
 from yarl import URL
 
 from reconcilekit.api.client import Client
-from reconcilekit.api.config import Cluster
+from reconcilekit.api.config import Cluster, proxy_for
 from reconcilekit.api.errors import Unreachable
 from reconcilekit.api.listwatch import watch
-from reconcilekit.api.proxies import proxy_for
 from reconcilekit.model.errors import SetupError
 from tests.api.helpers import cluster_of, config_map, kubeconfig, username
 from tests.api.relays import tunnel

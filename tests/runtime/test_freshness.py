@@ -46,7 +46,7 @@ async def test_a_busy_watch_needs_no_list(client, namespace, operate, proxy, mon
         assert count_lists(proxy) == 1
 
 
-@pytest.mark.parametrize("fault", ["none", "no version", "versions went back"])
+@pytest.watermark.parametrize("fault", ["none", "no version", "versions went back"])
 async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, proxy, fault):
     async with operate(Noting(), through=proxy) as manager:
         proxy.hold_watches(path="/gadgets")
@@ -70,7 +70,7 @@ async def test_a_list_that_is_under_way_is_waited_for(
         tasks.start_soon(informers.relist)
         await eventually(lambda: slow_list.hits)
         last = await client.create(gadget(namespace, "last"))
-        [name] = freshness_of(manager).marks({})
+        [name] = freshness_of(manager).watermarks({})
         reached = anyio.Event()
 
         async def reach():

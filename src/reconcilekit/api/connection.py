@@ -16,10 +16,9 @@ import attrs
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from reconcilekit.api.config import ClientConfig
+from reconcilekit.api.config import ClientConfig, proxy_for
 from reconcilekit.api.credentials import Identity, credentials_for
 from reconcilekit.api.errors import ApiError, Unauthorized, Unreachable
-from reconcilekit.api.proxies import proxy_for
 from reconcilekit.api.responses import WarningLogger, error_for
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError

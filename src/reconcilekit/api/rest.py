@@ -13,8 +13,7 @@ from reconcilekit.api.errors import ApiError, KindNotServed, NotFound
 from reconcilekit.api.kubeconfig import Kubeconfig, load_config
 from reconcilekit.api.listwatch import list_pages
 from reconcilekit.api.openapi import SchemaCache
-from reconcilekit.api.status import shows_status
-from reconcilekit.api.write import APPLY_PATCH, Write
+from reconcilekit.api.write import APPLY_PATCH, Write, shows_status
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError

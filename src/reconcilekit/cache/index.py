@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-import attrs
-
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import Codec, codec_for, decode_metadata
 from reconcilekit.model.errors import SetupError
@@ -19,27 +17,19 @@ class Index(Generic[T]):
     def __init__(self, cls: type[T], /, *, by: Callable[[T], str | Iterable[str] | None]) -> None:
         if not callable(by):
             raise SetupError(f"Index(by=) must be a function of the object, not {by!r}.")
-        self._indexer = Indexer(codec_for(cls), by)
+        self._codec, self._by = codec_for(cls), by
 
     def __repr__(self) -> str:
-        by = self._indexer.by
-        return f"Index({self._indexer.codec.kind}, by={getattr(by, '__name__', by)})"
+        return f"Index({self._codec.kind}, by={getattr(self._by, '__name__', self._by)})"
 
 
-def indexer_of(index: Index[T]) -> "Indexer[T]":
-    """What a public `Index` was given, for the library's own use."""
-    return index._indexer  # noqa: SLF001
+def codec_of_index(index: Index[T]) -> Codec[T]:
+    return index._codec  # noqa: SLF001
 
 
-@attrs.frozen(eq=False)
-class Indexer(Generic[T]):
-    """The inside of an `Index`: the type that it is for, and its function."""
-
-    codec: Codec[T]
-    by: Callable[[T], str | Iterable[str] | None]
-
-    def is_for(self, api_version: str, kind: str) -> bool:
-        return (self.codec.api_version, self.codec.kind) == (api_version, kind)
+def is_of_kind(index: Index[Any], api_version: str, kind: str) -> bool:
+    codec = codec_of_index(index)
+    return (codec.api_version, codec.kind) == (api_version, kind)
 
 
 def decode(codec: Codec[T], entry: Entry, metadata_only: bool) -> T:
@@ -51,6 +41,5 @@ def decode(codec: Codec[T], entry: Entry, metadata_only: bool) -> T:
 
 
 def values_of(index: Index[Any], entry: Entry, metadata_only: bool) -> set[str]:
-    indexer = indexer_of(index)
-    values = indexer.by(decode(indexer.codec, entry, metadata_only))
+    values = index._by(decode(codec_of_index(index), entry, metadata_only))  # noqa: SLF001
     return {values} if isinstance(values, str) else set(values or ())

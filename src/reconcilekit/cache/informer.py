@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import Forbidden
 from reconcilekit.api.listwatch import Page
-from reconcilekit.cache.index import Index, indexer_of, values_of
+from reconcilekit.cache.index import Index, is_of_kind, values_of
 from reconcilekit.cache.reflector import Event, ListWatch, Marker, Reflector
 from reconcilekit.cache.relist import NO_VERSION, Listing, Relister
 from reconcilekit.cache.store import Entry, Store, parse, version_of
@@ -163,7 +163,7 @@ class SharedInformer:
 
     def add_index(self, index: Index[Any]) -> None:
         """Call before the first list. An index of another kind is ignored."""
-        if indexer_of(index).is_for(self.api_version, self.kind) and index not in self.indexes:
+        if is_of_kind(index, self.api_version, self.kind) and index not in self.indexes:
             self.indexes.append(index)
 
     def keep_managed_fields(self, managers: Collection[str]) -> None:

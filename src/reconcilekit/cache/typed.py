@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.cache.factory import InformerFactory
-from reconcilekit.cache.index import Index, decode, indexer_of
+from reconcilekit.cache.index import Index, codec_of_index, decode, is_of_kind
 from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import Delta
@@ -59,7 +59,7 @@ class Cache:
 
     def find(self, index: Index[T], value: str, /, *, namespace: str | None = None) -> list[T]:
         """The objects that an index files under `value`."""
-        return _decoded(indexer_of(index).codec, self._found(index, value, namespace))
+        return _decoded(codec_of_index(index), self._found(index, value, namespace))
 
     def list(
         self, cls: type[T], /, *, namespace: str | None = None, selector: SelectorLike = None
@@ -163,7 +163,7 @@ class Informer(Generic[T]):
         self._indexes = list(dict.fromkeys(indexes))
         kind = self._codec.api_version, self._codec.kind
         for index in self._indexes:
-            if not (isinstance(index, Index) and indexer_of(index).is_for(*kind)):
+            if not (isinstance(index, Index) and is_of_kind(index, *kind)):
                 raise SetupError(
                     f"`indexes` takes rk.Index({cls.__name__}, by=...) here, not {index!r}."
                 )

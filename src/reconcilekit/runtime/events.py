@@ -101,14 +101,14 @@ class EventRecorder:
     def _allows(self, event: Event, series: _Series, now: float) -> bool:
         # Repeats draw on an allowance of their own, so that they cannot silence news.
         subject = event.uid, event.type, series.was_sent
-        gate = self._allowances.get(subject)
-        if gate is None:
-            gate = Limiter()
-            gate.set_quota(_ALLOWANCE, now)
-        _remember(self._allowances, subject, gate)
-        allowed = gate.admits(now, False)
+        limiter = self._allowances.get(subject)
+        if limiter is None:
+            limiter = Limiter()
+            limiter.set_quota(_ALLOWANCE, now)
+        _remember(self._allowances, subject, limiter)
+        allowed = limiter.admits(now, False)
         if allowed:
-            gate.leave(gate.enter(now))
+            limiter.leave(limiter.enter(now))
         return allowed
 
     async def _post(self, event: Event, series: _Series, guard: Guard | None) -> None:

@@ -201,10 +201,8 @@ class BatchMembership:
         return None
 
     def _recorded_holders(self, entry: Entry, batch: str | None, wanted: str | None) -> set[str]:
-        if self._record is None:
-            return set()
-        metadata = decode_metadata(entry.body)
-        if self._record.finalizer not in metadata.finalizers:
+        metadata = decode_metadata(entry.body) if self._record else None
+        if not (self._record and metadata and self._record.finalizer in metadata.finalizers):
             return set()
         recorded = self._record.batches(metadata)
         if wanted:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import random
 from collections.abc import Awaitable
 from typing import Any, cast
@@ -23,7 +22,7 @@ from reconcilekit.runtime.passes.failures import (
 )
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
-    Dispatchable,
+    Dispatcher,
     PassLifecycle,
     call_hook,
 )
@@ -45,12 +44,8 @@ class BatchController(Controller):
 
     def __init__(self, spec: ControllerSpec, lifecycle: PassLifecycle) -> None:
         super().__init__(spec, lifecycle)
-        self.stats = self.batcher.stats()
-
-    @functools.cached_property
-    def batcher(self) -> Batcher[Request]:
         reconciler = cast(BatchReconciler[Any], self.spec.reconciler)
-        return Batcher(
+        self.batcher: Batcher[Request] = Batcher(
             self.queue,
             limit=reconciler.batch_limit,
             window=reconciler.batch_window,
@@ -59,6 +54,8 @@ class BatchController(Controller):
             debounce=self.spec.debounce,
             rng=random.Random(),
         )
+        self.dispatcher = Dispatcher(self.queue, self.batcher, self._run_pass)
+        self.stats = self.batcher.stats()
 
     def forget(self, subject: Request, request: Request) -> None:
         self.batcher.forget(_queue_name(request.cluster, subject.key.name), request)
@@ -66,9 +63,6 @@ class BatchController(Controller):
 
     def _waiting(self) -> list[tuple[Request, Request]]:
         return [(_subject(name, one.cluster), one) for name, one in self.batcher.key_queue.items]
-
-    def _dispatchable(self) -> Dispatchable[Any]:
-        return self.batcher
 
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
         return BatchSource(deps, self.spec.declaration, BatchRunner(self, deps), watched)

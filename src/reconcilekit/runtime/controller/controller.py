@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import math
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import anyio
@@ -22,7 +22,6 @@ from reconcilekit.runtime.controller.source import Source
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
-    Dispatchable,
     Dispatcher,
     PassLifecycle,
 )
@@ -69,6 +68,7 @@ class Controller(abc.ABC):
     needs_all_objects = False
     """Whether a pass must see every object of its kind, of all namespaces and all slots."""
     stats: QueueStats
+    dispatcher: Dispatcher[Any]
 
     def __init__(self, spec: ControllerSpec, lifecycle: PassLifecycle, **key_options: Any) -> None:
         self.name = spec.declaration.name
@@ -79,9 +79,6 @@ class Controller(abc.ABC):
         self.sources: dict[str, Source] = {}
         """By the names of their clusters."""
         self.has_started = False
-        self.dispatcher: Dispatcher[Any] = Dispatcher(
-            self.queue, self._dispatchable(), self._run_pass
-        )
 
     @property
     def home(self) -> Source:
@@ -198,13 +195,7 @@ class Controller(abc.ABC):
         """The subject and object of all that is in the queue."""
 
     @abc.abstractmethod
-    def _dispatchable(self) -> Dispatchable[Any]: ...
-
-    @abc.abstractmethod
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...
-
-    @abc.abstractmethod
-    def _run_pass(self, work: Any, scope: anyio.CancelScope) -> Awaitable[None]: ...
 
     def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()

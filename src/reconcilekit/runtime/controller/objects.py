@@ -18,7 +18,7 @@ from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
-    Dispatchable,
+    Dispatcher,
     PassLifecycle,
     attempt,
     checked_outcome,
@@ -36,6 +36,7 @@ class ObjectController(Controller):
 
     def __init__(self, spec: ControllerSpec, lifecycle: PassLifecycle) -> None:
         super().__init__(spec, lifecycle, backoff=spec.backoff, debounce=spec.debounce)
+        self.dispatcher = Dispatcher(self.queue, self.queue, self._run_pass)
         self.stats = QueueStats(self.queue.key_queue, self.queue.arbiter)
 
     def forget(self, subject: Request, request: Request) -> None:
@@ -44,9 +45,6 @@ class ObjectController(Controller):
 
     def _waiting(self) -> list[tuple[Request, Request]]:
         return [(request, request) for request in self.queue.key_queue.items]
-
-    def _dispatchable(self) -> Dispatchable[Any]:
-        return self.queue
 
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
         return Source(deps, self.spec.declaration, ObjectRunner(self, deps), watched)

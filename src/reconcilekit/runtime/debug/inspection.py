@@ -114,20 +114,15 @@ def _as_running(controller: Controller, key: Key) -> Facts | None:
     return None
 
 
-def _as_queued(place: KeyStatus | None) -> Facts | None:
-    if place is None:
+def _as_queued(status: KeyStatus | None) -> Facts | None:
+    if status is None:
         return None
-    return {
-        "state": place.state,
-        "detail": place.limit or "",
-        "cause": str(place.cause),
-        "lane": str(place.lane),
-        "group": place.group,
-        "failures": place.failures,
-        "seconds": None if place.state in ("halted", "running") else abs(place.due_in),
-        "ahead_in_group": place.ahead_in_group,
-        "ahead_in_other_groups": place.ahead_in_other_groups,
-        "rival_groups": place.rival_groups,
+    same = ("state", "group", "failures", "ahead_in_group", "ahead_in_other_groups", "rival_groups")
+    return {name: getattr(status, name) for name in same} | {
+        "detail": status.limit or "",
+        "cause": str(status.cause),
+        "lane": str(status.lane),
+        "seconds": None if status.state in ("halted", "running") else abs(status.due_in),
     }
 
 

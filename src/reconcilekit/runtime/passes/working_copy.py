@@ -10,8 +10,7 @@ import anyio
 import msgspec
 
 from reconcilekit.api.errors import Conflict, Invalid, KindNotServed, NotFound
-from reconcilekit.api.status import pruned_fields
-from reconcilekit.api.write import JSON_PATCH, MERGE_PATCH, Write
+from reconcilekit.api.write import JSON_PATCH, MERGE_PATCH, Write, pruned_fields
 from reconcilekit.cache.store import Entry
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.codec import Codec, decode_metadata, metadata_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from reconcilekit.cache.index import Index, indexer_of
+from reconcilekit.cache.index import Index, codec_of_index, is_of_kind
 from reconcilekit.model.builtin import builtin_scopes
 from reconcilekit.model.checks import not_negative, optional, whole
 from reconcilekit.model.codec import Codec, codec_for
@@ -234,10 +234,9 @@ def _is_name(text: object, *, with_domain: bool) -> bool:
 
 
 def _check_indexes(declaration: Declaration, title: str) -> None:
-    cached = {(codec.api_version, codec.kind) for codec in declaration.codecs()}
     for index in declaration.indexes:
-        if (indexer_of(index).codec.api_version, indexer_of(index).codec.kind) not in cached:
+        if not any(is_of_kind(index, one.api_version, one.kind) for one in declaration.codecs()):
             raise SetupError(
-                f"{title}.indexes has {index!r}, but {indexer_of(index).codec.kind} is not cached. "
+                f"{title}.indexes has {index!r}, but {codec_of_index(index).kind} is not cached. "
                 "Add it to `owns` or `watches`."
             )

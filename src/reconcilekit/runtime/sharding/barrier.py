@@ -31,34 +31,34 @@ class CacheBarrier:
     needs_all_namespaces: bool
     """True with batches: a call that lacked members could remove them from the shared thing."""
 
-    def marks(self, inherited: Watermarks) -> Watermarks | None:
+    def watermarks(self, inherited: Watermarks) -> Watermarks | None:
         """The resourceVersion of each informer, which the next holder must reach before it serves.
 
         `None` asks it to catch up with the server instead.
         That is so after a write whose version we do not know, and with a watch in each of several
-        namespaces, whose marks could outgrow the table.
+        namespaces, whose watermarks could outgrow the table.
         """
-        marks = {}
+        watermarks = {}
         for informer in self.informers:
             versions = [informer.last_change, *informer.store.versions_ahead()]
             is_known = not informer.store.stale_keys and all(one.isdecimal() for one in versions)
             if not is_known or len(informer.reflectors) != 1:
                 return None
             name = _name(informer)
-            marks[name] = max(inherited.get(name, 0), *map(int, versions))
-        return marks
+            watermarks[name] = max(inherited.get(name, 0), *map(int, versions))
+        return watermarks
 
     async def relist(self, chosen: Iterable[SharedInformer]) -> None:
         await self.informers.refresh(chosen, needs_all=self.needs_all_namespaces)
 
-    async def reach(self, marks: Watermarks) -> None:
+    async def reach(self, watermarks: Watermarks) -> None:
         """Waits for the last holder's versions. A holder that crashed has left none."""
         if self.needs_all_namespaces:
             await self.namespace_watch.refresh(self.namespace_watch, needs_all=True)
             await self.informers.wait_synced()
         async with background_tasks(wait=True) as tasks:
-            for informer in self.informers if marks else ():
-                tasks.start_soon(self._reach, informer, marks.get(_name(informer)))
+            for informer in self.informers if watermarks else ():
+                tasks.start_soon(self._reach, informer, watermarks.get(_name(informer)))
 
     async def reach_present(self) -> None:
         """Waits until each watch has reached the server's version, which is faster than a list."""
@@ -73,13 +73,13 @@ class CacheBarrier:
             for informer in self.informers:
                 tasks.start_soon(reach_one, informer)
 
-    async def _reach(self, informer: SharedInformer, mark: int | None) -> None:
-        """Waits for as long as the informer is on its way to the mark, and otherwise lists anew."""
+    async def _reach(self, informer: SharedInformer, watermark: int | None) -> None:
+        """Waits while the informer is on its way to the watermark, and otherwise lists anew."""
         last_positions, checks_in_vain = None, 0
-        while mark is not None and checks_in_vain < _CHECKS_IN_VAIN:
+        while watermark is not None and checks_in_vain < _CHECKS_IN_VAIN:
             reflectors = informer.reflectors.values()
             positions = [reflector.last_resource_version for reflector in reflectors]
-            if all(at.isdecimal() and int(at) >= mark for at in positions):
+            if all(at.isdecimal() and int(at) >= watermark for at in positions):
                 return
             is_listing = any(not (one.is_listed or one.error) for one in reflectors)
             checks_in_vain = 0 if is_listing or positions != last_positions else checks_in_vain + 1

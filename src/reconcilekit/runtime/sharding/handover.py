@@ -212,9 +212,9 @@ class Handover:
             self._states.set_phase(slots, Phase.DRAINED)
             # If we never caught up, we cannot say how far the holder before us had got.
             can_tell = all(self._states.states[slot].has_caught_up for slot in slots)
-            marks = self._barrier.marks(self.assignment.watermarks) if can_tell else None
+            watermarks = self._barrier.watermarks(self.assignment.watermarks) if can_tell else None
             self._coordinator.tell(
-                self.assignment.incarnation, lambda one: one.drained(slots, marks)
+                self.assignment.incarnation, lambda one: one.drained(slots, watermarks)
             )
 
     async def _measure(self) -> None:
