@@ -34,6 +34,7 @@ from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.fields import Rule, field
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
+from reconcilekit.model.readiness import Readiness, readiness
 from reconcilekit.model.resource import Column, Resource, resource
 from reconcilekit.model.selector import as_selector
 from reconcilekit.model.untyped import Untyped
@@ -105,6 +106,7 @@ __all__ = [
     "Pinned",
     "Poll",
     "Quota",
+    "Readiness",
     "Reconciler",
     "Requeue",
     "Resource",
@@ -129,6 +131,7 @@ __all__ = [
     "find_condition",
     "generation_changed",
     "labels_changed",
+    "readiness",
     "resource",
     "set_condition",
 ]

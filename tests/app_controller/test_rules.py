@@ -1,14 +1,13 @@
-"""Versions, hosts, settings and readiness: the decisions that need no cluster."""
+"""Versions, hosts and settings: the decisions that need no cluster."""
 
 import itertools
 
 import pytest
 
 import reconcilekit as rk
-from examples.app_controller.deploy.readiness import has_failed, is_ready
 from examples.app_controller.hosts import Hosts
 from examples.app_controller.problems import Problem
-from examples.app_controller.resources import Item, seconds_in
+from examples.app_controller.resources import seconds_in
 from examples.app_controller.settings import Settings
 from examples.app_controller.versions import parse_range, parse_version
 
@@ -116,52 +115,3 @@ def test_a_misspelt_setting_stops_the_start_but_a_services_variables_do_not():
 
 def test_a_duration_adds_up_its_parts():
     assert seconds_in("1h2m3s") == 3723
-
-
-def condition(name, status):
-    return {"conditions": [{"type": name, "status": status}]}
-
-
-ROLLED_OUT = {"observedGeneration": 2, "replicas": 1, "updatedReplicas": 1, "availableReplicas": 1}
-SCHEDULED = {"observedGeneration": 2, "desiredNumberScheduled": 2, "updatedNumberScheduled": 2}
-
-
-@pytest.mark.parametrize(
-    ("kind", "spec", "ready", "unready"),
-    [
-        ("apps/v1 Deployment", {}, ROLLED_OUT, ROLLED_OUT | {"observedGeneration": 1}),
-        ("apps/v1 Deployment", {}, ROLLED_OUT, ROLLED_OUT | {"replicas": 2}),
-        ("apps/v1 Deployment", {"replicas": 0}, {"observedGeneration": 2}, {}),
-        ("apps/v1 StatefulSet", {}, ROLLED_OUT, ROLLED_OUT | {"updatedReplicas": 0}),
-        ("apps/v1 DaemonSet", {}, SCHEDULED | {"numberAvailable": 2}, SCHEDULED),
-        ("batch/v1 Job", {}, condition("Complete", "True"), condition("Failed", "True")),
-        ("v1 Pod", {}, {"phase": "Succeeded"}, {"phase": "Pending"}),
-        ("v1 PersistentVolumeClaim", {}, {"phase": "Bound"}, {"phase": "Pending"}),
-        ("v1 Service", {"type": "LoadBalancer"}, {"loadBalancer": {"ingress": [{}]}}, {}),
-        ("example.com/v1 Thing", {}, {"observedGeneration": "2"}, {"observedGeneration": 1}),
-        ("example.com/v1 Deployment", {}, "any shape", condition("Ready", "Unknown")),
-    ],
-)
-def test_readiness(kind, spec, ready, unready):
-    item = Item(api_version=kind.split()[0], kind=kind.split()[1], name="one")
-    live = {"metadata": {"generation": 2}, "spec": spec}
-    assert is_ready(item, live | {"status": ready})
-    assert not is_ready(item, live | {"status": unready})
-
-
-@pytest.mark.parametrize(
-    ("kind", "failed", "pending"),
-    [
-        ("batch/v1 Job", condition("Failed", "True"), {}),
-        ("v1 Pod", {"phase": "Failed"}, {"phase": "Pending"}),
-        (
-            "apps/v1 Deployment",
-            condition("Progressing", "False"),
-            condition("Progressing", "False") | {"observedGeneration": 1},
-        ),
-    ],
-)
-def test_failure(kind, failed, pending):
-    item = Item(api_version=kind.split()[0], kind=kind.split()[1], name="one")
-    assert has_failed(item, {"metadata": {"generation": 2}, "status": failed})
-    assert not has_failed(item, {"metadata": {"generation": 2}, "status": pending})

@@ -5,11 +5,12 @@ from typing import NamedTuple, Self
 
 import attrs
 
+import reconcilekit as rk
+
 from ..problems import Problem
 from ..resources import Identity, Item, Status
 from .plan import Step
 from .prune import prune
-from .readiness import has_failed, is_ready
 from .target import Target
 
 
@@ -37,7 +38,7 @@ class Rollout:
         return cls(
             inputs,
             wanted={step.item.identity for step in steps},
-            unready=[item for item, live in applied if not is_ready(item, live)],
+            unready=[item for item, live in applied if not rk.readiness(live)],
             departing={
                 item.identity for item, live in applied if live["metadata"].get("deletionTimestamp")
             },
@@ -57,9 +58,9 @@ class Rollout:
             live = await target.read(item)
             if live is None:
                 self.must_apply_again |= item.identity in self.departing
-            elif is_ready(item, live):
+            elif found := rk.readiness(live):
                 self.unready.remove(item)
-            elif has_failed(item, live):
+            elif found.state == "failed":
                 return Wait(f"{item} to be ready", _failure_of(item))
         if self.unready:
             return Wait(f"{self.unready[0]} to be ready")
