@@ -130,6 +130,8 @@ async def test_one_cluster_process_and_two_namespace_processes_with_least_permis
 
         await tenant.refused("NotOwned", inline(config_map("installed")), name="rival")
         assert "NotOwned" in await tenant.all_that_it_is_told()
+        await tenant.remove("rival")  # Or its next retry would make the ConfigMap again.
+        await tenant.sees("installed", version="1.1.0", colour=tenant.name)
         await tenant.remove()
         assert await tenant.data("installed") is None
         await client.delete(PackageRepository, namespace)
