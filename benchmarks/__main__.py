@@ -10,7 +10,7 @@ import attrs
 import click
 
 from benchmarks.chart import draw
-from benchmarks.parameters import SIZES
+from benchmarks.parameters import ALL_CONTENDERS, SIZES
 from benchmarks.report.output import describe_machine, output_option, save
 from benchmarks.report.table import render
 from benchmarks.report.verdicts import judge_all
@@ -28,15 +28,36 @@ from reconcilekit import SetupError
     "--jobs", type=click.IntRange(min=1), default=1, help="More is faster, and bends the figures."
 )
 @click.option("--seed", type=int, help="Repeats the probe moments of an earlier run.")
+@click.option(
+    "--contender",
+    "contenders",
+    type=click.Choice(ALL_CONTENDERS),
+    multiple=True,
+    help="Runs only this one. Can be repeated.",
+)
 @output_option
 def main(
-    names: tuple[str, ...], full: bool, size: str, jobs: int, seed: int | None, output: Path
+    names: tuple[str, ...],
+    full: bool,
+    size: str,
+    jobs: int,
+    seed: int | None,
+    contenders: tuple[str, ...],
+    output: Path,
 ) -> None:
-    """Runs scenarios (by default all) for reconcilekit, FIFO order and kopf.
+    """Runs scenarios (by default all) for reconcilekit, its release, FIFO order and kopf.
 
     Exits with 1 if a trial fails or times out. A missed target is only reported.
     """
     scenarios = [each for name in dict.fromkeys(names or SCENARIOS) for each in SCENARIOS[name]]
+    if contenders:
+        scenarios = [
+            attrs.evolve(each, contenders=chosen)
+            for each in scenarios
+            if (chosen := [name for name in each.contenders if name in contenders])
+        ]
+        if not scenarios:
+            raise click.UsageError("None of these scenarios has that contender. Leave it out.")
     size = "full" if full else size
     seed = random.randrange(2**32) if seed is None else seed
     began, since = datetime.datetime.now(datetime.UTC), time.monotonic()

@@ -12,15 +12,15 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.parameters import CONTENDERS, FIFO, KOPF, RECONCILEKIT
+from benchmarks.parameters import ALL_CONTENDERS, FIFO, KOPF, RECONCILEKIT, RELEASED
 from benchmarks.report.table import number
 from benchmarks.scenario import LATENCY
-from benchmarks.scenarios import cost
+from benchmarks.scenarios import cost, usual
 
 # Mid tones on no background, which show on a white page and on a dark one.
 _INK = "#747d89"
-_COLOURS = {RECONCILEKIT: "#2f81f7", FIFO: "#8b949e", KOPF: "#d9822b"}
-_LABELS = {RECONCILEKIT: "reconcilekit", FIFO: "FIFO", KOPF: "kopf"}
+_COLOURS = {RECONCILEKIT: "#2f81f7", RELEASED: "#8fb4e3", FIFO: "#8b949e", KOPF: "#d9822b"}
+_LABELS = {RECONCILEKIT: "reconcilekit", RELEASED: "released", FIFO: "FIFO", KOPF: "kopf"}
 _STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Arial"],
@@ -46,7 +46,22 @@ class Panel:
     """May name fields of the scenario's `Setup`."""
 
 
+def _usual(phase: str, measure: str, unit: str, title: str, scenario: str = "usual") -> Panel:
+    return Panel(scenario, usual.figure(phase, measure), unit, title)
+
+
 _SECTIONS = {
+    "An operator that owns a ConfigMap, a Service and a Deployment": (
+        _usual(usual.FIRST_RUN, usual.WRITES, "", "First run: writes of children an object"),
+        _usual(usual.FIRST_RUN, usual.TIME, "s", "First run over {objects:,}: time"),
+        _usual(usual.FIRST_RUN, usual.CPU, "s", "First run over {objects:,}: CPU"),
+        _usual(usual.RESTART, usual.WRITES, "", "Restart: writes of children an object"),
+        _usual(usual.RESTART, usual.TIME, "s", "Restart over {objects:,}: time"),
+        _usual(usual.RESTART, usual.CPU, "s", "Restart over {objects:,}: CPU"),
+        _usual(usual.RESTART, usual.MEMORY, "MB", "Memory with {objects:,} objects"),
+        _usual(usual.RESTART, usual.TIME, "s", "Restart over {objects:,}: time", "usual-large"),
+        _usual(usual.RESTART, usual.CPU, "s", "Restart over {objects:,}: CPU", "usual-large"),
+    ),
     "How long a new object waits": (
         Panel("restart", LATENCY, "s", "After a restart over {objects:,} objects"),
         Panel("noisy", LATENCY, "s", "Behind another tenant's {objects:,}"),
@@ -73,7 +88,7 @@ def draw(runs: Sequence[Path], path: Path) -> bool:
 
     def measured(panels: Sequence[Panel]) -> Iterator[tuple[Panel, list[Trial]]]:
         for panel in panels:
-            found = (trials.get((panel.scenario, name)) for name in CONTENDERS)
+            found = (trials.get((panel.scenario, name)) for name in ALL_CONTENDERS)
             if bars := [trial for trial in found if trial]:
                 yield panel, bars
 
@@ -139,7 +154,7 @@ def main(runs: tuple[Path, ...], output: Path | None) -> None:
     except (OSError, ValueError) as error:
         raise click.ClickException(f"Cannot draw {path}: {error}") from None
     if not is_drawn:
-        raise click.ClickException("Nothing to draw. Run restart, noisy, polling or cost.")
+        raise click.ClickException("Nothing to draw. Run usual, restart, noisy, polling or cost.")
     click.echo(f"Saved {path}")
 
 

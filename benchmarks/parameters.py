@@ -8,6 +8,8 @@ import attrs
 
 SIZES = ("tiny", "quick", "full")
 RECONCILEKIT, FIFO, KOPF = CONTENDERS = ("reconcilekit", "fifo", "kopf")
+RELEASED = "released"
+ALL_CONTENDERS = (RECONCILEKIT, RELEASED, FIFO, KOPF)
 
 
 class TrialFailed(Exception):
@@ -43,6 +45,8 @@ class Setup:
     edits_a_second: float = 0.0
     stamped: int = 0
     rounds: int = 1
+    children: int = 0
+    """How many each object owns."""
 
     def to_json(self) -> str:
         return json.dumps(attrs.asdict(self))

@@ -22,7 +22,7 @@ _LEAST_OBJECTS_A_SECOND = 50
 def stages(scenarios: Sequence[Scenario], *, jobs: int) -> list[list[Scenario]]:
     """Stages run one after another, each on a new control plane."""
     served = [each for each in scenarios if each.trial_class]
-    together = [each for each in served if each.overlaps or jobs > 1]
+    together = [each for each in served if (each.overlaps or jobs > 1) and not each.counts_requests]
     apart = [[each] for each in served if each not in together]
     return [together, *apart] if together else apart
 
@@ -52,11 +52,11 @@ class Runner:
 
     async def _run_stage(self, scenarios: Sequence[Scenario]) -> None:
         trials = [(each, name) for each in scenarios for name in each.contenders]
-        machine = asyncio.Semaphore(self.jobs)
+        machine = asyncio.Semaphore(1 if scenarios[0].counts_requests else self.jobs)
         self._say("control plane", f"starting, for {', '.join(each.name for each in scenarios)}")
         async with ControlPlane() as plane:
             if classes := [cls for one in trials for cls in self._kind(*one).classes_to_install()]:
-                await plane.install(*classes)
+                await plane.install(*dict.fromkeys(classes))
             async with asyncio.TaskGroup() as group:
                 for trial in trials:
                     group.create_task(self._run_trial(plane, machine, *trial))
@@ -114,4 +114,5 @@ class Runner:
 
 def _ample_seconds(setup: Setup) -> float:
     waits = setup.ideal_drain + probing_seconds(setup) + setup.window_seconds + setup.lease_duration
-    return 120 + setup.rounds * (3 * waits + setup.objects / _LEAST_OBJECTS_A_SECOND)
+    objects = setup.objects * (1 + setup.children)
+    return 120 + setup.rounds * (3 * waits + objects / _LEAST_OBJECTS_A_SECOND)

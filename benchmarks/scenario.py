@@ -47,6 +47,8 @@ class Scenario:
     contenders: Sequence[str] = (RECONCILEKIT, FIFO)
     overlaps: bool = False
     """Whether other scenarios' passes may sleep beside it, on one control plane."""
+    counts_requests: bool = False
+    """Whether it reads the API server's counts, so that no trial may ever run beside another."""
 
 
 PROMPT_LATENCY = Target(figure=LATENCY, factor=1.15, ideal=lambda setup: setup.ideal_latency)

@@ -16,23 +16,27 @@ from benchmarks.ipc.call_log import CallLog
 from benchmarks.ipc.pass_log import PassLog
 from benchmarks.ipc.replica_log import Replica, count_moves, count_overlaps, served_again_at
 from benchmarks.kinds.services import Services
+from benchmarks.kinds.site_children import children_of, status_of
+from benchmarks.kinds.sites import Sites
 from benchmarks.kinds.widgets import Widgets
 from benchmarks.operators.fifo import FifoQueue
-from benchmarks.parameters import FIFO, KOPF, RECONCILEKIT, Setup, TrialFailed
+from benchmarks.parameters import FIFO, KOPF, RECONCILEKIT, RELEASED, Setup, TrialFailed
 from benchmarks.report.table import render
 from benchmarks.report.verdicts import judge, judge_all
 from benchmarks.runner import Runner, stages
 from benchmarks.scenario import LATENCY, Ceiling, Figures, Result, Scenario, Target
-from benchmarks.scenarios import SCENARIOS, cost, dispatch, scale_out, split
+from benchmarks.scenarios import SCENARIOS, cost, dispatch, scale_out, split, usual
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.trials.cluster import Cluster
 from benchmarks.trials.services import ServiceTrial
+from benchmarks.trials.sites import check_children
 from benchmarks.trials.turns import turn_on
 from benchmarks.trials.widgets import WidgetTrial
 from reconcilekit import Cause, Key, Lane, Requeue
 
 SETUP = Setup(objects=1, workers=1, pass_seconds=0.01, probes=1)
 KEY = Key("default", "neglected")
+USUAL = ("usual", "usual-large")
 
 
 @pytest.fixture
@@ -54,8 +58,9 @@ def note_call(log: CallLog, balancer: str, start: float, due: list[str], port: i
 
 
 @pytest.mark.timeout(400)
-def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
-    run = CliRunner().invoke(main, ["--size=tiny", "--jobs=6", f"--output={tmp_path}"])
+def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path) -> None:
+    names = [name for name in SCENARIOS if name not in USUAL]
+    run = CliRunner().invoke(main, [*names, "--size=tiny", "--jobs=6", f"--output={tmp_path}"])
 
     assert run.exit_code == 0, run.output
     [path] = tmp_path.glob("*.json")
@@ -63,8 +68,8 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     assert record["jobs"] == 6
     assert [(each["scenario"], each["contender"]) for each in record["trials"]] == [
         (scenario.name, contender)
-        for variants in SCENARIOS.values()
-        for scenario in variants
+        for name in names
+        for scenario in SCENARIOS[name]
         for contender in scenario.contenders
     ]
     for each in record["trials"]:
@@ -97,6 +102,70 @@ def test_every_scenario_runs_for_every_contender(tmp_path: Path) -> None:
     stored = {kind: ours["split"][f"{split.STORED}, {kind}"] for kind in split.KINDS}
     assert (stored[split.SCOPED], stored[split.WHOLE]) == ([50], [100])
     assert len(stored[split.SHARD]) == 2
+
+
+@pytest.mark.timeout(400)
+def test_the_usual_operator_runs_for_every_contender(tmp_path: Path) -> None:
+    run = CliRunner().invoke(main, [*USUAL, "--size=tiny", "--jobs=6", f"--output={tmp_path}"])
+
+    assert run.exit_code == 0, run.output
+    [path] = tmp_path.glob("*.json")
+    record = json.loads(path.read_text())
+    assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
+    figures = {(each["scenario"], each["contender"]): each["figures"] for each in record["trials"]}
+
+    def writes(scenario, contender, phases=usual.PHASES):
+        measured = figures[scenario, contender]
+        return [measured[usual.figure(phase, usual.WRITES)][0] for phase in phases]
+
+    # The release sends every apply, and kopf's operator only those that change something.
+    first_run, *idle = writes("usual", RELEASED)
+    assert first_run >= 3
+    assert idle == [3, 3]
+    assert writes("usual-large", RELEASED, [usual.RESTART]) == [3]
+    assert writes("usual", KOPF) == [3, 0, 0]
+    assert writes("usual", RECONCILEKIT)[0] >= 3
+
+    drawn = path.with_suffix(".svg").read_text()
+    assert all(text in drawn for text in (">released<", "Restart over 5:", "Restart over 10:"))
+    assert "How long a new object waits" not in drawn
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ('"cpu": "500m"', '"cpu": "5"', "deployments/neglected is missing or wrong"),
+        ('"controller": true', '"controller": false', "configmaps/neglected is missing or wrong"),
+        ('[{"port": 80}]', "[]", "services/neglected is missing or wrong"),
+        ('"observedGeneration": 1', '"observedGeneration": 0', "has a wrong status"),
+        ('"status": "True"', '"status": "False"', "has a wrong status"),
+    ],
+)
+def test_the_work_check_wants_every_child_and_status(right, wrong, complaint):
+    site = Sites("unused", SETUP).manifest(KEY)
+    site["metadata"] |= {"uid": "1", "generation": 1}
+    site["status"] = status_of(site, since="2026-01-01T00:00:00Z")
+    children = {plural: [child] for plural, child in children_of(site).items()}
+    stored = json.dumps([[site], children]).replace('"0.5"', '"500m"').replace("1024Mi", "1Gi")
+    check_children(*json.loads(stored))
+
+    with pytest.raises(TrialFailed, match=complaint):
+        check_children(*json.loads(stored.replace(right, wrong)))
+    with pytest.raises(TrialFailed, match="no Site wants"):
+        check_children([], children)
+
+
+def test_what_counts_requests_never_shares_a_control_plane() -> None:
+    chosen = [SCENARIOS[name][0] for name in ("cost", "noisy", *USUAL)]
+    names = [[each.name for each in stage] for stage in stages(chosen, jobs=6)]
+    assert names == [["cost", "noisy"], ["usual"], ["usual-large"]]
+
+
+def test_only_the_chosen_contender_runs(tmp_path: Path) -> None:
+    arguments = ["dispatch", "--size=tiny", f"--output={tmp_path}"]
+    refused = CliRunner().invoke(main, [*arguments, "--contender=kopf"])
+    assert (refused.exit_code, "has that contender" in refused.output) == (2, True)
+    assert CliRunner().invoke(main, [*arguments, "--contender=reconcilekit"]).exit_code == 0
 
 
 def member_with(*passes: tuple[float, float | None], killed_at: float = math.inf) -> Replica:

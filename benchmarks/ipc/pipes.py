@@ -6,6 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
+# The order to give every object one more pass.
+POLL = b"p"
+
 
 def report(**fields: object) -> None:
     print(json.dumps(fields), flush=True)

@@ -70,11 +70,19 @@ class Process:
 
 @contextlib.asynccontextmanager
 async def operator_process(
-    module: str, arguments: list[str], kubeconfig: Path, on_report: Callable[..., None]
+    module: str,
+    arguments: list[str],
+    kubeconfig: Path,
+    on_report: Callable[..., None],
+    *,
+    first_on_path: Path | None = None,
 ) -> AsyncIterator[Process]:
     """Calls `on_report` with the time of each report, and with its fields as keywords."""
     # The user's own settings could point it at another cluster, or narrow what it sees.
     env = {name: text for name, text in os.environ.items() if not name.startswith("RECONCILEKIT_")}
+    if first_on_path:
+        folders = [str(first_on_path), env.get("PYTHONPATH")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", module, *arguments),

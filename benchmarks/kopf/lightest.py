@@ -13,10 +13,7 @@ Handler = Callable[[Body, Body], Awaitable[None]]
 def run(group: str, handle: Handler) -> None:
     """`handle` gets an object's body, and a patch to fill in."""
     exit_with_driver()
-    # kopf imports this client if it is installed, which its own users need not pay for.
-    sys.modules["kubernetes_asyncio"] = None  # type: ignore[assignment]
-    import kopf
-
+    kopf = import_kopf()
     bodies: dict[str, Body] = {}
 
     @kopf.on.event(group, "v1", "widgets")
@@ -24,6 +21,20 @@ def run(group: str, handle: Handler) -> None:
         body = bodies[event["object"]["metadata"]["uid"]] = event["object"]
         await handle(body, patch)
 
+    kopf.run(settings=lightest_settings(), standalone=True, clusterwide=True)
+
+
+def import_kopf() -> Any:
+    # kopf imports this client if it is installed, which its own users need not pay for.
+    sys.modules["kubernetes_asyncio"] = None  # type: ignore[assignment]
+    import kopf
+
+    return kopf
+
+
+def lightest_settings() -> Any:
+    """Also sets up the login and the logs."""
+    kopf = import_kopf()
     kopf.on.login()(kopf.login_with_kubeconfig)
     kopf.configure(quiet=True)  # Or it logs a line for each event.
     settings = kopf.OperatorSettings()
@@ -31,4 +42,4 @@ def run(group: str, handle: Handler) -> None:
     settings.scanning.disabled = True
     # By default each object keeps a task for 5 s, which takes a quarter more memory at a start.
     settings.queueing.idle_timeout = 0.1
-    kopf.run(settings=settings, standalone=True, clusterwide=True)
+    return settings

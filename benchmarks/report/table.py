@@ -3,13 +3,13 @@
 import collections
 from collections.abc import Sequence
 
-from benchmarks.parameters import CONTENDERS, RECONCILEKIT
+from benchmarks.parameters import ALL_CONTENDERS, RECONCILEKIT
 from benchmarks.report.verdicts import Verdict, median, results_by_contender
 from benchmarks.scenario import Result
 
 _NOTHING = "-"
-_PEERS = CONTENDERS[1:]
-_HEADINGS = (*CONTENDERS, *(f"ratio to {peer}" for peer in _PEERS), "target", "verdict")
+_PEERS = ALL_CONTENDERS[1:]
+_HEADINGS = (*ALL_CONTENDERS, *(f"ratio to {peer}" for peer in _PEERS), "target", "verdict")
 
 
 def lay_out(rows: Sequence[tuple[str, ...]]) -> str:
@@ -55,7 +55,7 @@ def _figure_cells(figure: str, contenders: dict[str, Result]) -> tuple[str, ...]
     ours = median(contenders.get(RECONCILEKIT), figure)
     theirs = [median(contenders.get(peer), figure) for peer in _PEERS]
     return (
-        *(_summary(contenders.get(name), figure) for name in CONTENDERS),
+        *(_summary(contenders.get(name), figure) for name in ALL_CONTENDERS),
         *(number(ours / other) if ours and other else _NOTHING for other in theirs),
     )
 

@@ -5,10 +5,11 @@ import contextlib
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Mapping
 from typing import Any
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.kinds.base import Kind, namespace_of
 from benchmarks.parameters import TrialFailed
@@ -17,6 +18,7 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing import ControlPlane
 
 _CREATES_AT_ONCE = 8
+_WRITE_VERBS = ("APPLY", "PATCH", "POST", "PUT")
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
 
 
@@ -75,6 +77,18 @@ class Cluster:
             (one["renewTime"] for one in specs if one.get("holderIdentity") == identity), default=""
         )
 
+    async def count_writes(self, plurals: Container[str]) -> int:
+        """All that the API server has answered for these kinds, from anyone, refused or not."""
+        async with self._session.get("/metrics", raise_for_status=True) as response:
+            lines = (await response.text()).splitlines()
+        counts = "\n".join(line for line in lines if line.startswith("apiserver_request_total{"))
+        return sum(
+            int(sample.value)
+            for family in text_string_to_metric_families(counts)
+            for sample in family.samples
+            if sample.labels["resource"] in plurals and sample.labels["verb"] in _WRITE_VERBS
+        )
+
     async def watch(self) -> None:
         while True:
             # The server ends a watch that falls behind. A list makes up for what was missed.
@@ -96,8 +110,16 @@ class Cluster:
             meta = obj["metadata"]
             self.done_at.setdefault(Key(meta["namespace"], meta["name"]), time.monotonic())
 
-    async def request(self, method: str, path: str, body: object = None) -> Any:
-        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        if method == "PATCH":
+            headers = headers or {"Content-Type": "application/merge-patch+json"}
         while True:
             async with self._session.request(method, path, json=body, headers=headers) as response:
                 if response.ok:
