@@ -1,6 +1,5 @@
 """The library of the released commit, taken from the git history."""
 
-import compileall
 import contextlib
 import subprocess
 import tempfile
@@ -24,6 +23,4 @@ def released_library() -> Iterator[Path]:
         )
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-        # An installed library is compiled, so its start must not pay for that.
-        compileall.compile_dir(folder, quiet=1)
         yield Path(folder, "src")

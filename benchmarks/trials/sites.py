@@ -1,6 +1,7 @@
 """The steps of a trial in which each object owns a ConfigMap, a Service and a Deployment."""
 
 import asyncio
+import compileall
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -114,6 +115,8 @@ class SiteTrial(Trial):
             released_library() if self.contender == RELEASED else ours as folder,
             new_pass_counts(self.setup.objects) as pass_counts,
         ):
+            # An installed library is compiled, so no start must pay for that.
+            compileall.compile_dir(folder / "reconcilekit", quiet=1)
 
             def check_import(_: float, *, library: str) -> None:
                 if not Path(library).is_relative_to(folder):
