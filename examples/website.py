@@ -3,6 +3,8 @@
 Try it: reconcilekit dev examples/website.py --apply examples/website.yaml
 """
 
+from collections.abc import Iterator
+
 import attrs
 from kubernetes_asyncio import client as k8s
 
@@ -16,6 +18,7 @@ class WebsiteSpec:
     html: str = rk.field(max_length=100_000, description="The front page.")
     replicas: int = rk.field(default=1, minimum=1, maximum=20)
     image: str = "nginx:1.27"
+    serve: bool = rk.field(default=True, description="False takes the site offline.")
 
 
 @attrs.define
@@ -44,7 +47,7 @@ class Website(rk.Resource):
 
 class WebsiteReconciler(rk.Reconciler[Website]):
     # A change to a child wakes its Website. Deleting a Website deletes its children.
-    owns = (k8s.V1ConfigMap, k8s.V1Deployment, k8s.V1Service)
+    owns = prunes = (k8s.V1ConfigMap, k8s.V1Deployment, k8s.V1Service)
     finalizer = "example.com/unlist"
     # `reconcilekit manifests` derives all other RBAC from the lines above.
     permissions = (
@@ -56,11 +59,12 @@ class WebsiteReconciler(rk.Reconciler[Website]):
     async def reconcile(self, site: Website, ctx: rk.Context) -> None:
         # The status is saved when the pass ends, also if it raises.
         site.status.observed_generation = site.metadata.generation
-        url = f"http://{site.metadata.name}.{site.metadata.namespace}.svc"
+        host = f"{site.metadata.name}.{site.metadata.namespace}.svc"
+        url = f"http://{host}" if site.spec.serve else None
         try:
-            await ctx.apply(page_for(site))
-            await ctx.apply(service_for(site))
-            deployment = await ctx.apply(deployment_for(site))
+            # Only what has changed is sent.
+            children = [await ctx.apply(child, recreate=True) for child in children_of(site)]
+            await ctx.prune()
             await list_in_directory(site, ctx, url=url)
         except rk.ApiError as error:
             report(site, "Applied", False, reason="ApplyFailed", message=str(error))
@@ -69,12 +73,8 @@ class WebsiteReconciler(rk.Reconciler[Website]):
         site.status.url = url
         if report(site, "Applied", True, reason="ChildrenApplied"):
             ctx.event("Applied", f"Applied generation {site.metadata.generation}")
-
-        running = deployment.status.available_replicas or 0
-        available = running >= site.spec.replicas
-        reason = "ReplicasAvailable" if available else "WaitingForReplicas"
-        message = f"{running} of {site.spec.replicas} replicas are available"
-        report(site, "Available", available, reason=reason, message=message)
+        state = rk.readiness(*children)
+        report(site, "Available", bool(state), reason=state.reason, message=state.message)
 
     async def finalize(self, site: Website, ctx: rk.Context) -> None:
         await list_in_directory(site, ctx, url=None)
@@ -105,43 +105,24 @@ async def list_in_directory(site: Website, ctx: rk.Context, *, url: str | None) 
     await ctx.client.apply(directory, field_manager=f"website-{site.metadata.uid}")
 
 
-def page_for(site: Website) -> k8s.V1ConfigMap:
-    return k8s.V1ConfigMap(
-        metadata=k8s.V1ObjectMeta(name=site.metadata.name),
-        data={"index.html": site.spec.html},
-    )
-
-
-def service_for(site: Website) -> k8s.V1Service:
-    return k8s.V1Service(
-        metadata=k8s.V1ObjectMeta(name=site.metadata.name),
-        spec=k8s.V1ServiceSpec(selector=pod_labels(site), ports=[k8s.V1ServicePort(port=80)]),
-    )
-
-
-def deployment_for(site: Website) -> k8s.V1Deployment:
+def children_of(site: Website) -> Iterator[object]:
     name = site.metadata.name
-    nginx = k8s.V1Container(
-        name="nginx",
-        image=site.spec.image,
-        volume_mounts=[k8s.V1VolumeMount(name="page", mount_path="/usr/share/nginx/html")],
-    )
+    meta, labels = k8s.V1ObjectMeta(name=name), {"example.com/website": name}
+    yield k8s.V1ConfigMap(metadata=meta, data={"index.html": site.spec.html})
+    if site.spec.serve:  # Otherwise an earlier Service is pruned.
+        ports = [k8s.V1ServicePort(port=80)]
+        yield k8s.V1Service(metadata=meta, spec=k8s.V1ServiceSpec(selector=labels, ports=ports))
+
+    mount = k8s.V1VolumeMount(name="page", mount_path="/usr/share/nginx/html")
+    nginx = k8s.V1Container(name="nginx", image=site.spec.image, volume_mounts=[mount])
     page = k8s.V1Volume(name="page", config_map=k8s.V1ConfigMapVolumeSource(name=name))
-    return k8s.V1Deployment(
-        metadata=k8s.V1ObjectMeta(name=name),
-        spec=k8s.V1DeploymentSpec(
-            replicas=site.spec.replicas,
-            selector=k8s.V1LabelSelector(match_labels=pod_labels(site)),
-            template=k8s.V1PodTemplateSpec(
-                metadata=k8s.V1ObjectMeta(labels=pod_labels(site)),
-                spec=k8s.V1PodSpec(containers=[nginx], volumes=[page]),
-            ),
-        ),
+    pod = k8s.V1PodSpec(containers=[nginx], volumes=[page])
+    spec = k8s.V1DeploymentSpec(
+        replicas=site.spec.replicas,
+        selector=k8s.V1LabelSelector(match_labels=labels),
+        template=k8s.V1PodTemplateSpec(metadata=k8s.V1ObjectMeta(labels=labels), spec=pod),
     )
-
-
-def pod_labels(site: Website) -> dict[str, str]:
-    return {"example.com/website": site.metadata.name}
+    yield k8s.V1Deployment(metadata=meta, spec=spec)
 
 
 manager = rk.Manager()

@@ -124,7 +124,7 @@ def test_the_usual_operator_runs_for_every_contender(tmp_path: Path) -> None:
     assert idle == [3, 3]
     assert writes("usual-large", RELEASED, [usual.RESTART]) == [3]
     assert writes("usual", KOPF) == [3, 0, 0]
-    assert writes("usual", RECONCILEKIT)[0] >= 3
+    assert writes("usual", RECONCILEKIT) == [3, 0, 0]
 
     drawn = path.with_suffix(".svg").read_text()
     assert all(text in drawn for text in (">released<", "Restart over 5:", "Restart over 10:"))

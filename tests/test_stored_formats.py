@@ -1,7 +1,8 @@
 """What one release leaves in a cluster, the next must find, so these names and texts are fixed.
 
 The JSON in the Leases and the slot hash have their fixtures in coordination/test_formats.py, the
-batch record in runtime/test_record.py, and the App controller in app_controller/test_marks.py.
+batch record in runtime/test_record.py, the owner's mark in runtime/test_pruning.py,
+and the App controller in app_controller/test_marks.py.
 """
 
 import json

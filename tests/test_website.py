@@ -89,9 +89,25 @@ async def test_children_that_are_edited_or_deleted_are_restored(kubectl):
 def test_available_follows_the_deployment(kubectl):
     create(kubectl, "running")
     kubectl("wait website/running --for=condition=Available=False")
-    status = json.dumps({"status": {"replicas": 1, "readyReplicas": 1, "availableReplicas": 1}})
+    counts = (
+        "observedGeneration",
+        "replicas",
+        "updatedReplicas",
+        "readyReplicas",
+        "availableReplicas",
+    )
+    status = json.dumps({"status": dict.fromkeys(counts, 1)})
     kubectl(f"patch deployment/running --subresource=status -p '{status}'")
     kubectl("wait website/running --for=condition=Available")
+
+
+async def test_a_site_that_is_taken_offline_loses_its_service(kubectl):
+    create(kubectl, "offline")
+
+    kubectl(f"patch website/offline --type=merge -p '{json.dumps({'spec': {'serve': False}})}'")
+
+    await eventually(lambda: not kubectl("get service/offline --ignore-not-found"))
+    assert kubectl("get deployment/offline")
 
 
 def test_a_name_that_no_service_can_have_is_reported_and_can_still_be_deleted(kubectl):

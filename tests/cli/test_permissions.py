@@ -4,11 +4,13 @@ import sys
 import pytest
 import yaml
 from click.testing import CliRunner
-from kubernetes_asyncio.client import V1Node, V1Secret
+from kubernetes_asyncio.client import V1Node, V1Secret, V1Service
 
 import reconcilekit as rk
 from reconcilekit.cli import main
+from reconcilekit.cli.rbac import needs_of
 from reconcilekit.runtime.manager import spec_of
+from reconcilekit.runtime.settings import Settings
 from tests.support.gadgets import Fleet, Gadget, Noting
 from tests.support.rbac import kubeconfig_of, wait_granted
 
@@ -98,3 +100,11 @@ async def test_resources_that_only_rbac_knows_are_granted_where_the_server_asks(
     user = json.loads(reply)["status"]["userInfo"]
     assert (user["username"], user["uid"], user["extra"]) == ("jo", "7", extra)
     assert "staff" in user["groups"]
+
+
+def test_delete_is_granted_only_for_what_is_pruned_or_owned_anywhere():
+    owns = V1Secret, V1Service, rk.Watch(V1Node, anywhere=True)
+    manager = rk.Manager()
+    manager.add(Noting(owns=owns, prunes=(V1Secret,), finalizer="example.com/nodes"))
+    needs = needs_of(spec_of(manager).declarations, Settings(), home="default")
+    assert {need.resource for need in needs if need.verb == "delete"} == {"secrets", "nodes"}

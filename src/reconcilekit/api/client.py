@@ -122,7 +122,8 @@ class Client:
         """
         codec = codec_of(obj)
         resource = await self._rest.discovery.resolve(codec.api_version, codec.kind)
-        write = self._rest.apply_write(resource, codec.encode(obj), field_manager, force=force)
+        key, body = self._rest.apply_intent(resource, codec.encode(obj))
+        write = self._rest.apply_write(resource, key, body, field_manager, force=force)
         return codec.decode(await self._rest.write(write))
 
     @overload

@@ -154,15 +154,10 @@ class RestClient:
     def _key(self, resource: ApiResource, namespace: str | None, name: str) -> Key:
         return Key((namespace or self.namespace) if resource.namespaced else "", name)
 
-    def apply_write(
-        self,
-        resource: ApiResource,
-        encoded: dict[str, Any],
-        field_manager: str | None = None,
-        *,
-        force: bool = True,
-    ) -> Write:
-        """Prepares the server-side apply of an encoded object."""
+    def apply_intent(
+        self, resource: ApiResource, encoded: dict[str, Any]
+    ) -> tuple[Key, dict[str, Any]]:
+        """As `intent`, in the form that an apply sends."""
         key, body = self.intent(resource, encoded)
         _require_name(resource, key.name)
         body.pop("status", None)
@@ -172,6 +167,18 @@ class RestClient:
         }
         if (resource.api_version, resource.kind) == ("v1", "Secret"):
             _fold_string_data(body)
+        return key, body
+
+    def apply_write(
+        self,
+        resource: ApiResource,
+        key: Key,
+        body: dict[str, Any],
+        field_manager: str | None = None,
+        *,
+        force: bool = True,
+    ) -> Write:
+        """Prepares the server-side apply of an encoded object."""
         params = {
             "fieldManager": field_manager or self.field_manager,
             "force": "true" if force else "false",

@@ -15,10 +15,10 @@ from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import Write
 from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.queries import matching
 from reconcilekit.cache.relist import Relister
 from reconcilekit.cache.store import ANY_UID, AssumedState, Entry, is_newer
 from reconcilekit.cache.writes import PendingWrite, WriteSource
-from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 
@@ -29,6 +29,8 @@ class CachedClient(RestClient):
 
     informers: InformerFactory
     origin: WriteSource | None = None
+    applied: set[tuple[str, str, Key]] | None = None
+    """If given, it collects the group, kind and key of each apply."""
 
     async def read(self, resource: ApiResource, key: Key, *, live: bool) -> bytes:
         informers = self.informers_of(resource, key.namespace)
@@ -106,6 +108,8 @@ class CachedClient(RestClient):
                 informer.store.revalidate(key, began)
 
     async def write(self, write: Write) -> bytes:
+        if self.applied is not None and write.verb == "apply":
+            self.applied.add((write.resource.group, write.resource.kind, write.key))
         writes = [
             (informer, before_write(informer, write, self.origin))
             for informer in self.informers_of(write.resource, write.key.namespace)
@@ -131,11 +135,11 @@ def _escaped(value: str) -> str:
 
 
 def _matching(informer: SharedInformer, namespace: str, selector: Selector) -> list[bytes]:
-    entries = sorted(informer.store.entries(namespace), key=lambda entry: entry.key)
-    bodies = [entry.body for entry in entries]
-    if selector == informer.selector:
-        return bodies
-    return [body for body in bodies if selector.matches(decode_metadata(body).labels)]
+    # All that an informer stores matches its own selector.
+    entries = matching(
+        informer.store, namespace, Selector() if selector == informer.selector else selector
+    )
+    return [entry.body for entry in sorted(entries, key=lambda entry: entry.key)]
 
 
 class _DeletionFields(msgspec.Struct, rename="camel"):

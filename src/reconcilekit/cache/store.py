@@ -3,21 +3,14 @@
 import functools
 import itertools
 import sys
-from collections.abc import Hashable, Set
+from collections.abc import Callable, Collection, Hashable, Set
 from typing import Any, NamedTuple
 
 import attrs
 import msgspec
 
 from reconcilekit.model.key import Key
-
-
-class Owner(NamedTuple):
-    """An object's controller, from its `ownerReferences`."""
-
-    group: str
-    kind: str
-    name: str
+from reconcilekit.model.owner_mark import ANNOTATION, Owner, marked_owner
 
 
 class ManagedFields(NamedTuple):
@@ -59,6 +52,7 @@ def is_newer(version: str, other: str) -> bool | None:
 
 
 _NOTHING = msgspec.Raw()
+_OWNER_MARK = ANNOTATION.encode()
 _MANAGED_FIELDS = b'"managedFields":'
 
 
@@ -140,19 +134,24 @@ def parse(
     entry.deleting = metadata.deletion_timestamp is not None
     entry.owner = _controller(metadata.owner_references) if metadata.owner_references else None
     entry.indexed, entry.slot = (), None
-    entry.managed = _managed_by(field_managers, metadata) if field_managers else ()
+    entry.managed = _managed_by(field_managers, metadata, entry.owner) if field_managers else ()
     is_whole = not metadata_only and head.kind == kind and head.api_version == api_version
     body = _without_managed_fields(bytes(data), metadata.managed_fields) if is_whole else None
     entry.body = body or _rebuilt(data, api_version, kind, metadata_only)
+    if field_managers and entry.owner is None and _OWNER_MARK in entry.body:
+        entry.owner = marked_owner(entry.body)
     return entry
 
 
-def _managed_by(managers: Set[str], metadata: _Metadata) -> tuple[ManagedFields, ...]:
+def _managed_by(
+    managers: Set[str], metadata: _Metadata, owner: Owner | None
+) -> tuple[ManagedFields, ...]:
     listed = _managed(metadata.managed_fields) if metadata.managed_fields else None
-    uid = next((one.uid for one in metadata.owner_references or () if one.controller), "").encode()
+    end = b'\\"}'  # Of the key of an owner reference, which is JSON within JSON.
+    uid = (owner.uid.encode() if owner else b"") + end
     return _shared(
         tuple(
-            (one.manager, one.operation, one.api_version, bytes(one.fields_v1).replace(uid, b""))
+            (one.manager, one.operation, one.api_version, bytes(one.fields_v1).replace(uid, end))
             for one in listed or ()
             if one.manager in managers and not one.subresource
         )
@@ -200,7 +199,9 @@ def _controller(references: list[_Reference]) -> Owner | None:
     for reference in references:
         if reference.controller:
             group = reference.api_version.rpartition("/")[0]
-            return Owner(sys.intern(group), sys.intern(reference.kind), reference.name)
+            return Owner(
+                sys.intern(group), sys.intern(reference.kind), reference.name, reference.uid
+            )
     return None
 
 
@@ -231,7 +232,39 @@ class IndexTable:
         return [Key(at, name) for at in namespaces for name in found.get(at, ())]
 
 
+class Lookup:
+    """An index that the library makes when it first needs one, by a label or by owner."""
+
+    def __init__(self, value_of: Callable[[Entry], Hashable]) -> None:
+        self._value_of = value_of
+        # Most values have one key, and a set for each would take more memory than the rest.
+        self._keys: dict[Hashable, Key | set[Key]] = {}
+
+    def keys(self, value: Hashable) -> Collection[Key]:
+        found = self._keys.get(value, set())
+        return found if isinstance(found, set) else [found]
+
+    def replace(self, old: Entry | None, new: Entry | None) -> None:
+        before, after = old and self._value_of(old), new and self._value_of(new)
+        if before == after:
+            return
+        if old and before is not None:
+            found = self._keys[before]
+            if isinstance(found, set) and len(found) > 1:
+                found.remove(old.key)
+            else:
+                del self._keys[before]
+        if new and after is not None:
+            found = self._keys.setdefault(after, new.key)
+            if isinstance(found, set):
+                found.add(new.key)
+            elif found != new.key:
+                self._keys[after] = {found, new.key}
+
+
 ANY_UID = "*"
+# Selectors can come from users' objects, and each lookup costs a little on every event.
+_MOST_LOOKUPS = 16
 _MOST_UNSEEN_DELETIONS = 1024
 
 
@@ -284,6 +317,7 @@ class Store:
         self._newest: dict[str, dict[str, Entry]] = {}
         self._assumed: dict[Key, _AssumedEntry] = {}
         self._unseen_deletions: dict[str, None] = {}
+        self._lookups: dict[Hashable, Lookup] = {}
         self._sequence = 0
 
     def __len__(self) -> int:
@@ -308,6 +342,18 @@ class Store:
         if namespace:
             return list(self._newest.get(namespace, {}).values())
         return list(itertools.chain.from_iterable(map(dict.values, self._newest.values())))
+
+    def lookup(self, name: Hashable, value_of: Callable[[Entry], Hashable]) -> Lookup:
+        """The first call with a name reads every entry. The least recently used are dropped."""
+        lookup = self._lookups.pop(name, None)
+        if lookup is None:
+            lookup = Lookup(value_of)
+            for entry in self.entries():
+                lookup.replace(None, entry)
+        self._lookups[name] = lookup
+        if len(self._lookups) > _MOST_LOOKUPS:
+            del self._lookups[next(iter(self._lookups))]
+        return lookup
 
     def unsettled_keys(self, namespace: str) -> set[Key]:
         """The keys that are stale or have an assumed state, in one namespace or in all."""
@@ -411,6 +457,8 @@ class Store:
         old = self.get(key)
         if old is entry:
             return
+        for lookup in self._lookups.values():
+            lookup.replace(old, entry)
         if old and old.indexed:
             self.indexes.remove(old)
         if entry:

@@ -9,11 +9,12 @@ from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.index import Index, codec_of_index, decode, is_of_kind
 from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
+from reconcilekit.cache.queries import matching
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import Delta
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
-from reconcilekit.model.codec import Codec, codec_for, decode_metadata
+from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector, SelectorLike
@@ -55,7 +56,7 @@ class Cache:
         """The keys of a type, or those that an index files under `value`. Nothing is decoded."""
         if isinstance(which, Index):
             return sorted(self._found(which, value, namespace))
-        return sorted(self._all(codec_for(which), namespace))
+        return sorted(self._all(codec_for(which), namespace, Selector()))
 
     def find(self, index: Index[T], value: str, /, *, namespace: str | None = None) -> list[T]:
         """The objects that an index files under `value`."""
@@ -65,19 +66,16 @@ class Cache:
         self, cls: type[T], /, *, namespace: str | None = None, selector: SelectorLike = None
     ) -> list[T]:
         """The objects whose labels match `selector`, in one namespace or else in all, by key."""
-        codec, wanted = codec_for(cls), Selector.parse(selector)
-        matching = {
-            key: (entry, informer)
-            for key, (entry, informer) in self._all(codec, namespace).items()
-            if not wanted or wanted.matches(decode_metadata(entry.body).labels)
-        }
-        return _decoded(codec, matching)
+        codec = codec_for(cls)
+        return _decoded(codec, self._all(codec, namespace, Selector.parse(selector)))
 
-    def _all(self, codec: Codec[Any], namespace: str | None) -> _Found:
+    def _all(
+        self, codec: Codec[Any], namespace: str | None, selector: Selector
+    ) -> dict[Key, tuple[Entry, SharedInformer]]:
         return {
             entry.key: (entry, informer)
             for informer in reversed(self._informers_of(codec))
-            for entry in informer.store.entries(_namespace_for(informer, namespace))
+            for entry in matching(informer.store, _namespace_for(informer, namespace), selector)
         }
 
     def _found(self, index: Index[Any], value: str, namespace: str | None) -> _Found:

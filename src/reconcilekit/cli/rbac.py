@@ -58,6 +58,8 @@ def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator
         yield from _on(own, ("patch",), watched, subresource="status")
     for watch in declaration.watches:
         yield from _on(target_of(watch.codec), _READ, watched)
+        if declaration.may_delete(watch):
+            yield from _on(target_of(watch.codec), ("delete",), watched)
         if watch.to is None:
             yield from _on(target_of(watch.codec), ("create", "patch"), watched)
             yield from _on(own, ("update",), watched, subresource="finalizers")

@@ -98,6 +98,14 @@ class Selector:
         labels = labels or {}
         return all(term.accepts(labels.get(term.key)) for term in self.terms)
 
+    def required_labels(self) -> list[tuple[str, tuple[str, ...]]]:
+        """The labels that every match has, each with its possible values if those are limited."""
+        return [
+            (term.key, term.values if term.operator == "in" else ())
+            for term in self.terms
+            if not term.accepts(None)
+        ]
+
     def implies(self, other: "Selector") -> bool:
         """True only if `other` matches all that this does. False may also mean "cannot tell"."""
         return all(any(mine.implies(term) for mine in self.terms) for term in other.terms)

@@ -13,11 +13,11 @@ from reconcilekit.model.errors import as_exception, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.batch.membership import NO_BATCH, BatchAnnotation, BatchMembership
 from reconcilekit.runtime.passes.context import Context
-from reconcilekit.runtime.passes.failures import UnattributedError
+from reconcilekit.runtime.passes.failures import ChildTerminating, UnattributedError
 from reconcilekit.runtime.passes.lifecycle import ActivePass, attempt, checked_outcome, failure_from
 from reconcilekit.runtime.passes.working_copy import ObjectWriter, WorkingCopy, newest_entry
 from reconcilekit.runtime.reconciler.base import Batch, BatchReconciler
-from reconcilekit.scheduling.policy import Outcome, TerminalError
+from reconcilekit.scheduling.policy import Outcome, Requeue, TerminalError
 
 # The key under which a batch itself is queued, since it can be woken while it has no members.
 WHOLE_BATCH = Key("", "")
@@ -148,6 +148,12 @@ class BatchCall:
             if strangers := [str(key) for key in returned if key not in known]:
                 self._active.log.warning(
                     "results name objects outside the call", keys=strangers[:5]
+                )
+        elif isinstance(returned, ChildTerminating):
+            # The call was cut short, so the other objects may not have had their turn.
+            for key in self._jobs:
+                self.outcomes.setdefault(
+                    key, checked_outcome(returned) if key == returned.owner else Requeue(after=1)
                 )
         elif isinstance(returned, Exception):
             self._fail(returned)

@@ -19,7 +19,7 @@ from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.cluster import HOME, Cluster
 from reconcilekit.runtime.controller.source import Source
-from reconcilekit.runtime.passes.deps import ControllerDeps, Request
+from reconcilekit.runtime.passes.deps import ControllerDeps, OwnedType, Request
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
     Dispatcher,
@@ -90,6 +90,7 @@ class Controller(abc.ABC):
         primary = await cluster.primary_informer(declaration.codec, self.spec.selector)
         slots.store_objects(primary, everything=self.needs_all_objects)
         watched = []
+        owned: dict[tuple[str, str], OwnedType] = {}
         for watch in declaration.watches:
             informer = await cluster.informers.get(
                 watch.codec,
@@ -102,6 +103,11 @@ class Controller(abc.ABC):
             slots.store_objects(informer, everything=everything, owned_by=primary)
             if watch.to is None:
                 informer.keep_managed_fields({declaration.name, *declaration.takes_over})
+                kind = informer.api_version, informer.kind
+                owned.setdefault(kind, OwnedType(kind in declaration.prunes)).informers.append(
+                    informer
+                )
+                owned[kind].is_anywhere |= watch.anywhere
         used = list(dict.fromkeys([primary, *(informer for _, informer in watched)]))
         for informer in used:
             for index in declaration.indexes:
@@ -110,6 +116,7 @@ class Controller(abc.ABC):
             name=self.name,
             codec=declaration.codec,
             takes_over=declaration.takes_over,
+            owned=owned,
             cluster=cluster,
             primary=primary,
             scope=cluster.describe_scope(primary),
@@ -167,6 +174,7 @@ class Controller(abc.ABC):
             observer.slots_closed(slots)
         for source in self.sources.values():
             source.runner.close_slots(slots)
+            source.deps.rewritten.clear()  # Another replica may now apply under our name.
 
     async def release_slots(self, slots: set[int]) -> None:
         for source in list(self.sources.values()):

@@ -14,6 +14,8 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.controller.controller import Controller, ControllerSpec, Watched
 from reconcilekit.runtime.controller.source import Origin, Source
 from reconcilekit.runtime.controller.tombstones import Tombstones
+from reconcilekit.runtime.passes.children.ownership import Ownership, is_orphaning
+from reconcilekit.runtime.passes.children.prune import delete_marked_children
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import (
@@ -65,6 +67,9 @@ class ObjectRunner:
         self._deps = deps
         self._cluster, self._store = deps.cluster.name, deps.primary.store
         self._tombstones = Tombstones(self._reconciler, deps, spec.timeout)
+        self._owns_anywhere = any(one.is_anywhere for one in deps.owned.values())
+        # The garbage collector takes its `orphan` finalizer off at once, perhaps before our pass.
+        self._orphaning: set[Key] = set()
         self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
 
     def add(
@@ -81,6 +86,8 @@ class ObjectRunner:
             self._controller.lifecycle.changed(request)
 
     def on_update(self, old: Entry, new: Entry) -> None:
+        if self._owns_anywhere and is_orphaning(new):
+            self._orphaning.add(new.key)
         if not self._slots.is_sharded:
             return
         was_ours, is_ours = self._serves(old), self._serves(new)
@@ -95,6 +102,7 @@ class ObjectRunner:
 
     def on_delete(self, last: Entry, origin: Origin, *, has_moved: bool) -> None:
         self._forget(last.key)
+        self._orphaning.discard(last.key)
         was_finalized = last.deleting and origin is not None
         if self._serves(last) and self._tombstones.add(
             last, has_moved=has_moved, was_finalized=was_finalized
@@ -172,6 +180,8 @@ class ObjectRunner:
         if outcome is not None:
             active.outcomes[job.key] = outcome
         elif finalizer and entry.deleting:
+            if self._owns_anywhere and not (is_orphaning(entry) or key in self._orphaning):
+                await delete_marked_children(Ownership(active, entry))
             await copy.remove_finalizer(finalizer)
 
     def finish(self, job: ActiveJob[Request], active: ActivePass | None) -> None:

@@ -168,6 +168,8 @@ class Source:
             self.runner.reclassify(newest)
 
     def _on_related_event(self, watch: WatchSpec, delta: Delta) -> None:
+        if delta.old and delta.new is None:
+            self.deps.rewritten.pop(delta.old.uid, None)
         is_initial, is_bookkeeping = delta.cause is Cause.INITIAL, self._is_own_bookkeeping(delta)
         if (is_initial and not self._open) or (is_bookkeeping and not watch.to):
             return
@@ -226,7 +228,12 @@ class Source:
             owner, primary = entry.owner, self._primary.resource
             if owner is None or (owner.group, owner.kind) != (primary.group, primary.kind):
                 return []
-            return [Key(entry.key.namespace if primary.namespaced else "", owner.name)]
+            return [
+                Key(
+                    (owner.namespace or entry.key.namespace) if primary.namespaced else "",
+                    owner.name,
+                )
+            ]
         try:
             found = watch.to(decode(watch.codec, entry, watch.metadata_only), self.deps.cache)
             keys = [found] if isinstance(found, Key | str) else list(found or ())

@@ -148,6 +148,9 @@ class Metrics:
             "From seeing a change to the end of the pass that settles it.",
             _WAIT_BUCKETS,
         )
+        self.applies = counter(
+            "reconcilekit_applies", "Calls of ctx.apply, by whether they were sent.", "result"
+        )
         self.batch_size = histogram(
             "reconcilekit_batch_size", "Objects that were due or removed in a call.", _BATCH_BUCKETS
         )
@@ -172,6 +175,8 @@ class PassMetrics(Observer):
         self._running_changed_at: dict[Request, float] = {}
         # Bound once: it is faster, and each series is there at zero before its first event.
         self._results = {result: metrics.passes.labels(controller, result) for result in RESULTS}
+        self._sent = metrics.applies.labels(controller, "sent")
+        self._skipped = metrics.applies.labels(controller, "skipped")
         self._errors = metrics.errors.labels(controller)
         self._error_kinds = [
             (TerminalError, metrics.terminal_errors.labels(controller)),
@@ -203,6 +208,8 @@ class PassMetrics(Observer):
 
     def pass_ended(self, active: ActivePass) -> None:
         now, results, is_cancelled = time.monotonic(), active.results, active.scope.cancel_called
+        self._sent.value += active.applies_sent
+        self._skipped.value += active.applies_skipped
         if not is_cancelled:
             self._count(_worst(results.values()) if results else None, now - active.began)
         for request in active.jobs:

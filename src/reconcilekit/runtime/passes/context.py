@@ -1,7 +1,7 @@
 """What a pass is given to work with."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
@@ -9,9 +9,12 @@ import anyio.to_thread
 
 from reconcilekit.api.client import Client
 from reconcilekit.cache.typed import Cache
-from reconcilekit.model.codec import codec_of
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.passes.children import Children
+from reconcilekit.model.key import Key
+from reconcilekit.runtime.passes.children.apply import apply_child
+from reconcilekit.runtime.passes.children.ownership import Ownership
+from reconcilekit.runtime.passes.children.prune import prune
+from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.runtime.passes.lifecycle import ActivePass
 from reconcilekit.runtime.passes.working_copy import WorkingCopy
 from reconcilekit.scheduling.policy import Cause, Lane
@@ -26,6 +29,8 @@ class Context:
 
     def __init__(self, active: ActivePass) -> None:
         self._active = active
+        self._ownerships: dict[str, Ownership] = {}
+        self._applied_by_client: set[tuple[str, str, Key]] = set()
 
     @property
     def cause(self) -> Cause:
@@ -44,7 +49,9 @@ class Context:
 
     @functools.cached_property
     def _client(self) -> Client:
-        return Client(self._active.client(self._active.subject.key.namespace))
+        client = self._active.client(self._active.subject.key.namespace)
+        client.applied = self._applied_by_client
+        return Client(client)
 
     @property
     def cache(self) -> Cache:
@@ -56,19 +63,26 @@ class Context:
         """A structlog logger with controller, key, cause and lane bound."""
         return self._active.log
 
-    async def apply(self, child: T, /, *, owner: object = None) -> T:
+    async def apply(self, child: T, /, *, owner: object = None, recreate: bool = False) -> T:
         """Applies a child of the object on the server side, and returns it as stored.
 
-        It goes in the object's namespace, and is garbage-collected with the object. In a batch,
-        `owner` says which object that is. Raises `AlreadyExists` if the child has another owner,
-        and `Conflict` if the object has been deleted meanwhile.
+        Nothing is sent if the cache shows that it would change nothing. The child goes in the
+        object's namespace, and is deleted with the object. In a batch, `owner` says which object
+        that is. Raises `AlreadyExists` if the child has another owner, and `Conflict` if the object
+        has been deleted meanwhile.
+
+        With `recreate`, a child whose immutable field differs is deleted and made anew. Its type
+        must be in `prunes`. If the old one lingers, the pass ends, and is woken when that has gone.
         """
-        deps, codec = self._active.deps, codec_of(child)
-        copy = self._copy_of(owner, "ctx.apply", "owner")
-        client = copy.writer.client
-        resource = await client.discovery.resolve(codec.api_version, codec.kind)
-        children = Children(client, copy.entry, deps.primary, deps.name, deps.takes_over)
-        return codec.decode(await children.apply(resource, codec.encode(child)))
+        return await apply_child(self._ownership_of(owner, "ctx.apply"), child, recreate=recreate)
+
+    async def prune(self, *, keep: Iterable[object] = (), owner: object = None) -> None:
+        """Deletes the children that this reconciler applied in earlier passes, and not in this one.
+
+        Only types in `prunes` count. A child stays if this pass tried to apply it, or if `keep` has
+        it, its `Key` or its name. In a batch, `owner` says whose children are meant.
+        """
+        await prune(self._ownership_of(owner, "ctx.prune"), keep, self._applied_by_client)
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.
@@ -95,6 +109,13 @@ class Context:
             raise SetupError("An Event needs a reason, such as 'Deployed'.")
         entry = self._copy_of(about, "ctx.event", "about").entry
         self._active.record_event(entry, reason, str(message), warning=warning)
+
+    def _ownership_of(self, obj: object, method: str) -> Ownership:
+        entry = self._copy_of(obj, method, "owner").entry
+        if entry.uid not in self._ownerships:
+            job = self._active.jobs.get(Request(self._active.subject.cluster, entry.key))
+            self._ownerships[entry.uid] = Ownership(self._active, entry, job)
+        return self._ownerships[entry.uid]
 
     def _copy_of(self, obj: object, method: str, parameter: str) -> WorkingCopy[Any]:
         if obj is None and self._active.is_batch:

@@ -23,6 +23,15 @@ class Request(NamedTuple):
     key: Key
 
 
+@attrs.define
+class OwnedType:
+    """A type in a reconciler's `owns`."""
+
+    is_pruned: bool
+    is_anywhere: bool = False
+    informers: list[SharedInformer] = attrs.Factory(list)
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class ControllerDeps:
     """What all the passes of one controller in one cluster share."""
@@ -30,6 +39,8 @@ class ControllerDeps:
     name: str
     codec: Codec[Any]
     takes_over: frozenset[str]
+    owned: dict[tuple[str, str], OwnedType]
+    """By apiVersion and kind."""
     cluster: Cluster
     primary: SharedInformer
     """The informer of the reconciled kind."""
@@ -39,6 +50,8 @@ class ControllerDeps:
     log: Logger
     threads: anyio.CapacityLimiter
     holds_lease: Callable[[], bool]
+    rewritten: dict[str, bytes] = attrs.field(factory=dict, init=False)
+    """For each child that the server did not store as it was sent, by UID: a digest of both."""
     _warned: set[str] = attrs.field(factory=set, init=False)
 
     def warn_once(self, event: str, **fields: str) -> None:

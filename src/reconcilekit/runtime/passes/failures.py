@@ -4,6 +4,7 @@ import attrs
 
 from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Forbidden
 from reconcilekit.model.errors import DecodeError, text_of
+from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.scheduling.policy import Outcome, Requeue, TerminalError, TransientError
 from reconcilekit.telemetry.logs import Logger
@@ -17,6 +18,14 @@ class PassTimeout(TimeoutError):
 
 class UnattributedError(Exception):
     """A terminal error that any of a call's objects may have caused, so it halts none of them."""
+
+
+class ChildTerminating(Exception):
+    """Ends a pass that waits for a child to go, so that it can be made anew. It is no failure."""
+
+    def __init__(self, message: str, owner: Key) -> None:
+        super().__init__(message)
+        self.owner = owner
 
 
 @attrs.define

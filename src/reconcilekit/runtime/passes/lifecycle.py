@@ -23,6 +23,7 @@ from reconcilekit.model.errors import as_exception
 from reconcilekit.runtime.events import Event
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.failures import (
+    ChildTerminating,
     Failures,
     PassTimeout,
     describe_error,
@@ -54,6 +55,8 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
     is_batch: bool = False
     began: float = 0.0
     task: "asyncio.Task[Any] | None" = None
+    applies_sent: int = 0
+    applies_skipped: int = 0
     is_revoked: bool = False
     """The Lease was lost, so the pass may write no more."""
     error: Exception | None = None
@@ -316,6 +319,8 @@ def is_cancelled() -> bool:
 
 
 def checked_outcome(value: object) -> Outcome:
+    if isinstance(value, ChildTerminating):
+        return Poll(after=60)  # The child's deletion wakes it sooner, if the child is watched.
     if value is None or isinstance(value, Requeue | Poll | Exception):
         return value
     shown = reprlib.repr(value)

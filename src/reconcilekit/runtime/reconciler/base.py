@@ -44,6 +44,8 @@ class BaseReconciler(Generic[T]):
     """Names it in logs and as field manager: keep it stable. By default the kind, lower-case."""
     owns: Sequence[type[Any] | Watch[Any]] = ()
     """Types of children. A change to a child wakes its owner."""
+    prunes: Sequence[type[Any]] = ()
+    """Those of `owns` whose children `ctx.prune` and `ctx.apply(recreate=True)` may delete."""
     watches: Sequence[Watch[Any]] = ()
     """Other types whose changes wake its objects."""
     indexes: Sequence[Index[Any]] = ()
@@ -91,7 +93,7 @@ class Reconciler(BaseReconciler[T]):
 
     async def finalize(self, obj: T, ctx: Context, /) -> Result | None:
         """Cleans up for an object that is being deleted. Returning `None` removes `finalizer`."""
-        raise NotImplementedError
+        return None
 
     async def deleted(self, key: Key, ctx: Context, /) -> None:
         """The object is gone, or left the scope. Best effort: not retried, and lost in downtime."""

@@ -38,10 +38,17 @@ class Declaration:
     indexes: tuple[Index[Any], ...]
     finalizer: str | None
     takes_over: frozenset[str]
+    prunes: frozenset[tuple[str, str]]
+    """The apiVersion and kind of each."""
     permissions: tuple[Grant, ...]
 
     def codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch.codec for watch in self.watches)]
+
+    def may_delete(self, watch: WatchSpec) -> bool:
+        """Whether these children may be pruned, or have to be deleted with their owner."""
+        is_pruned = (watch.codec.api_version, watch.codec.kind) in self.prunes
+        return watch.to is None and (is_pruned or watch.anywhere)
 
     def required_codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch.codec for watch in self.watches if not watch.optional)]
@@ -73,11 +80,16 @@ def declaration_of(reconciler: object) -> Declaration:
         watches=(*_children(reconciler, title), *_watches(reconciler, title)),
         indexes=tuple(_items(reconciler.indexes, f"{title}.indexes", Index)),
         finalizer=reconciler.finalizer,
+        prunes=frozenset(
+            (one.api_version, one.kind)
+            for one in map(codec_for, _items_if_meant(reconciler, "prunes", type))
+        ),
         takes_over=frozenset(_items_if_meant(reconciler, "takes_over", str)),
         permissions=tuple(
             map(grant_of, _items(reconciler.permissions, f"{title}.permissions", Permission))
         ),
     )
+    _check_children(reconciler, declaration, title)
     _check_names(declaration, title)
     _check_indexes(declaration, title)
     return declaration
@@ -134,7 +146,27 @@ def _check_methods(reconciler: Reconciler[Any], title: str) -> None:
     _check_async(reconciler, Reconciler, "reconcile", "obj", required=True)
     _check_async(reconciler, Reconciler, "finalize", "obj")
     _check_async(reconciler, Reconciler, "deleted", "key")
-    if bool(reconciler.finalizer) != overrides(reconciler, Reconciler, "finalize"):
+
+
+def _check_children(reconciler: BaseReconciler[Any], declaration: Declaration, title: str) -> None:
+    owned = {(one.codec.api_version, one.codec.kind) for one in declaration.watches if not one.to}
+    for _, kind in sorted(declaration.prunes - owned):
+        raise SetupError(f"{title}.prunes has {kind}, which it does not own. Add it to `owns` too.")
+    anywhere = [watch for watch in declaration.watches if watch.anywhere]
+    if any(watch.to for watch in anywhere) or (
+        anywhere and isinstance(reconciler, BatchReconciler)
+    ):
+        raise SetupError(f"{title}: anywhere=True is only for the `owns` of an rk.Reconciler.")
+    if anywhere and not declaration.finalizer:
+        raise SetupError(
+            f"{title} owns {anywhere[0].codec.kind} anywhere, and Kubernetes cannot delete such "
+            'children with their owner. Add `finalizer = "example.com/cleanup"`, so that we can.'
+        )
+    if (
+        isinstance(reconciler, Reconciler)
+        and not anywhere
+        and bool(declaration.finalizer) != overrides(reconciler, Reconciler, "finalize")
+    ):
         raise SetupError(
             f'{title} needs both or neither of `finalizer = "example.com/cleanup"` and '
             "`async def finalize(self, obj, ctx)`."

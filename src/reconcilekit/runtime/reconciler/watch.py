@@ -79,6 +79,7 @@ class Watch(Generic[T]):
     For a `BatchReconciler` it may give batch keys too. In `owns`, leave `to` out: a child wakes its
     owner. `selector` is applied by the server. With `metadata_only`, only metadata is fetched and
     kept, and `to` sees nothing else. An `optional` type counts as empty while its CRD is missing.
+    In `owns`, `anywhere` allows children outside the owner's namespace, which needs a `finalizer`.
     """
 
     def __init__(
@@ -91,13 +92,14 @@ class Watch(Generic[T]):
         when: When = (),
         metadata_only: bool = False,
         optional: bool = False,
+        anywhere: bool = False,
     ) -> None:
         codec = codec_for(cls)
         if to is not None:
             check_function(f"Watch({codec.kind}, to=)", to, "obj", "cache")
         predicates = checked_predicates(f"Watch({codec.kind}, when=)", when)
         self._spec = WatchSpec(
-            codec, to, Selector.parse(selector), predicates, metadata_only, optional
+            codec, to, Selector.parse(selector), predicates, metadata_only, optional, anywhere
         )
 
     def __repr__(self) -> str:
@@ -113,6 +115,7 @@ class WatchSpec(NamedTuple):
     when: tuple[Predicate, ...]
     metadata_only: bool
     optional: bool
+    anywhere: bool
 
 
 def watch_spec_of(watch: Watch[Any]) -> WatchSpec:

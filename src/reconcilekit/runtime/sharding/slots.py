@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from reconcilekit.cache.informer import SharedInformer
-from reconcilekit.cache.store import Entry, Owner
+from reconcilekit.cache.store import Entry
 from reconcilekit.coordination.formats import slot_of
 from reconcilekit.coordination.sharding import Sharding, by_object
 from reconcilekit.model.codec import decode_metadata
@@ -111,14 +111,14 @@ class OwnedSlots(Slots):
         return self.states.states[slot].data is not Data.ABSENT
 
     def _is_owner_stored(self, child: Entry, primary: SharedInformer) -> bool:
-        kind = primary.resource
-        namespace = child.key.namespace if kind.namespaced else ""
-        if self._by is by_namespace and kind.namespaced:
-            # Objects without an owner too, so that the cache can answer for the whole namespace.
-            return self.stores_key(namespace)
-        if child.owner is None or child.owner != Owner(kind.group, kind.kind, child.owner.name):
+        kind, owner = primary.resource, child.owner
+        # Objects without an owner too, so that the cache can answer for the whole namespace.
+        if self._by is by_namespace and kind.namespaced and self.stores_key(child.key.namespace):
+            return True
+        if owner is None or (owner.group, owner.kind) != (kind.group, kind.kind):
             return False
-        shard_key = self._shard_key_from(Key(namespace, child.owner.name))
+        namespace = (owner.namespace or child.key.namespace) if kind.namespaced else ""
+        shard_key = self._shard_key_from(Key(namespace, owner.name))
         return shard_key is not None and self.stores_key(shard_key)
 
     def stores_key(self, shard_key: str) -> bool:

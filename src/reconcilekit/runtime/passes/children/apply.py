@@ -1,0 +1,210 @@
+"""Applies one child, unless the cache shows that this would change nothing.
+
+An apply is locked on the state of the child that its ownership was judged on. So neither a cache
+that is behind nor another pass, on any replica, can make it take a child that is not its to take.
+"""
+
+import contextlib
+import hashlib
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
+from reconcilekit.api.write import MERGE_PATCH, Write
+from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.store import Entry, version_of
+from reconcilekit.model.codec import codec_of
+from reconcilekit.model.errors import SetupError
+from reconcilekit.model.fieldset import FieldSet
+from reconcilekit.runtime.passes.children.ownership import Ownership
+from reconcilekit.runtime.passes.children.takeover import has_fields_to_take, taken_over
+from reconcilekit.runtime.passes.failures import ChildTerminating
+
+T = TypeVar("T")
+
+# No object has this version, so an apply that names it can only create one.
+_ABSENT = "1"
+_LOCKED_ATTEMPTS = 4
+
+
+async def apply_child(ownership: Ownership, child: T, *, recreate: bool) -> T:
+    """Returns the child as stored."""
+    codec, deps = codec_of(child), ownership.deps
+    owned = deps.owned.get((codec.api_version, codec.kind))
+    if recreate and not (owned and owned.is_pruned):
+        raise SetupError(f"recreate=True may delete a {codec.kind}. Add its type to `prunes`.")
+    if owned is None:
+        deps.warn_once(
+            "a child's type is not in `owns`",
+            kind=codec.kind,
+            hint="Its changes wake nobody, and each apply is read and sent. Add it to `owns`.",
+        )
+    try:
+        kind = await deps.cluster.client.discovery.resolve(codec.api_version, codec.kind)
+        apply = Apply(ownership, kind, codec.encode(child), owned.informers if owned else [])
+    except BaseException:
+        # We cannot tell which child was meant, so none of the kind may be pruned.
+        ownership.tried.add((codec.api_version.rpartition("/")[0], codec.kind, None))
+        raise
+    ownership.tried.add((kind.group, kind.kind, apply.key))
+    return codec.decode(await apply.run(recreate=recreate))
+
+
+class Apply:
+    """One call of `ctx.apply`."""
+
+    def __init__(
+        self,
+        ownership: Ownership,
+        kind: ApiResource,
+        document: dict[str, Any],
+        informers: list[SharedInformer],
+    ) -> None:
+        by_reference = ownership.place(kind, document)
+        self.key, self._unowned = ownership.deps.cluster.client.apply_intent(kind, document)
+        self._document = ownership.with_owner(self._unowned, by_reference=by_reference)
+        self._ownership, self._deps = ownership, ownership.deps
+        self._kind = kind
+        self._informers = informers
+
+    async def run(self, *, recreate: bool) -> bytes:
+        ownership, kind = self._ownership, self._kind
+        informer, child = self._cached()
+        if informer and child and await self._would_change_nothing(informer, child):
+            await ownership.may_own(kind, child)
+            if not (recreate and child.deleting):
+                ownership.active.applies_skipped += 1
+                return child.body
+        attempt = 0
+        while True:
+            is_live = attempt > 0 or informer is None
+            body = await ownership.read(kind, self.key) if is_live else None
+            child = ownership.parse(kind, body) if is_live else child
+            if recreate and child and child.deleting:
+                message = f"{kind.kind} {self.key} is being deleted, and will then be made anew."
+                raise ChildTerminating(message, ownership.owner.key)
+            # The child may change faster than it can be read. If it is ours, that must not stop us.
+            is_locked = attempt < _LOCKED_ATTEMPTS or not ownership.controls(child)
+            is_owned = await ownership.may_own(kind, child, live=not is_locked)
+            try:
+                return await self._send(child, body, is_owned=is_owned, is_locked=is_locked)
+            except Conflict:
+                if attempt == _LOCKED_ATTEMPTS:
+                    raise
+            except Invalid as error:
+                may_recreate = recreate and attempt < _LOCKED_ATTEMPTS and ownership.controls(child)
+                if not (may_recreate and child and await self._is_immutable_change(error)):
+                    raise
+                await self._delete(child, error)
+            attempt += 1
+
+    def _cached(self) -> tuple[SharedInformer | None, Entry | None]:
+        """An informer that would hold the child if it existed, and the child if it does."""
+        key, labels, would_hold = self.key, self._document["metadata"].get("labels"), None
+        for informer in self._informers:
+            if informer.watches_namespace(key.namespace) and key not in informer.store.stale_keys:
+                if child := informer.store.get(key):
+                    return informer, child
+                if informer.selector.matches(labels):
+                    would_hold = informer
+        return would_hold, None
+
+    async def _would_change_nothing(self, informer: SharedInformer, child: Entry) -> bool:
+        reflector = informer.reflector(self.key.namespace)
+        if informer.metadata_only or not (reflector and reflector.has_synced) or reflector.error:
+            return False
+        if (fields := self._our_fields(child)) is None:
+            return False
+        if fields.is_just(self._document):
+            return True
+        if child.uid in self._deps.rewritten:
+            return self._deps.rewritten[child.uid] == self._digest(child, fields)
+        # A None that the kind cannot store is not sent.
+        sent = await self._ownership.client.storable(self._kind, self._document)
+        return sent is not self._document and fields.is_just(sent)
+
+    def _our_fields(self, child: Entry) -> FieldSet | None:
+        """`None` unless it is our child, and our last apply is all that there is to go by."""
+        deps, applied = self._deps, self._ownership.applied_fields(child)
+        if applied is None or applied.api_version != self._kind.api_version:
+            return None
+        if not self._ownership.controls(child) or has_fields_to_take(
+            child.managed, deps.name, deps.takes_over
+        ):
+            return None
+        return FieldSet(applied.fields, child.body, self._ownership.owner.uid)
+
+    def _digest(self, child: Entry, fields: FieldSet) -> bytes:
+        """Changes with the document, and with the ownership, values or order of our fields."""
+        state = [self._document, self._ownership.applied_fields(child), fields.values()]
+        return hashlib.blake2b(msgspec.json.encode(state, order="sorted"), digest_size=16).digest()
+
+    async def _send(
+        self, child: Entry | None, body: bytes | None, *, is_owned: bool, is_locked: bool
+    ) -> bytes:
+        client = self._ownership.client
+        version = await self._take_over(child, body) if child else _ABSENT
+        lock = {"uid": child.uid} if child and not is_locked else {"resourceVersion": version}
+        document = self._document if is_owned else self._unowned
+        document = {**document, "metadata": {**document["metadata"], **lock}}
+        self._ownership.active.applies_sent += 1
+        reply = await client.write(client.apply_write(self._kind, self.key, document))
+        self._remember(reply)
+        return reply
+
+    def _remember(self, reply: bytes) -> None:
+        """Notes how the server stored the document, if comparing the two would not show that."""
+        informer, cached = self._cached()
+        child = self._ownership.parse(self._kind, reply) if cached else None
+        if not (informer and child) or informer.metadata_only:
+            return  # Nothing would be skipped, and no event would end the note.
+        fields = self._our_fields(child)
+        if fields is None or fields.is_just(self._document):
+            self._deps.rewritten.pop(child.uid, None)
+        else:
+            self._deps.rewritten[child.uid] = self._digest(child, fields)
+
+    async def _take_over(self, child: Entry, body: bytes | None) -> str:
+        """Returns the child's resourceVersion."""
+        deps, ownership = self._deps, self._ownership
+        if not has_fields_to_take(child.managed, deps.name, deps.takes_over):
+            return child.resource_version
+        if (body := body or await ownership.read(self._kind, self.key)) is None:
+            return _ABSENT
+        entries = taken_over(msgspec.json.decode(body), deps.name, deps.takes_over)
+        patch = {"metadata": {"resourceVersion": child.resource_version, "managedFields": entries}}
+        return version_of(
+            await ownership.client.write(Write(self._kind, self.key, "patch", patch, MERGE_PATCH))
+        )
+
+    async def _is_immutable_change(self, error: Invalid) -> bool:
+        """An update refuses a typo and an immutable field alike. A create refuses only the typo."""
+        if not error.fields:
+            return False  # A policy said no.
+        dry_run = {"dryRun": "All", "fieldValidation": "Strict"}
+        try:
+            # Past the cache, which must not learn of an object that is not stored.
+            live = attrs.evolve(self._deps.cluster.client, field_manager=self._deps.name)
+            await live.write(Write(self._kind, self.key, "create", self._document, params=dry_run))
+        except AlreadyExists:
+            return True  # The name is checked last, once all else has passed.
+        except Invalid:
+            raise
+        except ApiError:
+            return False
+        return True
+
+    async def _delete(self, child: Entry, error: Invalid) -> None:
+        # If it has changed or gone meanwhile, the next attempt looks again.
+        with contextlib.suppress(Conflict, NotFound):
+            await self._ownership.delete(self._kind, child)
+            log = self._ownership.active.log
+            log.info(
+                "recreating a child",
+                kind=self._kind.kind,
+                child=str(self.key),
+                fields=list(error.fields),
+            )

@@ -1,0 +1,53 @@
+import re
+import typing
+
+import pytest
+from kubernetes_asyncio import client as k8s
+
+from reconcilekit.model.builtin import builtin_kind, is_model, is_quantity, model_fields
+from reconcilekit.model.quantity import is_quantity_at, is_same_quantity
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("0.5", "500m", True),
+        ("1024Mi", "1Gi", True),
+        (2, "2", True),
+        ("1e3", "1k", True),
+        ("1E", "1000P", True),
+        ("1G", "1Gi", False),
+        ("-1", "1", False),
+        ("lots", "lots", False),
+        ("1e999999999", "1", False),
+    ],
+)
+def test_spellings_of_one_amount(one, other, is_same):
+    assert is_same_quantity(one, other) is is_same
+
+
+def fields_below(model, path=()):
+    """The path of each field that is no model, and whether it is a quantity."""
+    for field in model_fields(model):
+        at, hint = (*path, field.name), field.hint
+        while arguments := typing.get_args(hint):
+            is_map = typing.get_origin(hint) is dict
+            at, hint = (*at, "key") if is_map else at, arguments[is_map]
+        if is_model(hint):
+            yield from fields_below(hint, at)
+        else:
+            yield at, is_quantity(model, field.name)
+
+
+CLASSES = [getattr(k8s, name) for name in dir(k8s) if re.match(r"V\d", name)]
+
+
+def test_the_names_that_stand_for_a_quantity_always_are_one():
+    kinds = {one: builtin_kind(one) for one in CLASSES}
+    groups = ("", "apps", "autoscaling", "batch")
+    models = [
+        one for one, kind in kinds.items() if kind and kind.api_version.rpartition("/")[0] in groups
+    ]
+    fields = [field for model in models for field in fields_below(model) if field[0][0] != "status"]
+    assert [path for path, is_one in fields if is_quantity_at(path) and not is_one] == []
+    assert all(is_quantity_at(path) for path, is_one in fields_below(k8s.V1Deployment) if is_one)
