@@ -6,10 +6,12 @@ import gc
 import weakref
 
 import anyio
+import pytest
 
 import reconcilekit as rk
-from reconcilekit.runtime.passes.lifecycle import Dispatcher
-from tests.support.gadgets import Noting, gadget
+from reconcilekit.runtime.manager import runtime_of, spec_of
+from reconcilekit.runtime.passes.lifecycle import Dispatcher, Observer
+from tests.support.gadgets import NO_RETRIES, Noting, gadget, running
 from tests.support.waiting import eventually
 
 tenant = contextvars.ContextVar("tenant", default="nobody")
@@ -84,3 +86,18 @@ def test_a_loop_can_end_while_a_pass_is_about_to_begin():
 
     assert asyncio.run(main())
     assert not begun
+
+
+@pytest.mark.parametrize("hook", ["pass_started", "pass_ended"])
+async def test_an_observer_that_raises_stops_no_other_object(client, namespace, new_manager, hook):
+    def fail(self, active):
+        if active.subject.key.name == "bad":
+            raise OSError
+
+    manager = new_manager()
+    manager.add(noting := Noting(), workers=1, backoff=NO_RETRIES)
+    spec_of(manager).observers.append(lambda _: type("Failing", (Observer,), {hook: fail})())
+    await client.create(gadget(namespace, "bad"))
+    async with running(manager):
+        await client.create(gadget(namespace, "good"))
+        await eventually(lambda: "good" in noting.names and not runtime_of(manager).slots.running)

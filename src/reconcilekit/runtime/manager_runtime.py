@@ -10,6 +10,7 @@ from reconcilekit.api.client import Client
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.concurrency import Notifier, background_tasks
+from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.builder import (
     ManagerSpec,
     build_handover,
@@ -76,6 +77,10 @@ class ManagerRuntime:
         self, name: str, settings: Settings, controllers: Sequence[Controller]
     ) -> AsyncIterator[Cluster]:
         """Has these controllers serve one more cluster, for the length of the block."""
+        if name in self.clusters:
+            raise SetupError(f"A cluster named {name!r} is running already. Choose another name.")
+        if self.slots.is_sharded:
+            raise SetupError("Slots are loaded only from the home cluster. Turn sharding off.")
         async with self._connected(name, settings) as cluster:
             try:
                 sources = [await controller.add_cluster(cluster) for controller in controllers]
@@ -192,7 +197,7 @@ class ManagerRuntime:
         return all(controller.has_started for controller in self.controllers)
 
     async def _wind_down(self) -> None:
-        """Stops dispatching, drains, cancels, and only then gives up its slots."""
+        """Lets passes end, and cancels those that outlast the grace. Slots go as they drain."""
         grace = self.spec.shutdown_grace
         deadline = anyio.current_time() + grace
         if self.handover:

@@ -89,6 +89,7 @@ class BatchSource(Source):
         if isinstance(key, Key):
             super()._request(key, cause, lane, after)
         else:
+            cause = Cause.WATCH if cause is Cause.INITIAL else cause  # A batch is never listed.
             self.runner.add_batch(key, cause, lane, after, None)
 
     def _is_ready_for(self, target: object) -> bool:
@@ -263,7 +264,7 @@ class BatchRunner:
         return set(filter(self.serves, self._membership.batches_of(entry.key)))
 
     def _drop_others_removals(self, key: Key, newest: Entry | None) -> None:
-        """Of the removals that other replicas make, keeps only those of the newest state."""
+        """Forgets pending removals from batches that we do not serve, but for the newest state's."""
         for batch, last in list(self._membership.pending_removals.get(key, {}).items()):
             if last is not newest and not self.serves(batch):
                 self._membership.left(key, batch, last.uid)
@@ -271,7 +272,7 @@ class BatchRunner:
 
 def _queue_name(cluster: str, batch: str) -> str:
     """Batches are per cluster. At home, the queue and the quotas know one by its key alone."""
-    return f"{cluster}/{batch}" if cluster else batch
+    return f"{cluster}\x1f{batch}" if cluster else batch
 
 
 def _subject(queue_name: str, cluster: str) -> Request:

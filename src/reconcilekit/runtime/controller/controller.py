@@ -143,6 +143,8 @@ class Controller(abc.ABC):
             tasks = [active.task for active in running if active.task]
             await (asyncio.wait(tasks) if tasks else asyncio.sleep(0))
         self.sources.pop(name, None)
+        for pair in [pair for pair in self.lifecycle.failures if pair[1].cluster == name]:
+            self.lifecycle.forget(*pair)
 
     @contextlib.asynccontextmanager
     async def watching(self, source: Source) -> AsyncIterator[None]:

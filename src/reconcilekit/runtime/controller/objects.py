@@ -153,7 +153,7 @@ class ObjectRunner:
         if key in self._tombstones.pending:
             await self._tombstones.call_hook(key, active, ctx)
         entry = await newest_entry(active, key)
-        # With a tombstone, this is a successor, and has a pass of its own coming after the hook.
+        # After a new tombstone, the next pass calls its hook and then sees any object of this name.
         if entry is None or key in self._tombstones.pending:
             return
         if self._slots.slot_of(entry) != active.slot:

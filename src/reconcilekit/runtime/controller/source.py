@@ -85,7 +85,7 @@ class Source:
         self._declaration = declaration
         self._primary = deps.primary
         self._others = [informer for _, informer in watched]
-        self._has_started = False
+        self._has_started = self._is_stopped = False
         # The reflector of each open namespace, or of "" for all of them.
         self._open: dict[str, object] = {}
         # Live changes, and calls of `enqueue`, from before their namespace was open.
@@ -101,7 +101,7 @@ class Source:
 
     def stop(self) -> None:
         """Closes every namespace, so that no event asks for a pass any more."""
-        self._open, self._has_started = {}, False
+        self._open, self._has_started, self._is_stopped = {}, False, True
 
     async def follow_namespaces(self) -> None:
         while True:
@@ -133,7 +133,7 @@ class Source:
     def enqueue(self, target: Any, lane: Lane, after: float) -> None:
         if self._open:
             self._request(self._checked(target), Cause.EXTERNAL, lane, after)
-        # Once started with no namespace to serve, an object's first pass will do for its requests.
+        # After the start, one for an object is dropped: it gets a pass when its namespace opens.
         elif not (self._has_started and isinstance(target, Key)):
             earlier = self._early_requests.get(target, (lane, after))
             self._early_requests[target] = min(earlier, (lane, after))
@@ -160,7 +160,7 @@ class Source:
         if not self._is_own_bookkeeping(delta) and self._matches_predicates(
             delta, declaration.when, declaration.codec, metadata_only=False
         ):
-            # Even a pass that deleted its own object, and then failed for good, must finalize it.
+            # Our own delete counts as a change, so that `finalize` runs even after a TerminalError.
             is_news = new.deleting and not (old and old.deleting) and self._is_own_write(delta)
             cause = Cause.DELETE if new.deleting else delta.cause
             self._wake(delta.key, cause, None if is_news else _origin_of(delta))
@@ -273,7 +273,7 @@ class Source:
         }
 
     async def _open_synced_namespaces(self) -> None:
-        synced = self._synced_namespaces()
+        synced = {} if self._is_stopped else self._synced_namespaces()
         # One that has left the scope and come back has a new reflector.
         opening = [name for name in synced if synced[name] is not self._open.get(name)]
         self._open = synced

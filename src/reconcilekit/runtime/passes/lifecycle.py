@@ -198,7 +198,7 @@ class PassSteps(Protocol[T_contra]):
 class PassLifecycle:
     """Takes each pass of one controller from its start to its results.
 
-    Whatever a step raises stops here, and fails only that pass.
+    Whatever the pass raises stops here, and fails only that pass.
     """
 
     slots: Slots
@@ -212,9 +212,9 @@ class PassLifecycle:
             return
         active.began, active.task = time.monotonic(), asyncio.current_task()
         self.slots.running.add(active)
-        for observer in self.observers:
-            observer.pass_started(active)
         try:
+            for observer in self.observers:
+                observer.pass_started(active)
             await steps.run(work, active)
         except BaseException as error:
             active.fail(failure_from(error))
@@ -224,7 +224,10 @@ class PassLifecycle:
             if active.outcomes or self.failures:
                 self._set_results(active)
             for observer in self.observers:
-                observer.pass_ended(active)
+                try:
+                    observer.pass_ended(active)
+                except Exception:
+                    active.log.exception("an observer failed")
             steps.finish(work, active)
         if active.results:
             self._report(steps, active)
@@ -257,7 +260,7 @@ class PassLifecycle:
             elif error is not None or is_due:
                 text = None if error is None else describe_error(error)
                 is_news = self.failures.set_error(active.subject, request, text)
-            # Every call may say the same of a member that is not due.
+            # The error of a batch's member that is not due is logged only when it changes.
             if error is None or not (is_due or is_news):
                 continue
             if not (active.is_batch and error is active.error):
@@ -305,7 +308,7 @@ async def call_hook(
 
 def failure_from(error: BaseException) -> Exception:
     """For an `except BaseException` around an `await`. Our own cancellation is raised again."""
-    # Closing a coroutine raises GeneratorExit in the frame that catches it, not in one below.
+    # A GeneratorExit with no deeper frame means that Python is closing us. Others are a user's.
     is_closing = isinstance(error, GeneratorExit) and not getattr(
         error.__traceback__, "tb_next", None
     )

@@ -249,7 +249,7 @@ class WorkingCopy(Generic[T]):
             error = failure_from(raised)
             if isinstance(outcome, Exception) or is_cancelled():
                 self._active.log.error("cannot save the status", error=describe_error(error))
-            # A failed save beats a terminal error, so that a retry can put that in the status.
+            # After a TerminalError the save's error counts, so that the pass is retried.
             is_retried = isinstance(outcome, Exception) and not isinstance(outcome, TerminalError)
             return outcome if is_retried else error
 

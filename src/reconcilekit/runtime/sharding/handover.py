@@ -186,7 +186,7 @@ class Handover:
                 self._changed.fire()
 
     def _releasable(self) -> set[int]:
-        # After a lapse, a thread that cannot be cancelled holds up only its key, by the queue.
+        # If a lost slot is ours again, a pass that is stuck in a thread blocks only its own key.
         is_back = self._holds_lease() and not self._is_winding_down
         resumed = self.assignment.serve if is_back else frozenset()
         busy = (one for one in self.slots.running if not (one.is_revoked and one.slot in resumed))

@@ -113,7 +113,7 @@ class SlotStates:
         self._move({Data.UNLOADING: Data.ABSENT})
 
     def openable(self) -> set[int]:
-        # A later takeover does not concern the slots that were ours before the last refresh.
+        # While a takeover awaits its refresh, only the slots that are fresh already may open.
         ready = self.having(Data.FRESH) if self.is_stale else self.having(Data.FRESH, Data.LOADED)
         return ready & self.assignment.serve & self.having(Phase.IDLE, Phase.OPENING)
 
