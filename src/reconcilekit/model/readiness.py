@@ -268,7 +268,7 @@ def _awaits_first_status(obj: object, status: object) -> bool:
 def _declared_status_fields(cls: type) -> frozenset[str]:
     """Of a `@resource` class. Built-in kinds declare fields that nothing ever fills."""
     if definition := definition_of(cls):
-        for member in hints.members_of(cls, definition.scope):
+        for member in hints.wire_fields(cls, definition.resolver):
             if member.name == "status":
                 return frozenset(attributes_of(hints.unwrap(member.hint)[0]))
     return frozenset()

@@ -264,7 +264,7 @@ class BatchRunner:
         return set(filter(self.serves, self._membership.batches_of(entry.key)))
 
     def _drop_others_removals(self, key: Key, newest: Entry | None) -> None:
-        """Forgets pending removals from batches that we do not serve, but for the newest state's."""
+        """Forgets pending removals from others' batches, except those of the newest state."""
         for batch, last in list(self._membership.pending_removals.get(key, {}).items()):
             if last is not newest and not self.serves(batch):
                 self._membership.left(key, batch, last.uid)
