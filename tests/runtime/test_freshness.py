@@ -46,7 +46,7 @@ async def test_a_busy_watch_needs_no_list(client, namespace, operate, proxy, mon
         assert count_lists(proxy) == 1
 
 
-@pytest.watermark.parametrize("fault", ["none", "no version", "versions went back"])
+@pytest.mark.parametrize("fault", ["none", "no version", "versions went back"])
 async def test_a_watch_that_is_behind_is_listed(client, namespace, operate, proxy, fault):
     async with operate(Noting(), through=proxy) as manager:
         proxy.hold_watches(path="/gadgets")
