@@ -38,7 +38,7 @@ def caching(proxy, proxied, namespace):
                     proxied._rest.schemas,
                     "test",
                     namespace,
-                    informers=informers,
+                    informers=informers.by_kind,
                 )
             )
             yield cached, informer, deltas

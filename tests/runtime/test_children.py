@@ -196,6 +196,43 @@ async def test_only_a_named_managers_fields_go(
     assert (await child_of(client, namespace)).data.keys() == left
 
 
+async def test_a_later_manager_of_the_same_name_keeps_its_fields(
+    control_plane, client, namespace, operate
+):
+    await client.create(gadget(namespace))
+    async with (
+        operate(Noting(applying(namespace), takes_over=("go",), **OWNS)) as manager,
+        rk.Client.connect(kubeconfig=control_plane.kubeconfig, field_manager="go") as go,
+    ):
+        await manager.wait_settled()
+        await go.patch(await child_of(client, namespace), {"data": {"later": "1"}})
+        await manager.wait_settled()
+    assert (await child_of(client, namespace)).data.keys() == {"later", "owner"}
+
+
+async def test_a_predecessor_that_owned_the_child_can_be_named_later(
+    control_plane, client, namespace, operate
+):
+    owner = (await client.create(gadget(namespace))).metadata
+    old = config_map(namespace, "child", old="1")
+    old.metadata.owner_references = [
+        {
+            "apiVersion": "runtime.example.com/v1",
+            "kind": "Gadget",
+            "name": "one",
+            "uid": owner.uid,
+            "controller": True,
+            "blockOwnerDeletion": True,
+        }
+    ]
+    async with rk.Client.connect(kubeconfig=control_plane.kubeconfig, field_manager="go") as go:
+        await go.create(old)
+    for takes_over, left in ((), {"old", "owner"}), (("go",), {"owner"}):
+        async with operate(Noting(applying(namespace), takes_over=takes_over, **OWNS)) as manager:
+            await manager.wait_settled()
+        assert (await child_of(client, namespace)).data.keys() == left
+
+
 async def test_a_takeover_comes_before_the_apply(client, namespace, operate):
     def deployment(probe):
         labels = {"app": "web"}

@@ -12,6 +12,7 @@ from kubernetes_asyncio import client as k8s
 import reconcilekit as rk
 from reconcilekit.api.write import APPLY_PATCH
 from reconcilekit.runtime.manager import runtime_of
+from tests.support.children import LABELS, child, workload
 from tests.support.gadgets import QUICK_RETRIES, Noting, config_map, gadget
 
 OWNS = (
@@ -22,21 +23,6 @@ OWNS = (
     k8s.V1StatefulSet,
     k8s.V1NetworkPolicy,
 )
-LABELS = {"app": "web"}
-
-
-def child(api_version, kind, **rest):
-    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": "child"}, **rest}
-
-
-def workload(kind="Deployment", *, pod=(), spec=(), **container):
-    containers = [{"name": "web", "image": "web", **container}]
-    template = {"metadata": {"labels": LABELS}, "spec": {"containers": containers, **dict(pod)}}
-    return child(
-        "apps/v1",
-        kind,
-        spec={"selector": {"matchLabels": LABELS}, "template": template, **dict(spec)},
-    )
 
 
 def env(**values):
@@ -64,6 +50,7 @@ AS_SENT = {
     "none": workload(spec={"replicas": None}),
     "service": child("v1", "Service", spec={"selector": LABELS, "ports": [{"port": 80}]}),
     "secret": child("v1", "Secret", stringData={"a": "b"}),
+    "namesake of a Secret's field": child("v1", "ConfigMap", data={"stringData": "a"}),
     "no data": child("v1", "ConfigMap", data={}),
     "finalizers": child(
         "v1", "ConfigMap", metadata={"name": "child", "finalizers": ["a.b/c", "a.b/a"]}
@@ -163,7 +150,6 @@ async def test_a_skipped_apply_returns_the_stored_child(client, namespace, opera
     "owns",
     [
         (),
-        (rk.Watch(k8s.V1ConfigMap, metadata_only=True),),
         (rk.Watch(k8s.V1ConfigMap, selector="a"),),
     ],
 )
@@ -176,6 +162,22 @@ async def test_what_the_cache_cannot_show_is_sent(client, namespace, operate, ow
 
     assert (applies(manager, "sent"), applies(manager, "skipped")) == (len(reconciler.passes), 0)
     assert capsys.readouterr().err.count("is not in `owns`") == (not owns)
+
+
+async def test_a_child_that_is_watched_by_its_metadata_rests_and_is_repaired(
+    client, namespace, operate
+):
+    owns = (rk.Watch(k8s.V1ConfigMap, metadata_only=True),)
+    await client.create(gadget(namespace))
+    async with operate(
+        reconciler := applier([config_map(namespace, "a", a="b")], owns=owns)
+    ) as manager:
+        await manager.wait_settled()
+        await one_more_pass(reconciler, manager, namespace)
+        assert applies(manager, "sent") == 1
+        await client.patch(k8s.V1ConfigMap, "a", {"data": {"a": "drift"}}, namespace=namespace)
+        await manager.wait_settled()
+    assert (await client.get(k8s.V1ConfigMap, "a", namespace=namespace)).data == {"a": "b"}
 
 
 async def test_nothing_is_remembered_of_a_child_that_has_gone(client, namespace, operate):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,7 +14,6 @@ from reconcilekit.api.listwatch import ListBody
 from reconcilekit.api.responses import decode_reply
 from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import Write
-from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.queries import matching
 from reconcilekit.cache.relist import Relister
@@ -27,7 +27,8 @@ from reconcilekit.model.selector import Selector
 class CachedClient(RestClient):
     """A client that reads from the informers where they have the answer, and writes through."""
 
-    informers: InformerFactory
+    informers: Mapping[tuple[str, str], Sequence[SharedInformer]]
+    """By apiVersion and kind."""
     origin: WriteSource | None = None
     applied: set[tuple[str, str, Key]] | None = None
     """If given, it collects the group, kind and key of each apply."""
@@ -79,7 +80,8 @@ class CachedClient(RestClient):
     async def read_all(
         self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
     ) -> list[bytes]:
-        for informer in () if live else self.informers.of(resource):
+        kind = resource.api_version, resource.kind
+        for informer in () if live else self.informers.get(kind, ()):
             complete = informer.has_all_of(namespace) and selector.implies(informer.selector)
             if complete and not informer.metadata_only:
                 await self._refresh_stale_keys(informer, namespace)
@@ -126,7 +128,8 @@ class CachedClient(RestClient):
 
     def informers_of(self, resource: ApiResource, namespace: str) -> list[SharedInformer]:
         """The informers that watch a kind in a namespace."""
-        return [one for one in self.informers.of(resource) if one.watches_namespace(namespace)]
+        of_kind = self.informers.get((resource.api_version, resource.kind), ())
+        return [one for one in of_kind if one.watches_namespace(namespace)]
 
 
 def _escaped(value: str) -> str:

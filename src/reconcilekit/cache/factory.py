@@ -1,6 +1,6 @@
 """The informers of one program: one for each kind and scope, however many use it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import anyio
@@ -26,29 +26,27 @@ class InformerFactory:
     def __init__(self, client: RestClient) -> None:
         self.progress = Notifier()
         """Fires whenever a reflector has listed, begun to watch or failed."""
+        self.by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
+        """By apiVersion and kind."""
         self._client = client
-        self._by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
 
     def __iter__(self) -> Iterator[SharedInformer]:
-        return (informer for informers in self._by_kind.values() for informer in informers)
-
-    def of(self, resource: ApiResource) -> Sequence[SharedInformer]:
-        return self._by_kind.get((resource.api_version, resource.kind), ())
+        return (informer for informers in self.by_kind.values() for informer in informers)
 
     async def get(
         self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
     ) -> SharedInformer:
         """The informer for a kind and selector, which is made if there is none yet."""
         resource = await self._resolve(codec, optional=optional)
-        for informer in self.of(resource):
+        kind = resource.api_version, resource.kind
+        for informer in self.by_kind.get(kind, ()):
             if (informer.selector, informer.metadata_only) == (selector, metadata_only):
                 if not optional:
                     informer.require()
                 return informer
-        kind = resource.api_version, resource.kind
         list_watch = ListWatch(self._client, *kind, selector, metadata_only, optional)
         informer = SharedInformer(list_watch, resource, self.progress)
-        self._by_kind.setdefault(kind, []).append(informer)
+        self.by_kind.setdefault(kind, []).append(informer)
         return informer
 
     async def _resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:

@@ -42,6 +42,12 @@ class Entry:
     indexed: tuple[tuple[Hashable, str], ...]
     """Each index that lists it, with the value that it is listed under."""
 
+    def applied_by(self, manager: str) -> ManagedFields | None:
+        for one in self.managed:
+            if one.manager == manager and one.operation == "Apply":
+                return one
+        return None
+
 
 def is_newer(version: str, other: str) -> bool | None:
     """Orders two resourceVersions of one kind. `None` if the server's versions have no order."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from reconcilekit.model.builtin import is_wholly_typed
+from reconcilekit.model.owner_mark import ANNOTATION
 from reconcilekit.model.patch import is_same
 from reconcilekit.model.quantity import is_quantity_at, is_same_quantity
 
@@ -124,6 +125,11 @@ class FieldSet:
         if node and type(stored) is dict:
             return {name: self._values(node[name], stored[name]) for name in node if name in stored}
         return stored
+
+
+def names_owner(fields: bytes) -> bool:
+    """Whether FieldsV1 text, with the owner's UID left blank, has its reference or its mark."""
+    return rb'"k:{\"uid\":\"\"}"' in fields or f'"f:{ANNOTATION}"'.encode() in fields
 
 
 @functools.lru_cache(maxsize=512)

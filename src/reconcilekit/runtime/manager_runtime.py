@@ -149,7 +149,7 @@ class ManagerRuntime:
         names = await chosen_by_mode(live, self.spec.declarations, settings)
         specs = [one for one in self.spec.controllers if one.declaration.name in names]
         shared = live.connection, live.discovery, live.schemas, live.field_manager, live.namespace
-        self.client = Client(CachedClient(*shared, informers=home.informers))
+        self.client = Client(CachedClient(*shared, informers=home.informers.by_kind))
         self.handover = await build_handover(
             home, specs, settings, self.spec.sharding_for(settings)
         )

@@ -15,7 +15,10 @@ from reconcilekit.runtime.controller.controller import Controller, ControllerSpe
 from reconcilekit.runtime.controller.source import Origin, Source
 from reconcilekit.runtime.controller.tombstones import Tombstones
 from reconcilekit.runtime.passes.children.ownership import Ownership, is_orphaning
-from reconcilekit.runtime.passes.children.prune import delete_marked_children
+from reconcilekit.runtime.passes.children.prune import (
+    delete_marked_children,
+    orphan_marked_children,
+)
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import (
@@ -86,7 +89,7 @@ class ObjectRunner:
             self._controller.lifecycle.changed(request)
 
     def on_update(self, old: Entry, new: Entry) -> None:
-        if self._owns_anywhere and is_orphaning(new):
+        if self._owns_anywhere and (is_orphaning(new) or is_orphaning(old)):
             self._orphaning.add(new.key)
         if not self._slots.is_sharded:
             return
@@ -169,6 +172,8 @@ class ObjectRunner:
             raise TerminalError(str(error)) from None
         if finalizer and not (copy.has_finalizer(finalizer) or await copy.add_finalizer(finalizer)):
             return
+        if self._orphans_marked_children(entry):  # Now: nothing would tell of it after a restart.
+            await orphan_marked_children(Ownership(active, entry))
         method = self._reconciler.finalize if entry.deleting else self._reconciler.reconcile
         outcome: Outcome = None
         try:
@@ -180,9 +185,17 @@ class ObjectRunner:
         if outcome is not None:
             active.outcomes[job.key] = outcome
         elif finalizer and entry.deleting:
-            if self._owns_anywhere and not (is_orphaning(entry) or key in self._orphaning):
-                await delete_marked_children(Ownership(active, entry))
+            await self._end_marked_children(Ownership(active, entry))
             await copy.remove_finalizer(finalizer)
+
+    def _orphans_marked_children(self, entry: Entry) -> bool:
+        return self._owns_anywhere and (is_orphaning(entry) or entry.key in self._orphaning)
+
+    async def _end_marked_children(self, ownership: Ownership) -> None:
+        if self._orphans_marked_children(ownership.owner):  # `finalize` may have applied more.
+            await orphan_marked_children(ownership)
+        elif self._owns_anywhere:
+            await delete_marked_children(ownership)
 
     def finish(self, job: ActiveJob[Request], active: ActivePass | None) -> None:
         self._queue.finish(job, active.results.get(job.key) if active else None)

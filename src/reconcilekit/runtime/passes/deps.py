@@ -51,7 +51,7 @@ class ControllerDeps:
     threads: anyio.CapacityLimiter
     holds_lease: Callable[[], bool]
     rewritten: dict[str, bytes] = attrs.field(factory=dict, init=False)
-    """For each child that the server did not store as it was sent, by UID: a digest of both."""
+    """By UID, for each child whose cached state cannot show what was sent: a digest of both."""
     _warned: set[str] = attrs.field(factory=set, init=False)
 
     def warn_once(self, event: str, **fields: str) -> None:

@@ -85,7 +85,7 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
             deps.name,
             namespace or live.namespace,
             self.guard,
-            informers=deps.cluster.informers,
+            informers=deps.cluster.informers.by_kind,
             origin=WriteSource(deps, job or self.job),
         )
 

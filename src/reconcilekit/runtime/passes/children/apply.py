@@ -8,11 +8,10 @@ import contextlib
 import hashlib
 from typing import Any, TypeVar
 
-import attrs
 import msgspec
 
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
+from reconcilekit.api.errors import Conflict, Invalid, NotFound
 from reconcilekit.api.write import MERGE_PATCH, Write
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.store import Entry, version_of
@@ -20,7 +19,16 @@ from reconcilekit.model.codec import codec_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fieldset import FieldSet
 from reconcilekit.runtime.passes.children.ownership import Ownership
-from reconcilekit.runtime.passes.children.takeover import has_fields_to_take, taken_over
+from reconcilekit.runtime.passes.children.recreate import (
+    check_creatable,
+    is_about_immutable_field,
+    would_come_out_the_same,
+)
+from reconcilekit.runtime.passes.children.takeover import (
+    has_string_data,
+    managers_to_take,
+    taken_over,
+)
 from reconcilekit.runtime.passes.failures import ChildTerminating
 
 T = TypeVar("T")
@@ -95,10 +103,11 @@ class Apply:
                 if attempt == _LOCKED_ATTEMPTS:
                     raise
             except Invalid as error:
-                may_recreate = recreate and attempt < _LOCKED_ATTEMPTS and ownership.controls(child)
-                if not (may_recreate and child and await self._is_immutable_change(error)):
+                may_recreate = recreate and attempt < _LOCKED_ATTEMPTS
+                if not (may_recreate and is_about_immutable_field(error)):
                     raise
-                await self._delete(child, error)
+                if unchanged := await self._delete_to_recreate(error):
+                    return unchanged
             attempt += 1
 
     def _cached(self) -> tuple[SharedInformer | None, Entry | None]:
@@ -114,33 +123,42 @@ class Apply:
 
     async def _would_change_nothing(self, informer: SharedInformer, child: Entry) -> bool:
         reflector = informer.reflector(self.key.namespace)
-        if informer.metadata_only or not (reflector and reflector.has_synced) or reflector.error:
+        if not (reflector and reflector.has_synced) or reflector.error:
             return False
+        if informer.metadata_only:
+            return self._deps.rewritten.get(child.uid) == self._digest(child.resource_version)
         if (fields := self._our_fields(child)) is None:
             return False
         if fields.is_just(self._document):
             return True
         if child.uid in self._deps.rewritten:
-            return self._deps.rewritten[child.uid] == self._digest(child, fields)
+            return self._deps.rewritten[child.uid] == self._digest_of_fields(child, fields)
         # A None that the kind cannot store is not sent.
         sent = await self._ownership.client.storable(self._kind, self._document)
         return sent is not self._document and fields.is_just(sent)
 
     def _our_fields(self, child: Entry) -> FieldSet | None:
         """`None` unless it is our child, and our last apply is all that there is to go by."""
-        deps, applied = self._deps, self._ownership.applied_fields(child)
+        applied = self._ownership.applied_fields(child)
         if applied is None or applied.api_version != self._kind.api_version:
             return None
-        if not self._ownership.controls(child) or has_fields_to_take(
-            child.managed, deps.name, deps.takes_over
-        ):
+        if not self._ownership.controls(child) or self._has_fields_to_take(child):
             return None
         return FieldSet(applied.fields, child.body, self._ownership.owner.uid)
 
-    def _digest(self, child: Entry, fields: FieldSet) -> bytes:
-        """Changes with the document, and with the ownership, values or order of our fields."""
-        state = [self._document, self._ownership.applied_fields(child), fields.values()]
-        return hashlib.blake2b(msgspec.json.encode(state, order="sorted"), digest_size=16).digest()
+    def _has_fields_to_take(self, child: Entry) -> bool:
+        name, earlier = self._deps.name, self._deps.takes_over
+        return has_string_data(self._kind, child, name) or bool(
+            earlier and managers_to_take(child, name, earlier)
+        )
+
+    def _digest(self, stored: object) -> bytes:
+        """Changes with the document, and with what is given of the stored child."""
+        text = msgspec.json.encode([self._document, stored], order="sorted")
+        return hashlib.blake2b(text, digest_size=16).digest()
+
+    def _digest_of_fields(self, child: Entry, fields: FieldSet) -> bytes:
+        return self._digest([self._ownership.applied_fields(child), fields.values()])
 
     async def _send(
         self, child: Entry | None, body: bytes | None, *, is_owned: bool, is_locked: bool
@@ -157,54 +175,50 @@ class Apply:
 
     def _remember(self, reply: bytes) -> None:
         """Notes how the server stored the document, if comparing the two would not show that."""
-        informer, cached = self._cached()
-        child = self._ownership.parse(self._kind, reply) if cached else None
-        if not (informer and child) or informer.metadata_only:
+        informer, child = self._cached()
+        if not (informer and child):
             return  # Nothing would be skipped, and no event would end the note.
+        if informer.metadata_only:
+            self._deps.rewritten[child.uid] = self._digest(version_of(reply))
+            return
+        if version_of(reply) != child.resource_version:
+            child = self._ownership.parse(self._kind, reply) or child
         fields = self._our_fields(child)
         if fields is None or fields.is_just(self._document):
             self._deps.rewritten.pop(child.uid, None)
         else:
-            self._deps.rewritten[child.uid] = self._digest(child, fields)
+            self._deps.rewritten[child.uid] = self._digest_of_fields(child, fields)
 
     async def _take_over(self, child: Entry, body: bytes | None) -> str:
         """Returns the child's resourceVersion."""
         deps, ownership = self._deps, self._ownership
-        if not has_fields_to_take(child.managed, deps.name, deps.takes_over):
+        if not self._has_fields_to_take(child):
             return child.resource_version
         if (body := body or await ownership.read(self._kind, self.key)) is None:
             return _ABSENT
-        entries = taken_over(msgspec.json.decode(body), deps.name, deps.takes_over)
+        managers = managers_to_take(child, deps.name, deps.takes_over)
+        entries = taken_over(msgspec.json.decode(body), deps.name, managers)
         patch = {"metadata": {"resourceVersion": child.resource_version, "managedFields": entries}}
         return version_of(
             await ownership.client.write(Write(self._kind, self.key, "patch", patch, MERGE_PATCH))
         )
 
-    async def _is_immutable_change(self, error: Invalid) -> bool:
-        """An update refuses a typo and an immutable field alike. A create refuses only the typo."""
-        if not error.fields:
-            return False  # A policy said no.
-        dry_run = {"dryRun": "All", "fieldValidation": "Strict"}
-        try:
-            # Past the cache, which must not learn of an object that is not stored.
-            live = attrs.evolve(self._deps.cluster.client, field_manager=self._deps.name)
-            await live.write(Write(self._kind, self.key, "create", self._document, params=dry_run))
-        except AlreadyExists:
-            return True  # The name is checked last, once all else has passed.
-        except Invalid:
-            raise
-        except ApiError:
-            return False
-        return True
-
-    async def _delete(self, child: Entry, error: Invalid) -> None:
+    async def _delete_to_recreate(self, error: Invalid) -> bytes | None:
+        """Returns the stored child instead, if a new one would be just the same."""
+        ownership, kind = self._ownership, self._kind
+        body = await ownership.read(kind, self.key)
+        if not (body and (child := ownership.parse(kind, body))):
+            return None
+        if not ownership.has_applied(child) or ownership.is_shared(body):
+            raise error
+        await check_creatable(ownership, kind, self.key, self._document, error)
+        if await would_come_out_the_same(ownership, kind, self._document, child):
+            self._remember(body)
+            return body
         # If it has changed or gone meanwhile, the next attempt looks again.
         with contextlib.suppress(Conflict, NotFound):
-            await self._ownership.delete(self._kind, child)
-            log = self._ownership.active.log
-            log.info(
-                "recreating a child",
-                kind=self._kind.kind,
-                child=str(self.key),
-                fields=list(error.fields),
+            await ownership.delete(kind, child)
+            ownership.active.log.info(
+                "recreating a child", kind=kind.kind, child=str(self.key), fields=list(error.fields)
             )
+        return None

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import msgspec
+
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import AlreadyExists, Conflict, Forbidden, KindNotServed, NotFound
 from reconcilekit.api.write import MERGE_PATCH, Write
@@ -10,6 +12,7 @@ from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.store import Entry, ManagedFields, parse
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.fieldset import names_owner
 from reconcilekit.model.key import Key
 from reconcilekit.model.owner_mark import Owner, add_mark
 from reconcilekit.runtime.passes.lifecycle import ActivePass
@@ -50,6 +53,11 @@ class Ownership:
                 f"{owner.key}, so it would be garbage-collected. Put rk.Watch(..., anywhere=True) "
                 "in `owns`, or write it with ctx.client.apply and remove it in `finalize`."
             )
+        if any(one.get("controller") for one in metadata.get("ownerReferences") or ()):
+            raise SetupError(
+                f"{kind.kind} {key} would have two controllers. Remove `controller` from its "
+                "owner reference, or write it with ctx.client.apply."
+            )
         if not owned.informers[0].watches_namespace(namespace):
             raise SetupError(
                 f"{kind.kind} {key} is in a namespace that this operator does not watch, so it "
@@ -86,10 +94,22 @@ class Ownership:
 
     def applied_fields(self, child: Entry) -> ManagedFields | None:
         """What this reconciler has applied to an object, if anything."""
-        for one in child.managed:
-            if one.manager == self.deps.name and one.operation == "Apply":
-                return one
-        return None
+        return child.applied_by(self.deps.name)
+
+    def has_applied(self, child: Entry) -> bool:
+        """Whether this reconciler made the object its child. A copy of its metadata is not."""
+        applied = self.applied_fields(child)
+        return self.controls(child) and applied is not None and names_owner(applied.fields)
+
+    def is_shared(self, body: bytes) -> bool:
+        """Whether another reconciler applies it as this owner's child too. Needs a live read."""
+        uid = self.owner.uid.encode()
+        return any(
+            one["operation"] == "Apply"
+            and one.get("manager") != self.deps.name
+            and names_owner(msgspec.json.encode(one.get("fieldsV1")).replace(uid, b""))
+            for one in managed_fields_of(body)
+        )
 
     async def may_own(self, kind: ApiResource, child: Entry | None, *, live: bool = False) -> bool:
         """Raises if the child may not be applied at all. `live` does not trust the cached owner."""
@@ -153,6 +173,10 @@ class Ownership:
             f"{self.deps.primary.kind} {self.owner.key} {reason}, so its children are left alone.",
             reason="OwnerDeleted",
         )
+
+
+def managed_fields_of(body: bytes) -> list[dict[str, Any]]:
+    return msgspec.json.decode(body)["metadata"].get("managedFields") or []
 
 
 def is_orphaning(owner: Entry) -> bool:

@@ -1,25 +1,34 @@
 """Hands the fields that earlier managers own to our own, as client-go's csaupgrade does."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Set
 from typing import Any
 
-from reconcilekit.cache.store import ManagedFields
+from reconcilekit.api.discovery import ApiResource
+from reconcilekit.cache.store import Entry
+from reconcilekit.model.fieldset import names_owner
 
 Document = dict[str, Any]
 
 
-def has_fields_to_take(
-    managed: Iterable[ManagedFields], manager: str, earlier: Collection[str]
-) -> bool:
-    return any(
-        b'"f:stringData"' in one.fields
-        if (one.manager, one.operation) == (manager, "Apply")
-        else one.manager in earlier
-        for one in managed
-    )
+def managers_to_take(child: Entry, manager: str, earlier: Set[str]) -> set[str]:
+    """The managers whose entries must become part of `manager`'s before it applies."""
+    ours = child.applied_by(manager)
+    # Every kubebuilder operator is called `manager`. One that writes after our first apply is
+    # somebody else, unless it also set the owner reference.
+    return {
+        one.manager
+        for one in child.managed
+        if one is not ours and one.manager in earlier and (ours is None or names_owner(one.fields))
+    }
 
 
-def taken_over(child: Document, manager: str, earlier: Collection[str]) -> list[Document]:
+def has_string_data(kind: ApiResource, child: Entry, manager: str) -> bool:
+    """Whether `manager` applied a Secret's keys in a way that leaves them without an owner."""
+    ours = child.applied_by(manager) if (kind.api_version, kind.kind) == ("v1", "Secret") else None
+    return ours is not None and b'"f:stringData"' in ours.fields
+
+
+def taken_over(child: Document, manager: str, earlier: Set[str]) -> list[Document]:
     """The child's new `managedFields`. The next apply then removes what it does not send."""
     entries: list[Document] = child["metadata"].get("managedFields") or []
     own = [one for one in entries if not one.get("subresource")]
@@ -27,7 +36,7 @@ def taken_over(child: Document, manager: str, earlier: Collection[str]) -> list[
     theirs = [one for one in own if one.get("manager") in earlier and one not in ours]
     if not (ours or theirs):
         return entries
-    # An entry has the paths of one API version. Those of another wait for the next apply.
+    # An entry has the paths of one API version. Those of another cannot be merged with them.
     base = (theirs or ours)[0]
     merged = [one for one in ours + theirs if one["apiVersion"] == base["apiVersion"]]
     fields: Document = {}
