@@ -215,7 +215,7 @@ async def test_a_predecessor_that_owned_the_child_can_be_named_later(
 ):
     owner = (await client.create(gadget(namespace))).metadata
     old = config_map(namespace, "child", old="1")
-    old.metadata.owner_references = [
+    old["metadata"]["ownerReferences"] = [
         {
             "apiVersion": "runtime.example.com/v1",
             "kind": "Gadget",

@@ -1,5 +1,6 @@
 """The terms of scheduling: lanes, causes, results, delays and quotas."""
 
+import contextvars
 import enum
 import random
 from typing import TypeAlias
@@ -22,6 +23,10 @@ class Lane(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+current_lane = contextvars.ContextVar("current_lane", default=Lane.CHANGE)
+"""The lane of the pass that the calling task belongs to. Outside a pass, work is urgent."""
 
 
 class Cause(enum.StrEnum):

@@ -31,7 +31,7 @@ from reconcilekit.runtime.passes.failures import (
     log_failure,
 )
 from reconcilekit.scheduling.key_queue import ActiveJob
-from reconcilekit.scheduling.policy import Outcome, Poll, Requeue
+from reconcilekit.scheduling.policy import Outcome, Poll, Requeue, current_lane
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.telemetry.logs import Logger
 
@@ -212,6 +212,7 @@ class PassLifecycle:
             return
         active.began, active.task = time.monotonic(), asyncio.current_task()
         self.slots.running.add(active)
+        current_lane.set(active.job.lane)
         try:
             for observer in self.observers:
                 observer.pass_started(active)
