@@ -23,10 +23,14 @@ class FifoQueue(PriorityQueue[Any]):
     def __init__(self, _: object = None, *, workers: int, **__: object) -> None:
         super().__init__(Arbiter(), workers=workers, lanes=LanePolicy(seats=0))
 
-    def add(self, key: Any, cause: Cause, lane: Lane, group: str | None, after: float) -> None:
+    def add(
+        self, key: Any, cause: Cause, lane: Lane, group: str | None, after: float, *_: bool
+    ) -> None:
         super().add(key, cause, ONLY_LANE, _ONLY_GROUP, after)
 
-    def add_echo(self, key: Any, cause: Cause, origin: ActiveJob[Any], group: str | None) -> None:
+    def add_echo(
+        self, key: Any, cause: Cause, origin: ActiveJob[Any], group: str | None, *_: bool
+    ) -> None:
         self.add(key, cause, ONLY_LANE, group, 0.0)
 
     def finish(self, job: ActiveJob[Any], outcome: Outcome = None) -> None:

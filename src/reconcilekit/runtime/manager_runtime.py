@@ -22,6 +22,7 @@ from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.observers.history import PassHistory
 from reconcilekit.runtime.observers.metrics import Metrics, PassMetrics
 from reconcilekit.runtime.passes.lifecycle import PassLifecycle, Slots
+from reconcilekit.runtime.passes.turns import Turns
 from reconcilekit.runtime.settings import Settings
 from reconcilekit.runtime.sharding.handover import Handover
 from reconcilekit.runtime.watchdog import Watchdog
@@ -64,7 +65,7 @@ class ManagerRuntime:
                     tasks.start_soon(self._abort_start_on_stop, tasks.cancel_scope)
                     await self._build_controllers(home, settings)
                     tasks.start_soon(
-                        Watchdog(self.slots, self.metrics.loop_lag_seconds.observe).run
+                        Watchdog(self.controllers, self.metrics.loop_lag_seconds.observe).run
                     )
                     await home.start()
                     await self._run_controllers(home, settings)
@@ -155,12 +156,13 @@ class ManagerRuntime:
         )
         self.slots = self.handover.slots if self.handover else self.slots
         controllers: list[Controller] = []
+        turns = Turns()
         for spec in specs:
             name = spec.declaration.name
             history = self.histories[name] = PassHistory()
             extra = (new_observer(name) for new_observer in self.spec.observers)
             lifecycle = PassLifecycle(
-                self.slots, (PassMetrics(name, self.metrics), history, *extra)
+                self.slots, turns, (PassMetrics(name, self.metrics), history, *extra)
             )
             controllers.append(controller_class(spec)(spec, lifecycle))
             await controllers[-1].add_cluster(home)

@@ -21,6 +21,7 @@ from reconcilekit.scheduling.policy import (
     Requeue,
     TerminalError,
     backoff_delay,
+    retry_after,
 )
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.scheduling.shares import LaneShares
@@ -229,7 +230,7 @@ class Batcher(Generic[K]):
             self.key_queue.add_requeue(member, lane, first, outcome.after, group, now)
         elif outcome is not None and not isinstance(outcome, TerminalError):
             delay = backoff_delay(self.key_queue.backoff, 1, self._jitter)
-            self.add(call.batch, key, Cause.RETRY, lane, delay)
+            self.add(call.batch, key, Cause.RETRY, lane, max(delay, retry_after(outcome)))
 
     def _new_group(self, name: str) -> _RetryGroup:
         number, _, batch_name = name.partition(":")

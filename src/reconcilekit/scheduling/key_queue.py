@@ -21,6 +21,7 @@ from reconcilekit.scheduling.policy import (
     TerminalError,
     after_unfinished,
     backoff_delay,
+    retry_after,
 )
 
 K = TypeVar("K", bound=Hashable)
@@ -122,10 +123,72 @@ class TriggerSource(enum.IntEnum):
     """A change that none of our passes made. It also cuts a backoff short."""
 
 
+class Priority(enum.IntEnum):
+    """Orders the changes of one group. The lowest value goes first."""
+
+    EDIT = 0
+    """The object itself changed, or was enqueued by hand."""
+    WOKEN = 1
+    """Only a child changed, or something that it watches."""
+    FAN_OUT = 2
+    """As `WOKEN`, along with many other objects. It takes no seat."""
+
+
+# A group with more changes than this, waiting or running, is in a burst and gets no seat.
+MOST_CHANGES_FOR_A_SEAT = 4
+# After so many edits in a row, a woken key has its turn.
+MOST_EDITS_IN_A_ROW = 9
+_WAKING_CAUSES = (Cause.CHILD, Cause.WATCH)
+
 # Reading an enum's attribute is slow enough to show in a dispatch.
+_EDIT, _WOKEN, _FAN_OUT = Priority
 _NEW, _TIMED, _READY, _RUNNING, _TERMINAL = State
 _ROUTINE, _OTHER_PASS, _OUTSIDE = TriggerSource
 _CHANGE = Lane.CHANGE
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Changes:
+    """The `CHANGE` lane of one group. It works like a `Heap` that lets edits out first."""
+
+    edits: "Heap[QueuedKey[Any]]" = attrs.Factory(Heap)
+    woken: "Heap[QueuedKey[Any]]" = attrs.Factory(Heap)
+    size: int = 0
+    running: int = 0
+    running_edits: int = 0
+    _edits_in_a_row: int = 0
+
+    def may_take_seat(self) -> bool:
+        """Edits are counted by themselves, so that a burst of wakes does not cost them the seat."""
+        if waiting := self.edits.size:
+            return waiting + self.running_edits <= MOST_CHANGES_FOR_A_SEAT
+        is_few = self.size > 0 and self.size + self.running <= MOST_CHANGES_FOR_A_SEAT
+        return is_few and self.woken.top().priority is _WOKEN
+
+    def push(self, rank: float, item: "QueuedKey[Any]") -> None:
+        self.size += 1
+        (self.woken if item.priority else self.edits).push(rank, item)
+
+    def remove(self, item: "QueuedKey[Any]") -> None:
+        self.size -= 1
+        (self.woken if item.priority else self.edits).remove(item)
+
+    def pop(self) -> "QueuedKey[Any]":
+        self.size -= 1
+        if self.woken.size:
+            if not self.edits.size or self._edits_in_a_row >= MOST_EDITS_IN_A_ROW:
+                self._edits_in_a_row = 0
+                return self.woken.pop()
+            self._edits_in_a_row += 1
+        return self.edits.pop()
+
+    def top(self) -> "QueuedKey[Any]":
+        """The key that has waited longest."""
+        tops = (heap.top() for heap in (self.edits, self.woken) if heap.size)
+        return min(tops, key=lambda item: item.sequence)
+
+    def nodes(self) -> "list[QueuedKey[Any]]":
+        return self.edits.nodes() + self.woken.nodes()
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -135,9 +198,8 @@ class Group(Generic[K]):
     name: str
     keys: int = attrs.field(default=0, init=False)
     """How many keys and running jobs refer to it. At zero it is dropped."""
-    running_changes: int = attrs.field(default=0, init=False)
-    ready: "tuple[Heap[QueuedKey[K]], ...]" = attrs.field(
-        factory=lambda: (Heap(), Heap(), Heap()), init=False
+    ready: "tuple[Changes, Heap[QueuedKey[K]], Heap[QueuedKey[K]]]" = attrs.field(
+        factory=lambda: (Changes(), Heap(), Heap()), init=False
     )
 
     def changed(self, now: float) -> None:
@@ -161,6 +223,7 @@ class QueuedKey(HeapNode, Generic[K]):
     lane: Lane = attrs.field(init=False)
     due: float = attrs.field(init=False)
     trigger: TriggerSource = attrs.field(init=False)
+    priority: Priority = attrs.field(init=False)
     sequence: int = attrs.field(init=False)
     """Its order among the ready keys of its lane, or 0 for the back."""
     sequence_kept: int = attrs.field(init=False)
@@ -192,6 +255,9 @@ class ActiveJob(Job[K]):
     due: float
     held_group: Group[K]
     key_queue: object
+    priority: Priority
+    is_urgent: bool
+    """It is a change, and not part of a burst. Others leave the event loop to it."""
 
 
 @attrs.define(eq=False)
@@ -215,19 +281,39 @@ class KeyQueue(Generic[K]):
     _last_sequence: int = attrs.field(default=0, init=False)
 
     def add(
-        self, key: K, cause: Cause, lane: Lane, group: str | None, after: float, now: float
+        self,
+        key: K,
+        cause: Cause,
+        lane: Lane,
+        group: str | None,
+        after: float,
+        now: float,
+        is_fan_out: bool = False,
     ) -> None:
         """Asks for a run. A request in the `CHANGE` lane is a change from outside."""
         trigger = _OUTSIDE if lane is _CHANGE else _ROUTINE
-        self._request(self._item(key, group, now), cause, lane, now + after, trigger, 0, now)
+        priority = _FAN_OUT if is_fan_out else _WOKEN if cause in _WAKING_CAUSES else _EDIT
+        item = self._item(key, group, now)
+        self._request(item, cause, lane, priority, now + after, trigger, 0, now)
 
     def add_echo(
-        self, key: K, cause: Cause, origin: ActiveJob[K], group: str | None, now: float
+        self,
+        key: K,
+        cause: Cause,
+        origin: ActiveJob[K],
+        group: str | None,
+        now: float,
+        is_fan_out: bool = False,
     ) -> None:
         """Asks for a run because of something that `origin`, a job of any queue, wrote."""
         lane, delay, passes = after_unfinished(self.policy, origin.lane, origin.unfinished, 0.0)
         trigger = _ROUTINE if origin.key_queue is self and origin.key == key else _OTHER_PASS
-        self._request(self._item(key, group, now), cause, lane, now + delay, trigger, passes, now)
+        # The passes that an edit needs to finish go first, as it did.
+        priority = _FAN_OUT if is_fan_out else origin.priority
+        if trigger is _OTHER_PASS and cause in _WAKING_CAUSES:
+            priority = max(priority, _WOKEN)
+        item = self._item(key, group, now)
+        self._request(item, cause, lane, priority, now + delay, trigger, passes, now)
 
     def add_requeue(
         self, key: K, lane: Lane, origin: ActiveJob[K], after: float, group: str | None, now: float
@@ -235,7 +321,7 @@ class KeyQueue(Generic[K]):
         """Requeues a key for the job of another, and carries on that job's `unfinished` count."""
         lane, delay, passes = after_unfinished(self.policy, lane, origin.unfinished, after)
         item = self._item(key, group, now)
-        self._request(item, Cause.REQUEUE, lane, now + delay, _ROUTINE, passes, now)
+        self._request(item, Cause.REQUEUE, lane, _WOKEN, now + delay, _ROUTINE, passes, now)
 
     def end_wait(self, key: K, now: float) -> None:
         """Makes a waiting key due now, even in a backoff."""
@@ -271,12 +357,15 @@ class KeyQueue(Generic[K]):
 
     def start(self, group: Group[K], lane: Lane) -> ActiveJob[K]:
         """Starts the first ready key in one of a group's lanes."""
-        item = group.ready[lane].pop()
+        changes = group.ready[0]
+        is_urgent = lane is _CHANGE and changes.may_take_seat()
+        item: QueuedKey[K] = group.ready[lane].pop()
         item.state, item.wanted = _RUNNING, False
         # The job holds the group, even if the key moves to another meanwhile.
         group.keys += 1
         if lane is _CHANGE:
-            group.running_changes += 1
+            changes.running += 1
+            changes.running_edits += not item.priority
         return ActiveJob(
             item.key,
             item.cause,
@@ -288,6 +377,8 @@ class KeyQueue(Generic[K]):
             item.due,
             group,
             self,
+            item.priority,
+            is_urgent,
         )
 
     def finish(self, job: ActiveJob[K], outcome: Outcome, now: float) -> None:
@@ -310,7 +401,9 @@ class KeyQueue(Generic[K]):
             else:
                 self.leave(item.group, now)
         if job.lane is _CHANGE:
-            job.held_group.running_changes -= 1
+            changes = job.held_group.ready[0]
+            changes.running -= 1
+            changes.running_edits -= not job.priority
         self.leave(job.held_group, now)
 
     def has_changed(self, key: K, now: float) -> bool:
@@ -341,11 +434,11 @@ class KeyQueue(Generic[K]):
     ) -> None:
         if isinstance(outcome, Poll):
             due = now + outcome.after * self.rng.uniform(1, 1.1)
-            self._merge(item, Cause.POLL, Lane.BACKGROUND, due, _ROUTINE, 0, now)
+            self._merge(item, Cause.POLL, Lane.BACKGROUND, _EDIT, due, _ROUTINE, 0, now)
         elif isinstance(outcome, Requeue):
             asked = outcome.after
             lane, delay, passes = after_unfinished(self.policy, job.lane, job.unfinished, asked)
-            self._merge(item, Cause.REQUEUE, lane, now + delay, _ROUTINE, passes, now)
+            self._merge(item, Cause.REQUEUE, lane, job.priority, now + delay, _ROUTINE, passes, now)
             # A requeued key keeps its turn, but not for ever, or one that never finishes would
             # block its lane. That has its own count, because each outside change resets `passes`.
             item.sequence_kept += 1
@@ -359,16 +452,19 @@ class KeyQueue(Generic[K]):
             keeps_failing = item.failures >= self.policy.background_after_failures
             lane = Lane.BACKGROUND if keeps_failing else max(job.lane, Lane.CATCH_UP)
             due = now + backoff_delay(self.backoff, item.failures, self.rng)
+            if asked := retry_after(outcome):
+                due = max(due, now + asked * self.rng.uniform(1, 1.1))
             # A change that was asked for later cuts the backoff short, but never lengthens it.
             if not (item.wanted and item.trigger is _OUTSIDE and item.due <= due):
                 item.wanted = False
-                self._merge(item, Cause.RETRY, lane, due, _ROUTINE, job.unfinished, now)
+                self._merge(item, Cause.RETRY, lane, _EDIT, due, _ROUTINE, job.unfinished, now)
 
     def _request(
         self,
         item: QueuedKey[K],
         cause: Cause,
         lane: Lane,
+        priority: Priority,
         due: float,
         trigger: TriggerSource,
         unfinished: int,
@@ -381,10 +477,10 @@ class KeyQueue(Generic[K]):
                 item.failures = 0
             elif item.failures or (state is _TERMINAL and trigger is _ROUTINE):
                 return
-        stays_put = state is _RUNNING or (state is _READY and lane >= item.lane)
+        stays_put = state is _RUNNING or (state is _READY and not _goes_ahead(lane, priority, item))
         if state is not _NEW and not stays_put:
             self._remove(item)
-        self._merge(item, cause, lane, due, trigger, unfinished, now)
+        self._merge(item, cause, lane, priority, due, trigger, unfinished, now)
         if not stays_put:
             self._push(item, now)
 
@@ -393,6 +489,7 @@ class KeyQueue(Generic[K]):
         item: QueuedKey[K],
         cause: Cause,
         lane: Lane,
+        priority: Priority,
         due: float,
         trigger: TriggerSource,
         unfinished: int,
@@ -403,14 +500,17 @@ class KeyQueue(Generic[K]):
             item.wanted = True
             item.cause, item.lane, item.due, item.trigger = cause, lane, due, trigger
             item.unfinished, item.sequence, item.burst_began = unfinished, 0, None
+            item.priority = priority
             if trigger is _OUTSIDE and self.debounce and due <= now:
                 self._debounce(item, self.debounce, now)
             return
 
         if _outranks(cause, lane, trigger, item):
             item.cause = cause
-        if lane < item.lane:
-            item.lane, item.sequence = lane, 0
+        if _goes_ahead(lane, priority, item):
+            if lane is not item.lane or priority is _EDIT:
+                item.sequence = 0
+            item.lane, item.priority = lane, priority
         item.trigger = max(item.trigger, trigger)
         item.unfinished = 0 if item.trigger is _OUTSIDE else max(item.unfinished, unfinished)
         if trigger is _OUTSIDE and self.debounce and due <= now and item.state is not _READY:
@@ -482,3 +582,8 @@ def _outranks(cause: Cause, lane: Lane, trigger: TriggerSource, item: QueuedKey[
     if cause is Cause.DELETE or item.cause in (Cause.POLL, Cause.RESYNC):
         return cause is not Cause.RESYNC
     return trigger > item.trigger or (trigger == item.trigger and lane < item.lane)
+
+
+def _goes_ahead(lane: Lane, priority: Priority, item: QueuedKey[K]) -> bool:
+    """Whether a new request moves a key forward."""
+    return lane < item.lane or (lane is _CHANGE and priority < item.priority)

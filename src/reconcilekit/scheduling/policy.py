@@ -123,6 +123,16 @@ def backoff_delay(backoff: Backoff, failures: int, rng: random.Random) -> float:
     return min(backoff.first * 2.0**doublings, backoff.cap) * rng.uniform(0.75, 1)
 
 
+# A gateway's Retry-After can be hours, long after the server is back.
+LONGEST_RETRY_AFTER = 120.0
+
+
+def retry_after(error: Exception) -> float:
+    """The seconds that an error asks its retry to wait, as `ApiError.retry_after` does, or 0."""
+    asked = vars(error).get("retry_after")  # A property of a user's class could raise.
+    return min(asked, LONGEST_RETRY_AFTER) if isinstance(asked, int | float) and asked > 0 else 0.0
+
+
 def after_unfinished(
     policy: LanePolicy, lane: Lane, earlier: int, asked: float
 ) -> tuple[Lane, float, int]:

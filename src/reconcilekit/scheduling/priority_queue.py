@@ -23,8 +23,6 @@ from reconcilekit.scheduling.policy import (
 )
 from reconcilekit.scheduling.shares import Charge, FairQueue, LaneShares, Limiter, VirtualTime
 
-# A group with more changes than this, waiting or running, is in a burst and gets no seat.
-MOST_CHANGES_FOR_A_SEAT = 4
 # There is a fair queue for each lane, and this one for the seats.
 SEATS = 3
 # Reading an enum's attribute is slow enough to show in a dispatch.
@@ -83,17 +81,13 @@ class GroupQueue(Group[Any]):
     limits: GroupLimits
     vtimes: list["VirtualTime[GroupQueue] | None"] = attrs.Factory(lambda: [None] * 4)
 
-    def may_take_seat(self) -> bool:
-        waiting = self.ready[0].size
-        return waiting > 0 and waiting + self.running_changes <= MOST_CHANGES_FOR_A_SEAT
-
     def changed(self, now: float) -> None:
         change, catch_up, background = self.ready
         vtimes = self.vtimes
         if change.size:
             if not ((vtime := vtimes[0]) and vtime.heap_entry):
                 self._join(0, now)
-            if change.size + self.running_changes <= MOST_CHANGES_FOR_A_SEAT:
+            if change.may_take_seat():
                 self._join(SEATS, now)
         if catch_up.size:
             self._join(1, now)
@@ -160,14 +154,29 @@ class PriorityQueue(Generic[K]):
         """Called whenever `take` may have something new to give."""
         arbiter.queues.append(self)
 
-    def add(self, key: K, cause: Cause, lane: Lane, group: str | None, after: float) -> None:
+    def add(
+        self,
+        key: K,
+        cause: Cause,
+        lane: Lane,
+        group: str | None,
+        after: float,
+        is_fan_out: bool = False,
+    ) -> None:
         if not self.is_closed:
-            self.key_queue.add(key, cause, lane, group, after, self.clock())
+            self.key_queue.add(key, cause, lane, group, after, self.clock(), is_fan_out)
             self.wake()
 
-    def add_echo(self, key: K, cause: Cause, origin: ActiveJob[Any], group: str | None) -> None:
+    def add_echo(
+        self,
+        key: K,
+        cause: Cause,
+        origin: ActiveJob[Any],
+        group: str | None,
+        is_fan_out: bool = False,
+    ) -> None:
         if not self.is_closed:
-            self.key_queue.add_echo(key, cause, origin, group, self.clock())
+            self.key_queue.add_echo(key, cause, origin, group, self.clock(), is_fan_out)
             self.wake()
 
     def regroup(self, key: K, group: str) -> None:
@@ -238,11 +247,12 @@ class PriorityQueue(Generic[K]):
         while fair_queue.size:
             vtime = fair_queue.first(now)
             group = vtime.owner
-            if group.may_take_seat() if index == SEATS else group.ready[index].size:
+            changes = group.ready[0]
+            if changes.may_take_seat() if index == SEATS else group.ready[index].size:
                 limits = group.limits
                 if not limits.limiter.limited:
                     return vtime
-                if not limits.limiter.admits(now, index in (0, SEATS) and group.may_take_seat()):
+                if not limits.limiter.admits(now, index in (0, SEATS) and changes.may_take_seat()):
                     self.arbiter.park(limits, now)
                 elif index == SEATS and limits.owes_its_start_to_a_lower_lane(self.policy, now):
                     limits.parked = True
@@ -465,7 +475,7 @@ class Arbiter:
         return choice
 
     def _could_start(self, group: GroupQueue, lane: Lane, now: float) -> bool:
-        seat = lane is _CHANGE and group.may_take_seat()
+        seat = lane is _CHANGE and group.ready[0].may_take_seat()
         limiters = (group.queue.limiter, group.limits.limiter, self._total)
         return group.queue.has_asked() and all(limiter.admits(now, seat) for limiter in limiters)
 

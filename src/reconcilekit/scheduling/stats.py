@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import attrs
 
-from reconcilekit.scheduling.key_queue import Group, KeyQueue, State
+from reconcilekit.scheduling.key_queue import Group, KeyQueue, Priority, QueuedKey, State
 from reconcilekit.scheduling.policy import Cause, Lane
-from reconcilekit.scheduling.priority_queue import MOST_CHANGES_FOR_A_SEAT, Arbiter
+from reconcilekit.scheduling.priority_queue import Arbiter
 
 _LANES = tuple(Lane)
 
@@ -53,8 +53,8 @@ class QueueStats:
         now = self.arbiter.clock()
         found: dict[str, Backlog] = {}
         for group in self.key_queue.groups.values():
-            for lane, ready in zip(_LANES, group.ready, strict=True):
-                if ready.size:
+            for lane in _LANES:
+                if (ready := group.ready[lane]).size:
                     backlog = found.setdefault(self.name_of(group), Backlog())
                     backlog.waiting[lane] += ready.size
                     wait = max(backlog.longest_wait[lane], now - ready.top().due)
@@ -85,7 +85,7 @@ class QueueStats:
             return status
         own, lane = item.group, item.lane
         others = [group for group in self.key_queue.groups.values() if group is not own]
-        earlier = sum(other.sequence < item.sequence for other in own.ready[lane].nodes())
+        earlier = sum(_place(other) < _place(item) for other in own.ready[lane].nodes())
         limit = self._limit_on(own, lane, now)
         return attrs.evolve(
             status,
@@ -97,10 +97,13 @@ class QueueStats:
         )
 
     def _limit_on(self, group: Group[Any], lane: Lane, now: float) -> str | None:
-        changes = group.ready[Lane.CHANGE].size + group.running_changes
-        may_take_seat = lane is Lane.CHANGE and changes <= MOST_CHANGES_FOR_A_SEAT
+        may_take_seat = lane is Lane.CHANGE and group.ready[0].may_take_seat()
         return self.arbiter.limit_on(self.name_of(group), now, may_take_seat=may_take_seat)
 
 
 def _more_urgent(group: Group[Any], lane: Lane) -> int:
     return sum(ready.size for ready in group.ready[:lane])
+
+
+def _place(item: QueuedKey[Any]) -> tuple[bool, int]:
+    return item.lane is Lane.CHANGE and item.priority is not Priority.EDIT, item.sequence

@@ -79,11 +79,18 @@ class BatchSource(Source):
     def _checked(self, key: object) -> Any:
         return encodable(key) if isinstance(key, str) else super()._checked(key)
 
-    def _wake(self, key: Key | str, cause: Cause, origin: Origin) -> None:
+    def _wake(
+        self,
+        key: Key | str,
+        cause: Cause,
+        origin: Origin,
+        after: float = 0.0,
+        is_fan_out: bool = False,
+    ) -> None:
         if isinstance(key, Key):
-            super()._wake(key, cause, origin)
+            super()._wake(key, cause, origin, after, is_fan_out)
         elif self._open:
-            self.runner.add_batch(key, cause, Lane.CHANGE, 0.0, origin)
+            self.runner.add_batch(key, cause, Lane.CHANGE, after, origin)
 
     def _request(self, key: Key | str, cause: Cause, lane: Lane, after: float = 0.0) -> None:
         if isinstance(key, Key):
@@ -124,7 +131,13 @@ class BatchRunner:
         return self._slots.serves(self._slots.slot_of_batch(batch))
 
     def add(
-        self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0, origin: Origin = None
+        self,
+        entry: Entry,
+        cause: Cause,
+        lane: Lane,
+        after: float = 0.0,
+        origin: Origin = None,
+        is_fan_out: bool = False,
     ) -> None:
         for batch in self._place(entry):
             self._add(batch, entry.key, cause, lane, after, origin)

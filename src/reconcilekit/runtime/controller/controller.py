@@ -24,6 +24,7 @@ from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
     Dispatcher,
     PassLifecycle,
+    stepped,
 )
 from reconcilekit.runtime.reconciler.base import BaseReconciler, receiving_enqueues
 from reconcilekit.runtime.reconciler.declaration import Declaration
@@ -36,6 +37,9 @@ from reconcilekit.scheduling.stats import QueueStats
 from reconcilekit.telemetry.logs import get_logger
 
 Watched = Sequence[tuple[WatchSpec, SharedInformer]]
+
+# Fan-out takes turns on the event loop with the groups. No namespace or label has this name.
+_FAN_OUT_GROUP = "(fan-out)"
 
 
 @attrs.frozen(kw_only=True)
@@ -152,6 +156,8 @@ class Controller(abc.ABC):
         async with background_tasks() as tasks:
             await source.start()
             tasks.start_soon(source.follow_namespaces)
+            tasks.start_soon(self._fan_out, source)
+            tasks.start_soon(source.fights.run)
             if self.spec.resync:
                 tasks.start_soon(source.resync, self.spec.resync)
             yield
@@ -206,6 +212,9 @@ class Controller(abc.ABC):
 
     @abc.abstractmethod
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...
+
+    async def _fan_out(self, source: Source) -> None:
+        await stepped(source.fan_out.run(), self.lifecycle.turns.of(_FAN_OUT_GROUP, False))
 
     def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()

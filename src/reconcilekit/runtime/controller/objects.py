@@ -76,15 +76,21 @@ class ObjectRunner:
         self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
 
     def add(
-        self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0, origin: Origin = None
+        self,
+        entry: Entry,
+        cause: Cause,
+        lane: Lane,
+        after: float = 0.0,
+        origin: Origin = None,
+        is_fan_out: bool = False,
     ) -> None:
         if not self._serves(entry) or self._spec.only not in (None, entry.key):
             return
         request = Request(self._cluster, entry.key)
         if origin:
-            self._queue.add_echo(request, cause, origin, self._group(entry))
+            self._queue.add_echo(request, cause, origin, self._group(entry), is_fan_out)
             return
-        self._queue.add(request, cause, lane, self._group(entry), after)
+        self._queue.add(request, cause, lane, self._group(entry), after, is_fan_out)
         if lane is Lane.CHANGE and not after:
             self._controller.lifecycle.changed(request)
 

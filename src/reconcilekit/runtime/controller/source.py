@@ -16,6 +16,8 @@ from reconcilekit.concurrency import paced
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import DecodeError, as_exception, text_of
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.controller.fan_out import FanOut, Reason
+from reconcilekit.runtime.controller.fights import WRITES_FOR_A_SUSPECT, Fights
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.lifecycle import PassSteps
 from reconcilekit.runtime.reconciler.base import check_key
@@ -33,7 +35,13 @@ class Runner(PassSteps[Any], Protocol):
     """Queues and runs one controller's passes in one cluster. Its source tells it what happened."""
 
     def add(
-        self, entry: Entry, cause: Cause, lane: Lane, after: float = 0.0, origin: Origin = None
+        self,
+        entry: Entry,
+        cause: Cause,
+        lane: Lane,
+        after: float = 0.0,
+        origin: Origin = None,
+        is_fan_out: bool = False,
     ) -> None:
         """Asks for a pass. With an `origin`, the lane follows from that job's."""
 
@@ -91,9 +99,11 @@ class Source:
         # Live changes, and calls of `enqueue`, from before their namespace was open.
         self._early_changes: dict[Key, Cause] = {}
         self._early_requests: dict[Any, tuple[Lane, float]] = {}
+        self.fan_out = FanOut(self._map, self._wake_watcher, runner.paused)
+        self.fights = Fights(deps)
         deps.primary.subscribe(self._on_primary_event)
         for watch, informer in watched:
-            informer.subscribe(functools.partial(self._on_related_event, watch))
+            informer.subscribe(functools.partial(self._on_related_event, watch, informer))
 
     async def start(self) -> None:
         await self._open_synced_namespaces()
@@ -139,7 +149,7 @@ class Source:
             self._early_requests[target] = min(earlier, (lane, after))
 
     def is_settled(self) -> bool:
-        return self._synced_namespaces() == self._open
+        return self._synced_namespaces() == self._open and self.fan_out.is_idle()
 
     def is_open(self, namespace: str) -> bool:
         return ALL_NAMESPACES in self._open or namespace in self._open
@@ -156,42 +166,72 @@ class Source:
             return
         if old and is_open:
             self.runner.on_update(old, new)
-        declaration = self._declaration
+        declaration, delay = self._declaration, self._delay_for(delta, self._primary)
         if not self._is_own_bookkeeping(delta) and self._matches_predicates(
             delta, declaration.when, declaration.codec, metadata_only=False
         ):
             # Our own delete counts as a change, so that `finalize` runs even after a TerminalError.
             is_news = new.deleting and not (old and old.deleting) and self._is_own_write(delta)
             cause = Cause.DELETE if new.deleting else delta.cause
-            self._wake(delta.key, cause, None if is_news else _origin_of(delta))
+            if delay:
+                self._hold_off(delta.key, cause, new, delay)
+            else:
+                self._wake(delta.key, cause, None if is_news else _origin_of(delta))
         elif is_open and (newest := self._primary.store.get(delta.key)):
             self.runner.reclassify(newest)
 
-    def _on_related_event(self, watch: WatchSpec, delta: Delta) -> None:
+    def _on_related_event(self, watch: WatchSpec, informer: SharedInformer, delta: Delta) -> None:
         if delta.old and delta.new is None:
             self.deps.rewritten.pop(delta.old.uid, None)
         is_initial, is_bookkeeping = delta.cause is Cause.INITIAL, self._is_own_bookkeeping(delta)
+        delay = self._delay_for(delta, informer)
         if (is_initial and not self._open) or (is_bookkeeping and not watch.to):
             return
         if not self._matches_predicates(delta, watch.when, watch.codec, watch.metadata_only):
             return
-        origin = _origin_of(delta)
         # Both the old and the new state count: a child can change its owner.
-        states = filter(None, (delta.old, delta.new))
+        states, origin = list(filter(None, (delta.old, delta.new))), _origin_of(delta)
+        if watch.to and not delay:
+            self.fan_out.add(watch, delta.key, states, Reason(origin, is_initial, is_bookkeeping))
+            return
         for key in dict.fromkeys(key for entry in states for key in self._map(entry, watch)):
-            if is_bookkeeping:
-                # A status that we wrote is news only to other objects, which may depend on it.
-                writer = origin and origin.key
-                if (
-                    not isinstance(key, Key)
-                    or key == delta.key
-                    or writer == (self.deps.cluster.name, key)
-                ):
-                    continue
-            if is_initial:  # From a namespace that opened late, about an object elsewhere.
+            if delay:
+                self._hold_off(key, Cause.WATCH if watch.to else Cause.CHILD, states[-1], delay)
+            elif is_initial:  # From a namespace that opened late, about an object elsewhere.
                 self._request(key, Cause.INITIAL, Lane.BACKGROUND)
             else:
-                self._wake(key, Cause.WATCH if watch.to else Cause.CHILD, origin)
+                self._wake(key, Cause.CHILD, origin)
+
+    def _wake_watcher(self, key: Any, watched: Key, reason: Reason, is_fan_out: bool) -> None:
+        if reason.is_bookkeeping:
+            # A status that we wrote is news only to other objects, which may depend on it.
+            writer = reason.origin and reason.origin.key
+            if (
+                not isinstance(key, Key)
+                or key == watched
+                or writer == (self.deps.cluster.name, key)
+            ):
+                return
+        if reason.is_initial:
+            self._request(key, Cause.INITIAL, Lane.BACKGROUND)
+        else:
+            self._wake(key, Cause.WATCH, reason.origin, 0.0, is_fan_out)
+
+    def _delay_for(self, delta: Delta, informer: SharedInformer) -> float:
+        """How long the pass for an event must wait, because it is part of a fight over a field."""
+        old, new, writes = delta.old, delta.new, self.fights.writes
+        if not (old and new) or old.deleting != new.deleting:
+            return 0.0
+        if is_ours := self._is_own_write(delta):
+            writes[new.uid] += 1
+        if writes.get(new.uid, 0) < WRITES_FOR_A_SUSPECT:
+            return 0.0
+        return self.fights.judge(informer, old, new, is_ours=is_ours)
+
+    def _hold_off(self, key: Key, cause: Cause, fought_over: Entry, delay: float) -> None:
+        if isinstance(key, Key):
+            self.fights.held_off(fought_over.uid, key)
+        self._wake(key, cause, None, delay)
 
     def _is_own_write(self, delta: Delta) -> bool:
         origin = delta.echo_of.origin if delta.echo_of else None
@@ -253,10 +293,12 @@ class Source:
         check_key(key)
         return key if self._primary.resource.namespaced else Key("", key.name)
 
-    def _wake(self, key: Key, cause: Cause, origin: Origin) -> None:
+    def _wake(
+        self, key: Key, cause: Cause, origin: Origin, after: float = 0.0, is_fan_out: bool = False
+    ) -> None:
         if entry := self._primary.store.get(key):
             if self.is_open(key.namespace):
-                self.runner.add(entry, cause, Lane.CHANGE, 0.0, origin)
+                self.runner.add(entry, cause, Lane.CHANGE, after, origin, is_fan_out)
             elif origin is None:
                 self._early_changes.setdefault(key, cause)
 

@@ -53,6 +53,8 @@ async def _explain(runtime: ManagerRuntime, controller: Controller, key: Key) ->
         facts["detail"] = (
             f"This may be out of date, because the watch is failing. {reflector.error}"
         )
+    if fights := controller.home.fights.describe(key):
+        facts["detail"] = f"{facts.get('detail', '')} {fights}".strip()
     now = time.monotonic()
     passes = [
         PassReport(

@@ -11,6 +11,7 @@ from reconcilekit.cache.typed import Cache
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.cluster import Cluster
+from reconcilekit.scheduling.loop_share import LongSteps
 from reconcilekit.telemetry.logs import Logger
 
 _MOST_WARNINGS_REMEMBERED = 1000
@@ -52,6 +53,7 @@ class ControllerDeps:
     holds_lease: Callable[[], bool]
     rewritten: dict[str, bytes] = attrs.field(factory=dict, init=False)
     """By UID, for each child whose cached state cannot show what was sent: a digest of both."""
+    long_steps: LongSteps = attrs.field(factory=LongSteps, init=False)
     _warned: set[str] = attrs.field(factory=set, init=False)
 
     def warn_once(self, event: str, **fields: str) -> None:

@@ -6,8 +6,9 @@ import functools
 import math
 import reprlib
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import anyio
 import attrs
@@ -30,6 +31,7 @@ from reconcilekit.runtime.passes.failures import (
     is_expected,
     log_failure,
 )
+from reconcilekit.runtime.passes.turns import TaskTurns, Turns
 from reconcilekit.scheduling.key_queue import ActiveJob
 from reconcilekit.scheduling.policy import Outcome, Poll, Requeue, current_lane
 from reconcilekit.scheduling.priority_queue import PriorityQueue
@@ -38,6 +40,10 @@ from reconcilekit.telemetry.logs import Logger
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 T_contra = TypeVar("T_contra", contravariant=True)
+
+# A task that has been cancelled this many times in a row is cancelled again only so often.
+_CANCELLATIONS_AT_ONCE = 20
+_CANCEL_SECONDS = 0.05
 
 
 class ActivePass(msgspec.Struct, eq=False, dict=True):
@@ -99,6 +105,15 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
         subject = deps.codec.api_version, deps.codec.kind, about.key, about.uid
         event = Event(deps.name, *subject, "Warning" if warning else "Normal", reason, message)
         deps.cluster.recorder.record(event, self.guard)
+
+    def held_loop(self, seconds: float) -> None:
+        """Warns of a reconciler whose passes keep the event loop for long, again and again."""
+        if self.deps.long_steps.is_due_a_warning(time.monotonic()):
+            self.log.warning(
+                "passes are blocking the event loop",
+                seconds=round(seconds, 2),
+                hint="Changes and probes wait meanwhile. Use `await ctx.run_blocking(fn, ...)`.",
+            )
 
     def fail(self, error: Exception) -> None:
         """Fails every object that is due and has no outcome of its own."""
@@ -202,6 +217,7 @@ class PassLifecycle:
     """
 
     slots: Slots
+    turns: Turns
     observers: Sequence[Observer]
     failures: Failures = attrs.Factory(Failures)
 
@@ -216,7 +232,14 @@ class PassLifecycle:
         try:
             for observer in self.observers:
                 observer.pass_started(active)
-            await steps.run(work, active)
+            # A change that runs alone has nobody to take turns with.
+            is_alone = active.job.is_urgent and len(self.slots.running) == 1
+            turns = (
+                None
+                if is_alone
+                else self.turns.of(active.group, active.job.is_urgent, active.held_loop)
+            )
+            await stepped(steps.run(work, active), turns)
         except BaseException as error:
             active.fail(failure_from(error))
         finally:
@@ -283,6 +306,48 @@ def _log_failed_object(
         log_failure(log, "pass failed", error, retry_in, is_stuck=bool(entry and entry.deleting))
 
 
+@types.coroutine
+def stepped(coroutine: Coroutine[Any, Any, T], turns: TaskTurns | None) -> Generator[Any, None, T]:
+    """Awaits a coroutine one step at a time, where a step ends at an `await` that waits.
+
+    With `turns`, each step waits for its turn on the event loop. And a coroutine that outlasts
+    its cancellation, as `asyncio.TaskGroup` does, is not cancelled again at once, which would spin.
+    """
+    error: BaseException | None = None
+    cancellations = 0
+    try:
+        while True:
+            if turns and error is None:
+                try:
+                    yield from turns.wait()
+                except asyncio.CancelledError as cancelled:
+                    error = cancelled
+            began = time.monotonic() if turns else 0.0
+            try:
+                awaited = coroutine.send(None) if error is None else coroutine.throw(error)
+            except StopIteration as stop:
+                return cast(T, stop.value)
+            finally:
+                error = None
+                if turns:
+                    turns.ran(began)
+            try:
+                if cancellations >= _CANCELLATIONS_AT_ONCE and awaited is not None:
+                    with anyio.CancelScope(shield=True):
+                        yield from asyncio.wait([awaited], timeout=_CANCEL_SECONDS).__await__()
+                yield awaited
+                cancellations = 0
+            except GeneratorExit:
+                raise
+            except BaseException as thrown:
+                error = thrown
+                cancellations += isinstance(thrown, asyncio.CancelledError)
+    finally:
+        coroutine.close()
+        if turns:
+            turns.end()
+
+
 async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> Any:
     """What a user's `call` returns, or the exception that it ends with."""
     deadline = math.inf if timeout is None else asyncio.get_running_loop().time() + timeout
@@ -301,7 +366,7 @@ async def call_hook(
     log: Logger, reconciler: object, hook: str, *args: object, timeout: float | None
 ) -> None:
     """A hook is best effort: its failure is logged, and not retried."""
-    error = await attempt(lambda: getattr(reconciler, hook)(*args), timeout)
+    error = await stepped(attempt(lambda: getattr(reconciler, hook)(*args), timeout), None)
     if isinstance(error, Exception):
         trace = None if is_expected(error) else error
         log.error(f"`{hook}` failed", error=describe_error(error), exc_info=trace)
