@@ -89,6 +89,18 @@ class Cluster:
             if sample.labels["resource"] in plurals and sample.labels["verb"] in _WRITE_VERBS
         )
 
+    async def sum_metric(self, name: str, **labels: str) -> float:
+        """One of the API server's metrics, over its series with these labels."""
+        async with self._session.get("/metrics", raise_for_status=True) as response:
+            lines = (await response.text()).splitlines()
+        series = "\n".join(line for line in lines if line.startswith(f"{name}{{"))
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(series)
+            for sample in family.samples
+            if labels.items() <= sample.labels.items()
+        )
+
     async def watch(self) -> None:
         while True:
             # The server ends a watch that falls behind. A list makes up for what was missed.

@@ -4,10 +4,11 @@ import asyncio
 import collections
 import copy
 import functools
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
@@ -18,12 +19,15 @@ from yarl import URL
 
 from reconcilekit.api.config import ClientConfig, proxy_for
 from reconcilekit.api.credentials import Identity, credentials_for
-from reconcilekit.api.errors import ApiError, Unauthorized, Unreachable
-from reconcilekit.api.responses import WarningLogger, error_for
+from reconcilekit.api.errors import ApiError, Overloaded, Throttled, Unauthorized, Unreachable
+from reconcilekit.api.flow_control import FlowControl, is_in_a_pass, is_worth_a_retry
+from reconcilekit.api.responses import LEASES_PATH, WarningLogger, error_for
+from reconcilekit.api.watch_cost import SharedTlsBuffer, Starts
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
 
+T = TypeVar("T")
 Guard = Callable[[], None]
 
 JSON = "application/json"
@@ -99,6 +103,9 @@ class Connection:
         self.server = cluster.server.rstrip("/")
         self.replies: collections.Counter[tuple[str, str]] = collections.Counter()
         """How many responses have come, by HTTP status and method."""
+        self.flow_control = FlowControl(URL(self.server).host_port_subcomponent or "")
+        self._starts = Starts()
+        self._tls_buffer = SharedTlsBuffer()
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self.impersonated_user = ""
@@ -120,6 +127,7 @@ class Connection:
         )
 
     async def aclose(self) -> None:
+        self.flow_control.close()
         with anyio.CancelScope(shield=True):
             await self._session.close()
 
@@ -156,30 +164,57 @@ class Connection:
         """
         call = _Call(method, path, params, accept, body, content_type, guard, warnings)
         seconds = self._timeout if timeout is None else timeout
-        retries = 0
-        with scope_class()(deadline=asyncio.get_running_loop().time() + seconds) as scope:
+        # A list that no pass waits for is a reflector's, and thousands of those can start at once.
+        if params and "limit" in params and "continue" not in params and not is_in_a_pass():
+            return await self._in_turn(call, lambda: self._request(call, seconds, retry=retry))
+        return await self._request(call, seconds, retry=retry)
+
+    async def _request(self, call: _Call, seconds: float, *, retry: bool) -> bytes:
+        async def attempt() -> bytes:
+            return await self._body(await self._start(call))
+
+        began, user = asyncio.get_running_loop().time(), self.impersonated_user
+        retries, deadline = 0, began + seconds
+        with scope_class()(deadline=deadline):
             while True:
                 try:
-                    return await self._body(await self._start(call))
+                    return await self._when_allowed(call, attempt, deadline)
                 except ApiError as error:
-                    wait = _wait_before_retry(error, method, retries) if retry else None
-                    if wait is None or anyio.current_time() + wait >= scope.deadline:
+                    wait = _wait_before_retry(error, call.method, retries) if retry else None
+                    due = math.inf if wait is None else anyio.current_time() + wait
+                    if due >= deadline or not is_worth_a_retry(error, user, call.path, due - began):
+                        # Overload was reported as it came.
+                        if isinstance(error, Throttled) and not isinstance(error, Overloaded):
+                            self.flow_control.report(error, user)
                         raise
                 retries += 1
-                await anyio.sleep(wait)
+                await anyio.sleep_until(due)
         raise self._too_slow(seconds)
+
+    def _when_allowed(
+        self, call: _Call, attempt: Callable[[], Awaitable[T]], deadline: float
+    ) -> Awaitable[T]:
+        if call.path.startswith(LEASES_PATH):
+            return attempt()
+        request = "WATCH" if call.is_watch else call.method, call.path, call.body
+        return self.flow_control.send(attempt, self.impersonated_user, request, deadline)
+
+    async def _in_turn(self, call: _Call, start: Callable[[], Awaitable[T]]) -> T:
+        """The wait for a turn is no part of the request's time."""
+        if call.path.startswith(LEASES_PATH):
+            return await start()
+        async with self._starts.turn() as has_turn:
+            if has_turn:
+                return await start()
+        raise self._unreachable("too many lists and watches are waiting to start")
 
     @asynccontextmanager
     async def stream(
         self, path: str, *, params: Mapping[str, str], accept: str | None, timeout: float
     ) -> AsyncIterator[Callable[[], Awaitable[bytes]]]:
         """Starts a watch, without retries. Gives a function that reads on, or `b""` at the end."""
-        deadline = anyio.current_time() + timeout
-        seconds_to_start = min(timeout, self._timeout)
-        with anyio.move_on_after(seconds_to_start) as scope:
-            response = await self._start(_Call("GET", path, params, accept, is_watch=True))
-        if scope.cancelled_caught:
-            raise self._too_slow(seconds_to_start)
+        call = _Call("GET", path, params, accept, is_watch=True)
+        response, began = await self._in_turn(call, lambda: self._start_watch(call, timeout))
 
         async def read() -> bytes:
             try:
@@ -193,7 +228,7 @@ class Connection:
                 response.content.set_exception(self._unreachable(silence))
 
         # A scope around the stream would cancel the consumer too, and one for each read is slow.
-        timer = asyncio.get_running_loop().call_at(deadline, give_up)
+        timer = asyncio.get_running_loop().call_at(began + timeout, give_up)
         try:
             yield read
         finally:
@@ -202,6 +237,23 @@ class Connection:
             if response.connection and (transport := response.connection.transport):
                 transport.abort()
             response.release()
+
+    async def _start_watch(
+        self, call: _Call, timeout: float
+    ) -> tuple[aiohttp.ClientResponse, float]:
+        """The response, and when it was asked for."""
+
+        async def attempt() -> tuple[aiohttp.ClientResponse, float]:
+            began = anyio.current_time()
+            response = await self._start(call)
+            if response.connection and (transport := response.connection.transport):
+                self._tls_buffer.lend_to(transport)
+            return response, began
+
+        seconds = min(timeout, self._timeout)
+        with anyio.move_on_after(seconds) as scope:
+            return await self._when_allowed(call, attempt, scope.deadline)
+        raise self._too_slow(seconds)
 
     async def _start(self, call: _Call) -> aiohttp.ClientResponse:
         """A successful response whose body is still unread."""

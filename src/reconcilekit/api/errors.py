@@ -38,6 +38,14 @@ class LeaseLost(ApiError):
     """The write was not sent, because another replica may own the object by now."""
 
 
+class Throttled(ApiError):
+    """The server asked us to wait. The connection logs these, in summaries."""
+
+
+class Overloaded(Throttled):
+    """Priority and fairness, or a gateway, refused a request whatever it was about."""
+
+
 class Unauthorized(ApiError):
     """The server does not accept the credentials."""
 

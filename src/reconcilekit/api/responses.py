@@ -13,6 +13,8 @@ from reconcilekit.telemetry.logs import get_logger
 
 T = TypeVar("T")
 
+LEASES_PATH = "/apis/coordination.k8s.io/"
+
 _BY_STATUS: dict[int, type[errors.ApiError]] = {
     409: errors.Conflict,
     410: errors.Gone,
@@ -68,7 +70,7 @@ class _Status(msgspec.Struct):
 
 
 @attrs.frozen
-class _Action:
+class Action:
     """A request in the words that RBAC uses for it."""
 
     verb: str
@@ -80,7 +82,7 @@ class _Action:
     subresource: str = ""
 
     @classmethod
-    def of(cls, method: str, path: str) -> "_Action":
+    def of(cls, method: str, path: str) -> "Action":
         match = _RESOURCE_PATH.fullmatch(path)
         parts = match.groupdict("") if match else {}
         listing = method == "GET" and match and not parts["name"]
@@ -104,13 +106,20 @@ def error_for(
     """
     try:
         parsed = msgspec.json.decode(body, type=_Status)
+        is_status = parsed.code == status
     except (msgspec.DecodeError, UnicodeDecodeError):
         # A gateway's page. It is not shown: some of them repeat the request's headers.
-        parsed = _Status()
+        parsed, is_status = _Status(), False
     parsed.code = status or parsed.code
     details = parsed.details or _Details()
-    cls, message = _explain(parsed, _Action.of(method, path), about_object=bool(details.name))
-    wait = int(retry_after) if retry_after.isdecimal() else details.retry_after_seconds
+    cls, message = _explain(parsed, Action.of(method, path), about_object=bool(details.name))
+    wait = float(retry_after) if retry_after.isdecimal() else details.retry_after_seconds
+    if status and not path.startswith(LEASES_PATH):
+        # A handler answers with a Status. Priority and fairness comes before it, and writes text.
+        if status == 429 and not is_status:
+            cls = errors.Overloaded
+        elif wait is not None and (status == 429 or status >= 500):
+            cls = errors.Throttled
     return cls(
         message,
         status=parsed.code,
@@ -122,7 +131,7 @@ def error_for(
 
 
 def _explain(
-    status: _Status, action: _Action, *, about_object: bool
+    status: _Status, action: Action, *, about_object: bool
 ) -> tuple[type[errors.ApiError], str]:
     phrase = http.client.responses.get(status.code, "")
     said = status.message.rstrip(".") or f"HTTP {status.code} {phrase}"
@@ -147,7 +156,7 @@ def _explain(
     return _BY_STATUS.get(status.code, errors.ApiError), message
 
 
-def _permission_advice(status: _Status, action: _Action) -> str:
+def _permission_advice(status: _Status, action: Action) -> str:
     # The server's words count: an apply that would create the object needs "create" too.
     if missing := _MISSING_PERMISSION.search(status.message):
         verb, resource, group = missing.groups()

@@ -16,7 +16,7 @@ from reconcilekit.api.write import MERGE_PATCH
 from reconcilekit.concurrency import Notifier
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import micro_time_now
-from reconcilekit.scheduling.policy import Quota
+from reconcilekit.scheduling.policy import Lane, Quota, current_lane
 from reconcilekit.scheduling.shares import Limiter
 from reconcilekit.telemetry.logs import get_logger
 
@@ -81,6 +81,7 @@ class EventRecorder:
             self._changed.fire()
 
     async def run(self) -> None:
+        current_lane.set(Lane.BACKGROUND)  # Events give way when the server is overloaded.
         while True:
             await self._changed.until(lambda: self._waiting)
             event = next(iter(self._waiting))

@@ -228,7 +228,8 @@ def _http_server(
     if not settings.http:
         return contextlib.nullcontext()
     # Here, so that only a process that listens pays for importing a web server.
-    from reconcilekit.runtime.debug.routes import routes_of, serving_http
+    from reconcilekit.runtime.debug.routes import routes_of
+    from reconcilekit.runtime.serving import serving_http
 
     return serving_http(
         settings.http, routes_of(runtime, open_debug=settings.debug_access == "any")

@@ -11,6 +11,7 @@ from typing import Any, cast
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from reconcilekit.telemetry.repeats import repeats_of_loop
 from reconcilekit.telemetry.stderr import Stderr
 
 Logger = FilteringBoundLogger
@@ -18,6 +19,8 @@ LEVELS = ("debug", "info", "warning", "error")
 _METHODS = (
     "debug", "info", "msg", "warning", "warn", "error", "exception", "critical", "fatal", "log",
 )  # fmt: skip
+# Each of a kind's watches says this, and there may be one for every namespace.
+_SUMMARISED = ("cannot list or watch; retrying",)
 # C0 and C1 controls, which would let an object's text drive the terminal.
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ESCAPES_BUT_NEWLINE = {code: text for code, text in _ESCAPES.items() if code != ord("\n")}
@@ -70,9 +73,20 @@ class _Handler(logging.Handler):
 
 def _settings(level: str) -> dict[str, Any]:
     return {
-        "processors": _processors(),
+        "processors": [_summarise_repeats, *_processors()],
         "wrapper_class": structlog.make_filtering_bound_logger(level),
     }
+
+
+def _summarise_repeats(_logger: object, _method: str, event: EventDict) -> EventDict:
+    if (text := event.get("event")) in _SUMMARISED and "repeats" not in event:
+
+        def summarise(repeats: int) -> None:
+            get_logger().warning(**event, repeats=repeats)
+
+        if not repeats_of_loop().admits((text, event.get("kind")), summarise):
+            raise structlog.DropEvent
+    return event
 
 
 def _warning(event: str, **fields: Any) -> str:

@@ -1,6 +1,7 @@
 """The metrics that are read from a Manager's state at each scrape."""
 
 import collections
+import math
 import time
 import urllib.parse
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
+from reconcilekit.api.flow_control import FlowControl
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.cache.reflector import Reflector
 from reconcilekit.runtime.controller.controller import Controller
@@ -24,6 +26,8 @@ _HELP = {
     "workqueue_unfinished_work_seconds": "The summed ages of the passes that are running.",
     "workqueue_longest_running_processor_seconds": "The age of the oldest running pass.",
     "rest_client_requests_total": "Requests to the API server, apart from those for Leases.",
+    "reconcilekit_client_delay_seconds_total": "Time that requests waited after refusals.",
+    "reconcilekit_client_concurrency_limit": "Requests allowed at once, while that is limited.",
     "leader_election_master_status": "1 on the leader, 0 on a standby.",
     "reconcilekit_failing_objects": "Objects whose last pass failed.",
     "reconcilekit_group_depth": "Keys that are due and waiting, in the busiest groups.",
@@ -74,11 +78,19 @@ class Gauges(Collector):
             for (code, method), count in list(client.connection.replies.items()):
                 labels = {"code": code, "method": method, "host": host}
                 yield "rest_client_requests_total", labels, count
+            yield from _of_flow_control(client.connection.flow_control, {"host": host})
         yield from _of_caches(runtime.all_informers())
         for controller in runtime.controllers:
             yield from _of_controller(controller)
         if runtime.handover:
             yield from _of_lease(runtime.handover)
+
+
+def _of_flow_control(flow_control: FlowControl, host: dict[str, str]) -> Iterator[Sample]:
+    for lane, seconds in flow_control.delayed_seconds.items():
+        yield "reconcilekit_client_delay_seconds_total", host | {"lane": lane}, seconds
+    if (seats := flow_control.throttle.seats("")) < math.inf:
+        yield "reconcilekit_client_concurrency_limit", host, seats
 
 
 def _of_controller(controller: Controller) -> Iterator[Sample]:

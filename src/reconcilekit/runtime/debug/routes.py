@@ -1,9 +1,5 @@
 """The HTTP routes of a running Manager."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable
-
-import anyio
 import msgspec
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
@@ -13,31 +9,9 @@ from reconcilekit.model.key import Key
 from reconcilekit.runtime.debug.inspection import explain
 from reconcilekit.runtime.debug.snapshot import snapshot
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
-from reconcilekit.runtime.settings import address_of
-from reconcilekit.telemetry.logs import get_logger
 
 # Not all of 127.0.0.0/8: a service mesh's sidecar hands on outside callers from 127.0.0.6.
 _LOOPBACK = ("127.0.0.1", "::1")
-
-
-@contextlib.asynccontextmanager
-async def serving_http(address: str, routes: Iterable[web.RouteDef]) -> AsyncIterator[None]:
-    application = web.Application()
-    application.add_routes(routes)
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, *address_of(address)).start()
-        except OSError as error:
-            raise SetupError(
-                f"Cannot listen on {address}: {error.strerror}. Choose another with --http."
-            ) from None
-        get_logger().info("listening", port=runner.addresses[0][1])
-        yield
-    finally:
-        with anyio.CancelScope(shield=True):
-            await runner.cleanup()
 
 
 def routes_of(runtime: ManagerRuntime, *, open_debug: bool) -> list[web.RouteDef]:

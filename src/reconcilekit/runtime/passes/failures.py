@@ -2,7 +2,7 @@
 
 import attrs
 
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Forbidden
+from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Forbidden, Throttled
 from reconcilekit.model.errors import DecodeError, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.deps import Request
@@ -78,7 +78,9 @@ def log_failure(
     """`is_stuck` says that a deletion waits for this pass to succeed."""
     # A namespace that is being deleted refuses new children until their owners have gone too.
     is_routine = isinstance(error, Forbidden) and _has_cause(error, "NamespaceTerminating")
-    (log.info if is_routine and not is_stuck else log.error)(
+    write = log.info if is_routine and not is_stuck else log.error
+    # One refusal can fail thousands of passes, and the connection has them in its summary.
+    (log.debug if isinstance(error, Throttled) else write)(
         event,
         error=describe_error(error),
         retry="after a change" if retry_in is None else f"in {retry_in:.1f} s",

@@ -1,0 +1,57 @@
+"""Keeps many watches cheap: they start a few at a time, and share one TLS buffer."""
+
+import asyncio
+import contextlib
+from asyncio.sslproto import SSLProtocol
+from collections.abc import AsyncIterator
+
+STARTS_AT_ONCE = 16
+# A start that takes longer gives up its turn, so that an API that hangs cannot stop the others.
+TURN_SECONDS = 0.25
+# Far below the silence after which a reflector counts as stuck.
+_LONGEST_WAIT = 60.0
+
+
+class Starts:
+    """Lets lists and watches start in turn. Each may need a new connection, and its handshake."""
+
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(STARTS_AT_ONCE)
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[bool]:
+        """Gives False if the turn never came."""
+        has_turn = False
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT):
+                has_turn = await self._turns.acquire()
+
+        def give_up() -> None:
+            nonlocal has_turn
+            if has_turn:
+                has_turn = False
+                self._turns.release()
+
+        timer = asyncio.get_running_loop().call_later(TURN_SECONDS, give_up)
+        try:
+            yield has_turn
+        finally:
+            timer.cancel()
+            give_up()
+
+
+class SharedTlsBuffer:
+    """One read buffer for the watches of an event loop, where asyncio keeps 256 KB for each.
+
+    asyncio empties it in the same step that fills it. Its only setting is for the whole process.
+    """
+
+    def __init__(self) -> None:
+        self._view: memoryview | None = None
+
+    def lend_to(self, transport: asyncio.BaseTransport) -> None:
+        tls = getattr(transport, "_ssl_protocol", None)
+        # Plain HTTP has no such buffer, and another event loop has TLS of its own.
+        if isinstance(tls, SSLProtocol):
+            self._view = self._view or memoryview(bytearray(tls.max_size))
+            vars(tls).update(_ssl_buffer=self._view.obj, _ssl_buffer_view=self._view)
