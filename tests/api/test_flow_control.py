@@ -180,7 +180,7 @@ async def test_many_refused_passes_make_one_warning_a_summary_and_metrics(
         async with running(manager):
             await eventually(lambda: sample("failing_objects", controller="gadget") == 30)
             host = proxy.url.removeprefix("https://")
-            assert sample("client_concurrency_limit", host=host) >= 1
+            assert sample("client_concurrency_limit", host=host) == 1
             assert sample("client_delay_seconds_total", host=host, lane="catch_up") > 0
 
     assert fault.hits <= 6

@@ -14,9 +14,9 @@ from tests.api.helpers import config_map
 from tests.support.waiting import eventually
 
 
-async def watching(client, namespace, resource=None):
+async def watching(client, namespace, resource=None, version="0"):
     resource = resource or await client._rest.discovery.resolve("v1", "ConfigMap")
-    options = {"resource_version": "0", "namespace": namespace, "timeout_seconds": 60}
+    options = {"resource_version": version, "namespace": namespace, "timeout_seconds": 60}
     return watch(client._rest.connection, resource, **options)
 
 
@@ -64,13 +64,14 @@ async def test_an_api_that_hangs_does_not_keep_other_watches_from_starting(
 
 
 async def test_watches_share_a_tls_buffer_and_each_reads_its_own_events(client, namespace):
-    count = 8
+    first = await client.create(config_map("first", namespace))
+    version = first["metadata"]["resourceVersion"]
     async with contextlib.AsyncExitStack() as stack:
         tracemalloc.start()
         try:
             watches = [
-                await stack.enter_async_context(await watching(client, namespace))
-                for _ in range(count)
+                await stack.enter_async_context(await watching(client, namespace, None, version))
+                for _ in range(8)
             ]
             traces = tracemalloc.take_snapshot().traces
         finally:

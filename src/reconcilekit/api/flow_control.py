@@ -2,7 +2,6 @@
 
 import asyncio
 import bisect
-import collections
 import itertools
 import math
 from collections.abc import Awaitable, Callable
@@ -45,7 +44,7 @@ class FlowControl:
     def __init__(self, server: str) -> None:
         self._clock = asyncio.get_running_loop().time
         self.throttle = Throttle(self._clock)
-        self.delayed_seconds: collections.Counter[str] = collections.Counter()
+        self.delayed_seconds = dict.fromkeys(Priority, 0.0)
         """How long requests have waited here, by priority."""
         self._server = server
         self._lines: dict[str, list[_Waiter]] = {}
@@ -120,7 +119,7 @@ class FlowControl:
                 elif await self._wait_for_seat(target, place, latest):
                     return
         finally:
-            self.delayed_seconds[target.priority.name.lower()] += self._clock() - began
+            self.delayed_seconds[target.priority] += self._clock() - began
 
     async def _wait_for_seat(self, target: Target, place: float, latest: float) -> bool:
         """False if the time ran out, or a hold began."""

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 STARTS_AT_ONCE = 16
 # A start that takes longer gives up its turn, so that an API that hangs cannot stop the others.
 TURN_SECONDS = 0.25
-# Far below the silence after which a reflector counts as stuck.
-_LONGEST_WAIT = 60.0
+# Well below the silence after which a reflector counts as stuck.
+_LONGEST_WAIT = 240.0
 
 
 class Starts:

@@ -1,7 +1,6 @@
 """The metrics that are read from a Manager's state at each scrape."""
 
 import collections
-import math
 import time
 import urllib.parse
 from collections.abc import Iterator
@@ -87,10 +86,10 @@ class Gauges(Collector):
 
 
 def _of_flow_control(flow_control: FlowControl, host: dict[str, str]) -> Iterator[Sample]:
-    for lane, seconds in flow_control.delayed_seconds.items():
-        yield "reconcilekit_client_delay_seconds_total", host | {"lane": lane}, seconds
-    if (seats := flow_control.throttle.seats("")) < math.inf:
-        yield "reconcilekit_client_concurrency_limit", host, seats
+    for priority, seconds in flow_control.delayed_seconds.items():
+        labels = host | {"lane": priority.name.lower()}
+        yield "reconcilekit_client_delay_seconds_total", labels, seconds
+    yield "reconcilekit_client_concurrency_limit", host, flow_control.throttle.seats("")
 
 
 def _of_controller(controller: Controller) -> Iterator[Sample]:
