@@ -85,7 +85,7 @@ SCENARIO = Scenario(
     sizes={
         "tiny": Setup(objects=48, workers=6, pass_seconds=0.4, probes=1),
         "quick": Setup(objects=1000, workers=64, pass_seconds=0.05, probes=5),
-        "full": Setup(objects=4000, workers=64, pass_seconds=0.05, probes=15),
+        "full": Setup(objects=3000, workers=64, pass_seconds=0.05, probes=15),
     },
     trial_class=PortableTrial,
     script=script,
