@@ -66,7 +66,7 @@ async def test_pages_share_one_version_and_items_state_their_kind(client, namesp
     assert [names(page) for page in found] == [["a", "b"], ["c", "d"], ["e"]]
     assert [page.first for page in found] == [True, False, False]
     assert len({page.resource_version for page in found}) == 1
-    item = parsed(found[2].items[0])
+    item = parsed(next(iter(found[2].items)))
     assert (item["apiVersion"], item["kind"]) == ("v1", "ConfigMap")
 
 
@@ -105,7 +105,7 @@ async def test_a_selector_and_metadata_only_apply_to_lists_and_watches(
 
     assert names(page) == ["b"]
     assert parsed(event.object)["metadata"]["name"] == "b"
-    assert "data" not in parsed(page.items[0]) | parsed(event.object)
+    assert "data" not in parsed(next(iter(page.items))) | parsed(event.object)
 
 
 async def test_a_watch_delivers_changes_in_order_however_large(client, namespace, watching, proxy):

@@ -27,7 +27,7 @@ def caching(proxy, proxied, namespace):
         parsed = Selector.parse(selector)
         informer = await informers.get(codec_for(cls), parsed, metadata_only=metadata_only)
         async with background_tasks() as tasks:
-            informers.set_namespaces([namespace], tasks)
+            informers.add_namespaces([namespace], tasks)
             await informers.wait_started()
             informer.subscribers.append(deltas.append)
             proxy.requests.clear()

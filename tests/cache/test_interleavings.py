@@ -41,6 +41,10 @@ def encoded(document):
     return json.dumps(document).encode()
 
 
+def body_of(entry):
+    return entry and entry.body
+
+
 def stamped(document, version):
     return {**document, "metadata": {**document["metadata"], "resourceVersion": str(version)}}
 
@@ -52,7 +56,7 @@ class Interleavings(RuleBasedStateMachine):
         self.informer = SharedInformer(list_watch, THINGS, Notifier())
         self.store = self.informer.store
         # The reflector is never started, since the rules below stand in for it.
-        self.informer.set_namespaces([""], types.SimpleNamespace(start_soon=lambda *_: None))
+        self.informer.change_namespaces([""], (), types.SimpleNamespace(start_soon=lambda *_: None))
         self.reflector, self.relister = self.informer.reflector(""), self.informer.relister("")
         self.informer.indexes.append(BY_SPEC)
         self.informer.subscribers.append(self.hear)
@@ -102,7 +106,7 @@ class Interleavings(RuleBasedStateMachine):
 
     def hear(self, delta):
         old, new = delta.old, delta.new
-        if self.heard.get(delta.key) is not old:
+        if body_of(self.heard.get(delta.key)) != body_of(old):
             # It starts from what a response showed, which only a list can have skipped.
             assert self.informer.lists > 1
             assert old is None or int(old.resource_version) in self.shown
@@ -256,6 +260,8 @@ class Interleavings(RuleBasedStateMachine):
 def pause_after_every_object(monkeypatch):
     monkeypatch.setattr(concurrency, "ITEMS_BETWEEN_LOOKS", 1)
     monkeypatch.setattr(concurrency, "TURN_SECONDS", 0)
+    # So that of two changed objects in a list, one is packed.
+    monkeypatch.setattr("reconcilekit.cache.relist.UNPACKED_BYTES", 300)
 
 
 # These are async only because a Reflector's cancel scopes need a running loop.
@@ -314,7 +320,7 @@ async def test_a_list_removes_nothing_before_all_that_is_new_is_there(turns):
 async def test_leaving_a_namespace_at_any_point_of_a_list_reports_all_as_deleted(turns):
     world = replacing_a_by_b(turns)
 
-    world.informer.set_namespaces([], None)
+    world.informer.change_namespaces((), [""], None)
 
     assert not len(world.store)
     assert not any(world.heard.values())

@@ -47,6 +47,10 @@ class _Dropped(Unreachable):
     """The connection broke after the request may have been sent."""
 
 
+class ReplyTooLong(Exception):
+    """A reply passed the `most_bytes` of its request, and the rest was not read."""
+
+
 class _GuardedBody(aiohttp.Payload):
     """A request body that calls its guard at the moment that it is written to the socket.
 
@@ -87,6 +91,7 @@ class _Call:
     content_type: str | None = None
     guard: Guard | None = None
     warnings: list[str] | None = None
+    most_bytes: int | None = None
     is_watch: bool = False
 
 
@@ -156,13 +161,14 @@ class Connection:
         retry: bool = True,
         guard: Guard | None = None,
         warnings: list[str] | None = None,
+        most_bytes: int | None = None,
     ) -> bytes:
         """The reply's body. `path` is already escaped, and `timeout` covers all attempts.
 
         `guard` is called just before each attempt is sent, and may raise to stop it.
         The server's warnings are logged, and added to `warnings`.
         """
-        call = _Call(method, path, params, accept, body, content_type, guard, warnings)
+        call = _Call(method, path, params, accept, body, content_type, guard, warnings, most_bytes)
         seconds = self._timeout if timeout is None else timeout
         # A list that no pass waits for is a reflector's, and thousands of those can start at once.
         if params and "limit" in params and "continue" not in params and not is_in_a_pass():
@@ -171,7 +177,7 @@ class Connection:
 
     async def _request(self, call: _Call, seconds: float, *, retry: bool) -> bytes:
         async def attempt() -> bytes:
-            return await self._body(await self._start(call))
+            return await self._body(await self._start(call), call.most_bytes)
 
         began, user = asyncio.get_running_loop().time(), self.impersonated_user
         retries, deadline = 0, began + seconds
@@ -344,20 +350,25 @@ class Connection:
         own = [header for header in identity.headers if not header[0].startswith("Impersonate-")]
         return [*own, ("Impersonate-User", self.impersonated_user)]
 
-    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _body(self, response: aiohttp.ClientResponse, most: int | None = None) -> bytes:
         try:
-            if (limit := self._max_reply_bytes) is None:
+            if (limit := self._max_reply_bytes) is None and most is None:
                 return within_depth(await response.read())
-            body = bytearray()
+            pieces, length = [], 0
             async with response:
                 async for piece in response.content.iter_any():
-                    body += piece
-                    if len(body) > limit:
+                    pieces.append(piece)
+                    length += len(piece)
+                    if limit and length > limit:
                         raise self._unreachable(
                             f"a reply was larger than {limit} bytes",
                             way_out="Ask for less, or raise max_reply_bytes.",
                         )
-            return within_depth(bytes(body))
+                    if most and length > most:
+                        raise ReplyTooLong
+            body = b"".join(pieces)
+            pieces.clear()
+            return within_depth(body)
         except _TRANSPORT_ERRORS as error:
             raise self._broken(error) from None
 

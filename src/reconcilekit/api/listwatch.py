@@ -1,15 +1,16 @@
 """Lists and watches a collection, leaving each object as undecoded JSON."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager
 
 import attrs
 import msgspec
 
-from reconcilekit.api.connection import JSON, Connection
+from reconcilekit.api.connection import JSON, Connection, ReplyTooLong
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Gone, Unreachable
 from reconcilekit.api.responses import decode_reply, error_for
+from reconcilekit.model.field_selector import FieldSelector
 from reconcilekit.model.nesting import within_depth
 from reconcilekit.model.selector import Selector
 
@@ -17,6 +18,9 @@ _METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 # About as much as can be read in one go without holding up the event loop.
 _PAGE_BYTES = 4 * 1024 * 1024
+# The server limits a page only by count. One that turns out longer than this is dropped.
+_MOST_PAGE_BYTES = 2 * _PAGE_BYTES
+_SHRINK_BY = 16
 # A collection that outlasted a continue token is large. The server itself gives up after 60 s.
 _UNPAGED_TIMEOUT = 65.0
 # How long past its own timeout the server gets to end a watch, before we call it dead.
@@ -26,12 +30,31 @@ MAX_LINE_BYTES = 32 * 1024 * 1024
 
 
 @attrs.frozen
+class _TypedItems:
+    """Items without apiVersion and kind. Each gets them as it is read, so no page is copied."""
+
+    _items: list[msgspec.Raw]
+    _opening: bytes
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[msgspec.Raw]:
+        return (msgspec.Raw(self._opening + memoryview(item)[1:]) for item in self._items)
+
+
+Items = list[msgspec.Raw] | _TypedItems
+
+
+@attrs.frozen
 class Page:
     """Part of a list. When `first` is set, drop the pages that came before."""
 
     resource_version: str
-    items: list[msgspec.Raw] = attrs.field(repr=False)
+    items: Items = attrs.field(repr=False)
     first: bool
+    remaining: int | None = None
+    """How many items come after it. With a selector, the server does not say."""
 
 
 class WatchEvent(msgspec.Struct, frozen=True, gc=False):
@@ -46,6 +69,7 @@ class _ListMeta(msgspec.Struct, rename="camel"):
 
     resource_version: str = ""
     next_page: str = msgspec.field(default="", name="continue")
+    remaining_item_count: int | None = None
 
 
 class ListBody(msgspec.Struct):
@@ -67,38 +91,52 @@ async def list_pages(
     *,
     namespace: str = "",
     selector: Selector | None = None,
+    field_selector: FieldSelector | None = None,
     metadata_only: bool = False,
     page_size: int = 500,
 ) -> AsyncGenerator[Page, None]:
     """A consistent list, whose items all state their apiVersion and kind.
 
-    `page_size` is that of the first pages. See `_next_limit`.
+    `page_size` is that of the first pages, unless the objects are large. See `_next_limit`.
     """
-    scope = {"labelSelector": str(selector)} if selector else {}
-    paging, listed = {"limit": str(page_size)}, 0
+    scope, token, listed = _selecting(selector, field_selector), "", 0
+    limit: int | None = page_size
     while True:
+        paging = {"limit": str(limit or ""), "continue": token}
         try:
             body = await connection.request(
                 "GET",
                 resource.path(namespace),
-                params=scope | paging,
+                params=scope | {name: value for name, value in paging.items() if value},
                 accept=_METADATA_LIST if metadata_only else None,
-                timeout=None if paging else _UNPAGED_TIMEOUT,
+                timeout=None if limit else _UNPAGED_TIMEOUT,
+                most_bytes=_MOST_PAGE_BYTES if limit and limit > 1 else None,
             )
+        except ReplyTooLong:
+            limit = max(1, (limit or 0) // _SHRINK_BY)
+            continue
         except Gone:
-            if "continue" not in paging:
+            if not token:
                 raise
             # Paging again could expire again, for ever.
-            paging = {}
+            limit, token = None, ""
             continue
         reply = decode_reply(body, ListBody, connection.server)
-        items = _with_type(reply.items or [], resource, connection.server)
-        yield Page(reply.metadata.resource_version, items, first="continue" not in paging)
-        if not reply.metadata.next_page:
+        items, meta = _with_type(reply.items or [], resource, connection.server), reply.metadata
+        remaining = meta.remaining_item_count if meta.next_page else 0
+        yield Page(meta.resource_version, items, first=not token, remaining=remaining)
+        if not (token := meta.next_page):
             return
         listed += len(items)
-        limit = _next_limit(page_size, listed, item_bytes=len(body) // max(1, len(items)))
-        paging = {"limit": str(limit), "continue": reply.metadata.next_page}
+        fitting = _next_limit(page_size, listed, item_bytes=len(body) // max(1, len(items)))
+        # Large objects come in runs, so a few small ones do not bring long pages back at once.
+        limit = min(fitting, 2 * (limit or page_size))
+        del body, reply, items
+
+
+def _selecting(selector: Selector | None, fields: FieldSelector | str | None) -> dict[str, str]:
+    given = {"labelSelector": selector, "fieldSelector": fields}
+    return {name: str(one) for name, one in given.items() if one}
 
 
 def _next_limit(page_size: int, listed: int, *, item_bytes: int) -> int:
@@ -109,13 +147,12 @@ def _next_limit(page_size: int, listed: int, *, item_bytes: int) -> int:
     return max(1, min(max(page_size, listed // 4), _PAGE_BYTES // item_bytes))
 
 
-def _with_type(items: list[msgspec.Raw], resource: ApiResource, server: str) -> list[msgspec.Raw]:
+def _with_type(items: list[msgspec.Raw], resource: ApiResource, server: str) -> Items:
     """Adds apiVersion and kind, which the server leaves out of the items of a built-in kind."""
     if not items or decode_reply(bytes(items[0]), _TypeMeta, server).kind is not None:
         return items
     fields = msgspec.json.encode({"kind": resource.kind, "apiVersion": resource.api_version})
-    opening = fields[:-1] + b","
-    return [msgspec.Raw(opening + memoryview(item)[1:]) for item in items]
+    return _TypedItems(items, fields[:-1] + b",")
 
 
 @asynccontextmanager
@@ -126,7 +163,7 @@ async def watch(
     resource_version: str,
     namespace: str = "",
     selector: Selector | None = None,
-    field_selector: str = "",
+    field_selector: FieldSelector | str = "",
     metadata_only: bool = False,
     timeout_seconds: int,
 ) -> AsyncIterator[AsyncIterator[list[WatchEvent]]]:
@@ -141,11 +178,8 @@ async def watch(
         "allowWatchBookmarks": "true",
         "resourceVersion": resource_version,
         "timeoutSeconds": str(timeout_seconds),
+        **_selecting(selector, field_selector),
     }
-    if selector:
-        params["labelSelector"] = str(selector)
-    if field_selector:
-        params["fieldSelector"] = field_selector
     accept = _METADATA if metadata_only else None
     timeout = timeout_seconds + WATCH_GRACE_SECONDS
     async with (

@@ -1,7 +1,6 @@
 """Reads through the cache, and puts the responses to our writes into it at once."""
 
 import contextlib
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from reconcilekit.cache.queries import matching
 from reconcilekit.cache.relist import Relister
 from reconcilekit.cache.store import ANY_UID, AssumedState, Entry, is_newer
 from reconcilekit.cache.writes import PendingWrite, WriteSource
+from reconcilekit.model.field_selector import FieldSelector
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 
@@ -39,7 +39,7 @@ class CachedClient(RestClient):
             if key in informer.store.stale_keys or not informer.has_synced(key.namespace):
                 continue
             entry = informer.store.get(key)
-            if entry and not informer.metadata_only:
+            if entry and informer.is_whole:
                 return entry.body
             if entry is None and not informer.selector and informer.has_all_of(key.namespace):
                 raise NotFound(f"There is no {resource.kind} {key}.")
@@ -71,7 +71,7 @@ class CachedClient(RestClient):
         body = await self.connection.request(
             "GET",
             resource.path(key.namespace),
-            params={"fieldSelector": f"metadata.name={_escaped(key.name)}"},
+            params={"fieldSelector": str(FieldSelector.parse({"metadata.name": key.name}))},
         )
         reply = decode_reply(body, ListBody, self.connection.server)
         for informer, began in () if reply.items else stale_in:
@@ -83,7 +83,7 @@ class CachedClient(RestClient):
         kind = resource.api_version, resource.kind
         for informer in () if live else self.informers.get(kind, ()):
             complete = informer.has_all_of(namespace) and selector.implies(informer.selector)
-            if complete and not informer.metadata_only:
+            if complete and informer.is_whole:
                 await self._refresh_stale_keys(informer, namespace)
                 if not any(namespace in ("", key.namespace) for key in informer.store.stale_keys):
                     return _matching(informer, namespace, selector)
@@ -130,11 +130,6 @@ class CachedClient(RestClient):
         """The informers that watch a kind in a namespace."""
         of_kind = self.informers.get((resource.api_version, resource.kind), ())
         return [one for one in of_kind if one.watches_namespace(namespace)]
-
-
-def _escaped(value: str) -> str:
-    """As a field selector needs it. The names of roles, for one, can hold these characters."""
-    return re.sub(r"[\\,=]", r"\\\g<0>", value)
 
 
 def _matching(informer: SharedInformer, namespace: str, selector: Selector) -> list[bytes]:
@@ -184,7 +179,7 @@ def before_write(
         to_finalizers=is_patch and touched == {"finalizers"},
         lock=metadata.get("resourceVersion") or "",
         patch=fields or None,
-        spares_status=write.resource.has_status and not informer.metadata_only,
+        spares_status=write.resource.has_status and informer.is_whole,
         before=informer.store.get(write.key),
     )
     informer.writes.begin(pending)
@@ -329,7 +324,7 @@ def _on_deleted(informer: SharedInformer, pending: PendingWrite, uid: str) -> No
     key, before = pending.key, pending.before
     known = [one for one in (informer.store.watched(key), informer.store.get(key)) if one]
     if uid not in pending.deletions_seen and informer.watches_namespace(key.namespace):
-        if informer.selector and not known and uid != ANY_UID:
+        if informer.is_filtered and not known and uid != ANY_UID:
             informer.store.invalidate_if_seen(uid)
         else:
             informer.store.invalidate(key, ends_with=uid)

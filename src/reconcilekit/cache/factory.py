@@ -1,5 +1,6 @@
 """The informers of one program: one for each kind and scope, however many use it."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError
 from reconcilekit.api.rest import RestClient
 from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.cache.narrowing import Narrowing
 from reconcilekit.cache.reflector import ListWatch, Reflector
 from reconcilekit.concurrency import Notifier
 from reconcilekit.model.codec import Codec
@@ -34,17 +36,25 @@ class InformerFactory:
         return (informer for informers in self.by_kind.values() for informer in informers)
 
     async def get(
-        self, codec: Codec[Any], selector: Selector, *, metadata_only: bool, optional: bool = False
+        self,
+        codec: Codec[Any],
+        selector: Selector,
+        *,
+        metadata_only: bool,
+        optional: bool = False,
+        narrowing: Narrowing | None = None,
     ) -> SharedInformer:
         """The informer for a kind and selector, which is made if there is none yet."""
         resource = await self._resolve(codec, optional=optional)
         kind = resource.api_version, resource.kind
+        narrowing = narrowing or Narrowing()
+        wanted = selector, metadata_only, narrowing
         for informer in self.by_kind.get(kind, ()):
-            if (informer.selector, informer.metadata_only) == (selector, metadata_only):
+            if (informer.selector, informer.metadata_only, informer.narrowing) == wanted:
                 if not optional:
                     informer.require()
                 return informer
-        list_watch = ListWatch(self._client, *kind, selector, metadata_only, optional)
+        list_watch = ListWatch(self._client, *kind, selector, metadata_only, optional, narrowing)
         informer = SharedInformer(list_watch, resource, self.progress)
         self.by_kind.setdefault(kind, []).append(informer)
         return informer
@@ -60,14 +70,22 @@ class InformerFactory:
         plural = plural_of(codec.kind)
         return ApiResource(codec.api_version, codec.kind, plural, True, has_status=False)
 
-    def set_namespaces(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
+    def add_namespaces(
+        self, namespaces: Collection[str], tasks: TaskGroup, *, widely: bool = False
+    ) -> None:
+        """With `widely`, all share one watch of the cluster from now on, where that is allowed."""
         for informer in self:
-            informer.set_namespaces(namespaces, tasks)
+            informer.change_namespaces(namespaces, (), tasks, widely=widely)
+        self.progress.fire()
+
+    def remove_namespaces(self, namespaces: Collection[str], tasks: TaskGroup) -> None:
+        for informer in self:
+            informer.change_namespaces((), namespaces, tasks)
         self.progress.fire()
 
     async def wait_started(self) -> None:
         # A list, so that a refusal is raised even while another informer is still filling.
-        await self.progress.until(lambda: all([informer.has_started() for informer in self]))  # noqa: C419
+        await self.progress.until(lambda: all([one.scope.has_started() for one in self]))  # noqa: C419
 
     async def relist(self) -> None:
         """Returns once the informers hold everything that was written before the call.
@@ -95,20 +113,36 @@ class InformerFactory:
         self, chosen: Iterable[SharedInformer], *, may_skip: Callable[[SharedInformer], bool]
     ) -> list[Reflector]:
         """Asks for lists and waits. Returns the refused reflectors that it did not wait for."""
+        refused: list[Reflector] = []
+        while moves := {informer: informer.scope.moves for informer in chosen}:
+            refused += await self._list_once(moves, may_skip)
+            # A reflector that was replaced meanwhile has not brought its list.
+            chosen = [informer for informer in moves if informer.scope.moves != moves[informer]]
+        return refused
+
+    async def _list_once(
+        self, chosen: Iterable[SharedInformer], may_skip: Callable[[SharedInformer], bool]
+    ) -> list[Reflector]:
         asked = [
             (informer, one, one.relist())
             for informer in chosen
             for one in informer.reflectors.values()
         ]
+        # The last look's place. Starting there each time keeps thousands of lists from being slow.
+        stuck_at = 0
 
         def is_settled(one: Reflector, wanted: int) -> bool:
             return one.has_listed(wanted) or one.has_given_up(wanted)
 
         def is_over() -> bool:
-            return all(
-                is_settled(one, wanted) or (one.is_refused and may_skip(informer))
-                for informer, one, wanted in asked
-            )
+            nonlocal stuck_at
+            skips = functools.cache(may_skip)
+            for _ in asked:
+                informer, one, wanted = asked[stuck_at]
+                if not (is_settled(one, wanted) or (one.is_refused and skips(informer))):
+                    return False
+                stuck_at = (stuck_at + 1) % len(asked)
+            return True
 
         await self.progress.until(is_over)
         # The whole server may have been away. It is back, so the optional kinds get another try.
@@ -119,6 +153,4 @@ class InformerFactory:
         return [one for _, one, wanted in asked if not is_settled(one, wanted)]
 
     async def wait_synced(self) -> None:
-        await self.progress.until(
-            lambda: all(one.has_synced for informer in self for one in informer.reflectors.values())
-        )
+        await self.progress.until(lambda: not any(one.scope.unsynced for one in self))

@@ -13,10 +13,10 @@ import attrs
 import msgspec
 
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound, Unreachable
+from reconcilekit.api.errors import ApiError, Forbidden, Gone, KindNotServed, NotFound, Unreachable
 from reconcilekit.api.listwatch import Page, WatchEvent, list_pages, watch
 from reconcilekit.api.rest import RestClient
-from reconcilekit.concurrency import Notifier
+from reconcilekit.cache.narrowing import Narrowing
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.policy import Backoff, backoff_delay
 from reconcilekit.telemetry.logs import get_logger
@@ -50,6 +50,7 @@ class ListWatch:
     metadata_only: bool
     is_optional: bool = False
     """Whether the kind counts as empty while the cluster does not serve it."""
+    narrowing: Narrowing = attrs.Factory(Narrowing)
     errors: int = 0
 
 
@@ -78,7 +79,6 @@ class Reflector:
         self,
         list_watch: ListWatch,
         namespace: str,
-        progress: Notifier,
         needs_items: Callable[[], bool],
     ) -> None:
         """Without `needs_items`, as on a replica that holds no slot, a list ends at once, empty."""
@@ -90,8 +90,11 @@ class Reflector:
         self.is_absent = False
         """The kind is optional, and was not served at the last try, or has never answered."""
         self.error: ApiError | None = None
+        self.on_progress: Callable[[Reflector], None] = lambda _: None
+        """Called whenever it has listed, begun to watch or failed."""
+        self.on_forbidden: Callable[[], None] | None = None
+        """If set, a 403 is no failure: this is called, and stops the reflector."""
         self._spec = list_watch
-        self._progress = progress
         self._needs_items = needs_items
         self._resource: ApiResource | None = None
         self._running, self._watching = anyio.CancelScope(), anyio.CancelScope()
@@ -115,6 +118,12 @@ class Reflector:
     def mark_unsynced(self) -> None:
         """Keeps readers off this namespace until a watch of it opens again."""
         self.has_synced = False
+        self.on_progress(self)
+
+    def do_without(self) -> None:
+        """Lets those who wait go on with what is stored, which at the start is nothing."""
+        self.is_absent |= not self.last_resource_version
+        self.has_synced = True
 
     def relist(self) -> int:
         """Asks for a list that begins after now. Returns its number, for `has_listed`."""
@@ -164,7 +173,7 @@ class Reflector:
         rng = random.Random()
         try:
             with self._running:
-                while True:
+                while not self._running.cancel_called:
                     asked = await self._try_once(consume, rng)
                     self._show_life(asked)
                     if self._failures:
@@ -217,11 +226,9 @@ class Reflector:
         self._give_up(math.inf)
 
     def _give_up(self, last_list: float) -> None:
-        """Lets those who wait go on with what is stored, which at the start is nothing."""
         self._given_up_list = last_list
-        self.is_absent |= not self.last_resource_version
-        self.has_synced = True
-        self._progress.fire()
+        self.do_without()
+        self.on_progress(self)
 
     async def _back_off(self, asked: float, delay: float) -> None:
         """Sleeps before a retry. `relist` cuts that short, but not the server's Retry-After."""
@@ -271,7 +278,7 @@ class Reflector:
         self.error, self.has_synced, self._lists_done = None, True, wanted
         # A list that was asked for meanwhile does not wait for a pause.
         self._failures = self._failures + 1 if self.is_listed else 0
-        self._progress.fire()
+        self.on_progress(self)
 
     async def _list(self, resource: ApiResource) -> AsyncGenerator[Event]:
         spec, wanted = self._spec, self._lists_wanted
@@ -281,6 +288,7 @@ class Reflector:
             resource,
             namespace=self.namespace,
             selector=spec.selector,
+            field_selector=spec.narrowing.fields,
             metadata_only=spec.metadata_only,
         )
         async with aclosing(pages):
@@ -300,7 +308,7 @@ class Reflector:
             self._failures = 0
         self._lists_done, self.is_absent = wanted, False
         self._expect_answer()
-        self._progress.fire()
+        self.on_progress(self)
 
     async def _watch(self, resource: ApiResource, seconds: int) -> AsyncGenerator[Event]:
         spec, start = self._spec, self.last_resource_version
@@ -310,6 +318,7 @@ class Reflector:
             resource_version=start,
             namespace=self.namespace,
             selector=spec.selector,
+            field_selector=spec.narrowing.fields,
             metadata_only=spec.metadata_only,
             timeout_seconds=seconds,
         ) as batches:
@@ -318,7 +327,7 @@ class Reflector:
             if self.error and self._is_reported():
                 self._log.info("watching again")
             self.error, self.has_synced = None, True
-            self._progress.fire()
+            self.on_progress(self)
             try:
                 async for events in batches:
                     # Bytes that were already read must not refill a namespace that was left, nor
@@ -347,6 +356,10 @@ class Reflector:
 
     def _failed(self, error: ApiError) -> None:
         self._failures += 1
+        if self.on_forbidden and isinstance(error, Forbidden):
+            self._log.info("may not watch the whole cluster; watching each namespace instead")
+            self.on_forbidden()
+            return
         if isinstance(error, NotFound):
             self._spec.client.discovery.forget(self._spec.api_version)
         if self._needs_list(error):
@@ -361,4 +374,4 @@ class Reflector:
             self._log.warning("cannot list or watch; retrying", error=str(error))
         if self._spec.is_optional and self._failures > 1 and not self.is_refused:
             self._give_up(self._lists_wanted)
-        self._progress.fire()
+        self.on_progress(self)

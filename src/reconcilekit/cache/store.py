@@ -41,6 +41,8 @@ class Entry:
     """Its shard slot, once that has been worked out."""
     indexed: tuple[tuple[Hashable, str], ...]
     """Each index that lists it, with the value that it is listed under."""
+    matches_fields: bool
+    """False for a response that is outside the informer's field selector."""
 
     def applied_by(self, manager: str) -> ManagedFields | None:
         for one in self.managed:
@@ -139,7 +141,7 @@ def parse(
     entry.observed_generation = None if metadata_only else _observed_generation(head.status)
     entry.deleting = metadata.deletion_timestamp is not None
     entry.owner = _controller(metadata.owner_references) if metadata.owner_references else None
-    entry.indexed, entry.slot = (), None
+    entry.indexed, entry.slot, entry.matches_fields = (), None, True
     entry.managed = _managed_by(field_managers, metadata, entry.owner) if field_managers else ()
     is_whole = not metadata_only and head.kind == kind and head.api_version == api_version
     body = _without_managed_fields(bytes(data), metadata.managed_fields) if is_whole else None
@@ -188,9 +190,13 @@ def _rebuilt(data: bytes | msgspec.Raw, api_version: str, kind: str, metadata_on
         fields.clear()
     # A metadata-only object does not say what it is.
     fields.update(apiVersion=api_version, kind=kind, metadata=metadata)
-    # Through a buffer, because what `encode` returns keeps its spare capacity.
+    return compact_json(fields)
+
+
+def compact_json(document: object) -> bytes:
+    """Goes through a buffer, because what `encode` returns keeps its spare capacity."""
     buffer = bytearray()
-    _encode_into(fields, buffer)
+    _encode_into(document, buffer)
     return bytes(buffer)
 
 
@@ -416,10 +422,10 @@ class Store:
         elif version != assumed.resource_version:
             assumed.earlier += (AssumedState(key, entry, version, self.next_sequence()),)
 
-    def catch_up(self, namespace: str, version: str) -> None:
+    def catch_up(self, covers: Callable[[str], bool], version: str) -> None:
         """Drops the assumed states up to `version`. An assumed absence may never get an event."""
         for key, assumed in list(self._assumed.items()):
-            if namespace in ("", key.namespace):
+            if covers(key.namespace):
                 assumed.forget_until(version)
                 if not is_newer(assumed.resource_version, version):
                     self._settle(key, assumed.watched)

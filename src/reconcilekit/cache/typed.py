@@ -9,6 +9,7 @@ from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.index import Index, codec_of_index, decode, is_of_kind
 from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
+from reconcilekit.cache.narrowing import Narrowing, checked_transform
 from reconcilekit.cache.queries import matching
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import Delta
@@ -16,6 +17,7 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.field_selector import FieldSelector, FieldSelectorLike
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.scheduling.policy import Cause
@@ -31,8 +33,8 @@ class Cache:
     """
 
     def __init__(self, informers: Sequence[SharedInformer]) -> None:
-        # Whole objects are preferred to their metadata.
-        self._informers = sorted(informers, key=lambda informer: informer.metadata_only)
+        # Whole objects are preferred to transformed ones, and those to their metadata.
+        self._informers = sorted(informers, key=lambda one: (one.metadata_only, not one.is_whole))
 
     def get(self, cls: type[T], name: str, /, *, namespace: str | None = None) -> T | None:
         """One object, or `None`. A namespaced kind needs `namespace`."""
@@ -152,12 +154,18 @@ class Informer(Generic[T]):
         selector: SelectorLike = None,
         metadata_only: bool = False,
         indexes: Iterable[Index[T]] = (),
+        field_selector: FieldSelectorLike = None,
+        transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     ) -> None:
         self._client = client
         self._codec = codec_for(cls)
         self._namespaces = checked_namespaces(namespaces) or (ALL_NAMESPACES,)
         self._selector = Selector.parse(selector)
         self._metadata_only = metadata_only
+        self._narrowing = Narrowing(
+            fields=FieldSelector.parse(field_selector),
+            transform=checked_transform("Informer(transform=)", transform),
+        )
         self._indexes = list(dict.fromkeys(indexes))
         kind = self._codec.api_version, self._codec.kind
         for index in self._indexes:
@@ -207,7 +215,10 @@ class Informer(Generic[T]):
     async def _run(self) -> AsyncIterator[None]:
         informers = InformerFactory(rest_client_of(self._client))
         informer = await informers.get(
-            self._codec, self._selector, metadata_only=self._metadata_only
+            self._codec,
+            self._selector,
+            metadata_only=self._metadata_only,
+            narrowing=self._narrowing,
         )
         for index in self._indexes:
             informer.add_index(index)
@@ -216,7 +227,7 @@ class Informer(Generic[T]):
         self._informer = informer
         try:
             async with background_tasks() as tasks:
-                informers.set_namespaces(self._namespaces, tasks)
+                informers.add_namespaces(self._namespaces, tasks)
                 await informers.wait_started()
                 yield
         finally:

@@ -7,10 +7,13 @@ from typing import Any, Self
 import anyio
 from anyio.abc import TaskGroup
 
+from reconcilekit.api.errors import ApiError
+from reconcilekit.api.listwatch import list_pages
 from reconcilekit.api.rest import RestClient, connect
 from reconcilekit.cache.factory import InformerFactory
 from reconcilekit.cache.informer import ALL_NAMESPACES, SharedInformer
-from reconcilekit.concurrency import background_tasks
+from reconcilekit.cache.writes import Delta
+from reconcilekit.concurrency import Notifier, background_tasks
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.selector import Selector
 from reconcilekit.model.untyped import Untyped
@@ -21,6 +24,8 @@ HOME = ""
 """The name of the cluster that the Manager was started on, where its Leases are."""
 
 _FLUSH_EVENTS_SECONDS = 2.0
+MANY_NAMESPACES = 50
+_RECOUNT_SECONDS = 2.0
 
 
 class Cluster:
@@ -85,20 +90,53 @@ class Cluster:
         return "; ".join(f"{name} {text}" for name, text in parts.items() if text)
 
     async def _watch_namespaces_in_scope(self) -> None:
-        named, tasks = self._settings.named_namespaces, self._tasks
+        named, tasks = set(self._settings.named_namespaces), self._tasks
         if not self._settings.namespace_selector:
-            self.informers.set_namespaces(named or [ALL_NAMESPACES], tasks)
+            self.informers.add_namespaces(sorted(named) or [ALL_NAMESPACES], tasks)
             return
         selector = Selector.parse(self._settings.namespace_selector)
         codec = codec_for(Untyped.of("v1", "Namespace"))
         # One that is terminating stays in scope, so that its objects can still be finalized.
         selected = await self.namespace_informers.get(codec, selector, metadata_only=True)
+        changed = Notifier()
 
-        def update(_: object = None) -> None:
-            names = {entry.key.name for entry in selected.store.entries()}
-            self.informers.set_namespaces(names.intersection(named or names), tasks)
+        def update(delta: Delta) -> None:
+            if selected.store.get(delta.key) is None:
+                self.informers.remove_namespaces([delta.key.name], tasks)
+            elif not named or delta.key.name in named:
+                self.informers.add_namespaces([delta.key.name], tasks)
+            changed.fire()
 
-        self.namespace_informers.set_namespaces([ALL_NAMESPACES], tasks)
+        async def widen_when_most_are_selected() -> None:
+            while True:
+                lately = selected.last_change
+                if await _are_many_and_most(selected):
+                    self.informers.add_namespaces((), tasks, widely=True)
+                    return
+                await anyio.sleep(_RECOUNT_SECONDS)
+                await changed.until(lambda: selected.last_change != lately)  # noqa: B023
+
+        self.namespace_informers.add_namespaces([ALL_NAMESPACES], tasks)
         await self.namespace_informers.wait_started()
+        # Names are a promise that nothing is asked of other namespaces.
+        widely = not named and await _are_many_and_most(selected)
+        names = {entry.key.name for entry in selected.store.entries()}
+        self.informers.add_namespaces(sorted(names & (named or names)), tasks, widely=widely)
         selected.subscribe(update)
-        update()
+        if not (named or widely):
+            tasks.start_soon(widen_when_most_are_selected)
+
+
+async def _are_many_and_most(selected: SharedInformer) -> bool:
+    """Whether one watch of the cluster would cost less than one for each selected namespace."""
+    if len(selected.store) < MANY_NAMESPACES:
+        return False
+    pages = list_pages(
+        selected.client.connection, selected.resource, metadata_only=True, page_size=1
+    )
+    try:
+        async with contextlib.aclosing(pages):
+            page = await anext(pages)
+    except ApiError:
+        return False
+    return page.remaining is not None and 2 * len(selected.store) > len(page.items) + page.remaining

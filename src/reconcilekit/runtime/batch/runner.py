@@ -103,10 +103,10 @@ class BatchSource(Source):
         """A batch may have no members to bring it back, so its request waits for its slot."""
         return not isinstance(target, str) or self.runner.serves(target)
 
-    def _synced_namespaces(self) -> dict[str, object]:
+    def _may_open(self, synced: int) -> bool:
         """The first call waits for every namespace."""
-        synced = super()._synced_namespaces()
-        return synced if self._open or len(synced) == len(self._primary.reflectors) else {}
+        is_whole = bool(self._open) or synced == len(self._primary.scope.stays)
+        return is_whole and super()._may_open(synced)
 
 
 class BatchRunner:

@@ -101,6 +101,7 @@ class Controller(abc.ABC):
                 watch.selector,
                 metadata_only=watch.metadata_only,
                 optional=watch.optional,
+                narrowing=watch.narrowing_for(primary.resource.group, primary.kind),
             )
             watched.append((watch, informer))
             everything = bool(watch.to) or self.needs_all_objects

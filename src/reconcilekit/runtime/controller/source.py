@@ -94,8 +94,13 @@ class Source:
         self._primary = deps.primary
         self._others = [informer for _, informer in watched]
         self._has_started = self._is_stopped = False
-        # The reflector of each open namespace, or of "" for all of them.
+        # The stay of each open namespace, or of "" for all of them.
         self._open: dict[str, object] = {}
+        # The namespaces that an informer has news of, and those that have synced but are not open.
+        self._unchecked = {ALL_NAMESPACES}
+        self._openable: dict[str, object] = {}
+        for informer in {deps.primary, *self._others}:
+            informer.scope.listeners.append(self._unchecked.add)
         # Live changes, and calls of `enqueue`, from before their namespace was open.
         self._early_changes: dict[Key, Cause] = {}
         self._early_requests: dict[Any, tuple[Lane, float]] = {}
@@ -116,7 +121,7 @@ class Source:
     async def follow_namespaces(self) -> None:
         while True:
             progress = self.deps.cluster.informers.progress
-            await progress.until(lambda: self._synced_namespaces() != self._open)
+            await progress.until(self._has_openable)
             await self._open_synced_namespaces()
 
     async def resync(self, period: float) -> None:
@@ -149,7 +154,7 @@ class Source:
             self._early_requests[target] = min(earlier, (lane, after))
 
     def is_settled(self) -> bool:
-        return self._synced_namespaces() == self._open and self.fan_out.is_idle()
+        return not self._has_openable() and self.fan_out.is_idle()
 
     def is_open(self, namespace: str) -> bool:
         return ALL_NAMESPACES in self._open or namespace in self._open
@@ -306,19 +311,36 @@ class Source:
         if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
             self.runner.add(entry, cause, lane, after)
 
-    def _synced_namespaces(self) -> dict[str, object]:
-        return {
-            namespace: reflector
-            for namespace, reflector in self._primary.reflectors.items()
-            if reflector.has_synced
-            and (not namespace or all(one.has_synced(namespace) for one in self._others))
-        }
+    def _check_namespaces(self) -> None:
+        """Closes those that have left or are no longer synced, and notes those that may open."""
+        stays, names = self._primary.scope.stays, set(self._unchecked)
+        self._unchecked.clear()
+        if ALL_NAMESPACES in names:  # News of a cluster-scoped kind concerns them all.
+            names.update(stays, self._open, self._openable)
+        for name in names:
+            is_synced = (name in stays and not self._is_stopped) and all(
+                one.has_synced(name) for one in (self._primary, *(self._others if name else ()))
+            )
+            # One that has left the scope and come back has a new stay.
+            if not (is_synced and self._open.get(name) is stays[name]):
+                self._open.pop(name, None)
+                self._openable.pop(name, None)
+                if is_synced:
+                    self._openable[name] = stays[name]
+
+    def _has_openable(self) -> bool:
+        self._check_namespaces()
+        return bool(self._openable) and self._may_open(len(self._openable))
+
+    def _may_open(self, synced: int) -> bool:
+        """Whether so many namespaces that are not open yet may be opened."""
+        return not self._is_stopped
 
     async def _open_synced_namespaces(self) -> None:
-        synced = {} if self._is_stopped else self._synced_namespaces()
-        # One that has left the scope and come back has a new reflector.
-        opening = [name for name in synced if synced[name] is not self._open.get(name)]
-        self._open = synced
+        opening: dict[str, object] = {}
+        if self._has_openable():
+            opening, self._openable = self._openable, {}
+        self._open |= opening
         with self.runner.paused():
             async for key in self._stored_keys(*opening):
                 if cause := self._early_changes.pop(key, None):

@@ -6,10 +6,12 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
+from reconcilekit.cache.narrowing import Narrowing, checked_transform
 from reconcilekit.cache.store import Entry
 from reconcilekit.cache.typed import Cache
 from reconcilekit.model.codec import Codec, codec_for, decode_metadata, metadata_of
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.field_selector import FieldSelector, FieldSelectorLike
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector, SelectorLike
@@ -80,6 +82,10 @@ class Watch(Generic[T]):
     owner. `selector` is applied by the server. With `metadata_only`, only metadata is fetched and
     kept, and `to` sees nothing else. An `optional` type counts as empty while its CRD is missing.
     In `owns`, `anywhere` allows children outside the owner's namespace, which needs a `finalizer`.
+
+    Three more options save memory. `field_selector` is applied by the server. `transform` takes an
+    object's JSON as a dict, and returns what to keep. In `owns`, `children_only` keeps only the
+    objects that the reconciled kind controls. `ctx.client` asks the server for what they leave out.
     """
 
     def __init__(
@@ -93,13 +99,33 @@ class Watch(Generic[T]):
         metadata_only: bool = False,
         optional: bool = False,
         anywhere: bool = False,
+        field_selector: FieldSelectorLike = None,
+        transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        children_only: bool = False,
     ) -> None:
         codec = codec_for(cls)
         if to is not None:
             check_function(f"Watch({codec.kind}, to=)", to, "obj", "cache")
         predicates = checked_predicates(f"Watch({codec.kind}, when=)", when)
+        if children_only and to is not None:
+            raise SetupError(
+                f"Watch({codec.kind}) has both `to` and children_only=True, which is only for "
+                "`owns`. To watch fewer objects, give a `selector` or a `field_selector`."
+            )
+        narrowing = Narrowing(
+            fields=FieldSelector.parse(field_selector),
+            transform=checked_transform(f"Watch({codec.kind}, transform=)", transform),
+        )
         self._spec = WatchSpec(
-            codec, to, Selector.parse(selector), predicates, metadata_only, optional, anywhere
+            codec,
+            to,
+            Selector.parse(selector),
+            predicates,
+            metadata_only,
+            optional,
+            anywhere,
+            narrowing,
+            children_only,
         )
 
     def __repr__(self) -> str:
@@ -116,6 +142,13 @@ class WatchSpec(NamedTuple):
     metadata_only: bool
     optional: bool
     anywhere: bool
+    narrowing: Narrowing
+    children_only: bool
+
+    def narrowing_for(self, group: str, kind: str) -> Narrowing:
+        """For a reconciler of that kind."""
+        owner = (group, kind) if self.children_only else None
+        return attrs.evolve(self.narrowing, children_of=owner)
 
 
 def watch_spec_of(watch: Watch[Any]) -> WatchSpec:

@@ -35,17 +35,19 @@ class CacheBarrier:
         """The resourceVersion of each informer, which the next holder must reach before it serves.
 
         `None` asks it to catch up with the server instead.
-        That is so after a write whose version we do not know, and with a watch in each of several
-        namespaces, whose watermarks could outgrow the table.
+        That is so after a write whose version we do not know, and with several namespaces, whose
+        watermarks could outgrow the table.
         """
-        watermarks = {}
+        watermarks: dict[str, int] = {}
         for informer in self.informers:
             versions = [informer.last_change, *informer.store.versions_ahead()]
             is_known = not informer.store.stale_keys and all(one.isdecimal() for one in versions)
-            if not is_known or len(informer.reflectors) != 1:
+            if not is_known or len(informer.reflectors) != 1 or informer.scope.wide:
                 return None
             name = _name(informer)
-            watermarks[name] = max(inherited.get(name, 0), *map(int, versions))
+            watermarks[name] = max(
+                inherited.get(name, 0), watermarks.get(name, 0), *map(int, versions)
+            )
         return watermarks
 
     async def relist(self, chosen: Iterable[SharedInformer]) -> None:
@@ -79,7 +81,8 @@ class CacheBarrier:
         while watermark is not None and checks_in_vain < _CHECKS_IN_VAIN:
             reflectors = informer.reflectors.values()
             positions = [reflector.last_resource_version for reflector in reflectors]
-            if all(at.isdecimal() and int(at) >= watermark for at in positions):
+            has_reached = all(at.isdecimal() and int(at) >= watermark for at in positions)
+            if has_reached and not _is_gathering(informer):
                 return
             is_listing = any(not (one.is_listed or one.error) for one in reflectors)
             checks_in_vain = 0 if is_listing or positions != last_positions else checks_in_vain + 1
@@ -90,7 +93,7 @@ class CacheBarrier:
 
 async def _present_version(informer: SharedInformer) -> int | None:
     """The server's version of the kind. `None` if only a list can tell, as after a restore."""
-    if len(informer.reflectors) != 1:
+    if len(informer.reflectors) != 1 or _is_gathering(informer):
         return None
     [reflector] = informer.reflectors.values()
     before = reflector.last_resource_version
@@ -110,6 +113,15 @@ async def _present_version(informer: SharedInformer) -> int | None:
     return int(version) if is_ahead else None
 
 
+def _is_gathering(informer: SharedInformer) -> bool:
+    """Whether namespaces may be waiting for a cluster-wide list, with no watch meanwhile."""
+    wide = informer.scope.wide
+    return wide is not None and not wide.reflector.is_listed
+
+
 def _name(informer: SharedInformer) -> str:
+    """Informers of one name are sent the same events, whatever they store of them."""
     namespaces, form = ",".join(informer.reflectors), " metadata" if informer.metadata_only else ""
+    if fields := informer.narrowing.fields:
+        form += f" fields {fields}"
     return f"{informer.api_version}/{informer.kind}/{namespaces}?{informer.selector}{form}"

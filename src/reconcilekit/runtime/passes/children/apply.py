@@ -114,10 +114,13 @@ class Apply:
         """An informer that would hold the child if it existed, and the child if it does."""
         key, labels, would_hold = self.key, self._document["metadata"].get("labels"), None
         for informer in self._informers:
+            if informer.narrowing.transform:
+                continue  # What it holds can neither be compared nor be returned as the child.
             if informer.watches_namespace(key.namespace) and key not in informer.store.stale_keys:
                 if child := informer.store.get(key):
                     return informer, child
-                if informer.selector.matches(labels):
+                fields = informer.narrowing.fields
+                if informer.selector.matches(labels) and fields.matches(self._document):
                     would_hold = informer
         return would_hold, None
 

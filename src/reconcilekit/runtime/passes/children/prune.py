@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import Conflict, KindNotServed, NotFound
 from reconcilekit.api.write import MERGE_PATCH, Write
+from reconcilekit.cache.informer import ALL_NAMESPACES
 from reconcilekit.cache.queries import children_of
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import codec_of, metadata_of
@@ -57,11 +58,13 @@ async def _marked_children(ownership: Ownership) -> AsyncIterator[tuple[ApiResou
         informer = owned.informers[0]
         kind, selector = informer.resource, Selector.parse({LABEL: uid})
         found = {one.key: one for one in children_of(informer.store, uid)}
+        namespaces = [ALL_NAMESPACES] if informer.scope.wide else list(informer.reflectors)
         # An optional kind has no children while its CRD is missing.
         with contextlib.suppress(*([KindNotServed] if informer.is_optional else [])):
-            for namespace in list(informer.reflectors):
+            for namespace in namespaces:
                 for body in await ownership.client.read_all(kind, namespace, selector, live=True):
-                    if child := ownership.parse(kind, body):
+                    child = ownership.parse(kind, body)
+                    if child and informer.watches_namespace(child.key.namespace):
                         found[child.key] = child
         for child in found.values():
             if child.owner and child.owner.namespace is not None and ownership.controls(child):
