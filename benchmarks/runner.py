@@ -90,7 +90,7 @@ class Runner:
                 # One seed gives every contender its probes at the same moments.
                 rng = random.Random(self.seed)
                 trial = scenario.trial_class(
-                    contender, setup, cluster, plane.kubeconfig, rng, say, turn=turn
+                    contender, setup, cluster, plane.kubeconfig, rng, say, turn=turn, plane=plane
                 )
                 figures = await scenario.script(trial)
                 trial.check_work()

@@ -42,7 +42,7 @@ USUAL = ("usual", "usual-large")
 @pytest.fixture
 def trial() -> WidgetTrial:
     cluster = Cluster(None, Widgets("unused", SETUP))
-    return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print, turn=None)
+    return WidgetTrial(FIFO, SETUP, cluster, Path(), random.Random(0), print, turn=None, plane=None)
 
 
 def note_pass(pass_log: PassLog, key: Key, start: float, end: float | None = None) -> None:
@@ -279,7 +279,9 @@ def test_a_wait_counts_the_call_under_way_and_all_until_done(done_at: float, cal
 def test_the_work_check_wants_the_last_edit_in_the_cloud() -> None:
     setup, key = attrs.evolve(SETUP, balancers=1), Key("default", "old-0")
     cluster = Cluster(None, Services("unused", setup))
-    trial = ServiceTrial(RECONCILEKIT, setup, cluster, Path(), random.Random(0), print, turn=None)
+    trial = ServiceTrial(
+        RECONCILEKIT, setup, cluster, Path(), random.Random(0), print, turn=None, plane=None
+    )
     cluster.created_at[key], cluster.done_at[key], trial.edited_ports[key] = 0, 1, 81
     note_call(trial.calls, "balancer-0", 0, [key.name], port=80)
     with pytest.raises(TrialFailed, match="lack their rule"):

@@ -16,6 +16,7 @@ START, RELIST = "start-up (s)", "relist (s)"
 START_CPU, RELIST_CPU = "the operator's CPU in start-up (s)", "the operator's CPU in a relist (s)"
 STEADY, START_PEAK = "steady memory (MB)", "peak memory in start-up (MB)"
 RELIST_PEAK = "peak memory in a relist / steady"
+CHANGED_PEAK = "large: peak memory in a relist of changed objects / steady"
 FURTHER_MEMORY = "memory for a further object (KB)"
 MUST_SCALE = (START, RELIST, STEADY, START_PEAK)
 PHASES = ("start-up", "relist", "resync")
@@ -94,6 +95,7 @@ async def script(trial: GrowthTrial) -> Figures:
     figures |= {f"large: {name}": samples for name, samples in large.items()}
     for name in (*MUST_SCALE, START_CPU, RELIST_CPU):
         figures[grown(name)] = [large[name][0] / statistics.median(small[name])]
+    figures[CHANGED_PEAK] = [await trial.peak_in_a_changed_relist(keys)]
     added = large[STEADY][0] - statistics.median(small[STEADY])
     return figures | {FURTHER_MEMORY: [1000 * added / (setup.objects - few)]}
 
@@ -114,6 +116,7 @@ SCENARIO = Scenario(
         Ceiling(figure=FURTHER_MEMORY, most=3),
         *(Ceiling(figure=f"large: {stall(phase)}", most=100) for phase in PHASES),
         *(Ceiling(figure=f"{size}: {RELIST_PEAK}", most=1.5) for size in ("small", "large")),
+        Ceiling(figure=CHANGED_PEAK, most=1.3),
     ),
     contenders=(RECONCILEKIT,),
 )

@@ -15,6 +15,7 @@ from benchmarks.parameters import Setup, TrialFailed
 from benchmarks.trials.cluster import Cluster
 from benchmarks.trials.turns import Turn
 from reconcilekit import Key
+from reconcilekit.testing import ControlPlane
 
 # In ideal latencies. A probe falls in the first one of its slot, so probes that are served at
 # once never meet, and each is the lone change that the scenarios describe.
@@ -53,6 +54,7 @@ class Trial(abc.ABC):
     rng: random.Random
     say: Callable[[str], None]
     turn: Turn = attrs.field(kw_only=True)
+    plane: ControlPlane = attrs.field(kw_only=True)
     backlog_at_probes: list[int] = attrs.Factory(list)
 
     @property

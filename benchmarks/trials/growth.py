@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import math
+import operator
 import time
 from collections.abc import AsyncIterator, Iterator
 
@@ -19,6 +21,7 @@ from benchmarks.parameters import TrialFailed
 from benchmarks.trials.widgets import WidgetTrial
 from reconcilekit import Key
 from reconcilekit.concurrency import background_tasks
+from reconcilekit.testing import FaultProxy
 from reconcilekit.testing.servers import free_port
 
 PROBES = "probes"
@@ -99,7 +102,7 @@ class GrowthTrial(WidgetTrial):
 
     @contextlib.asynccontextmanager
     async def scraped_operator(
-        self, objects: int, *, resync: float = 0
+        self, objects: int, *, resync: float = 0, through: FaultProxy | None = None
     ) -> AsyncIterator[GrowthProcess]:
         """Starts the operator, and waits for its initial passes."""
         assert isinstance(self.cluster.kind, Widgets)
@@ -111,7 +114,7 @@ class GrowthTrial(WidgetTrial):
                 operator_process(
                     "benchmarks.operators.growth",
                     arguments,
-                    self.kubeconfig,
+                    through.kubeconfig if through else self.kubeconfig,
                     lambda _, **fields: reports.put_nowait(fields),
                 ) as process,
                 background_tasks() as tasks,
@@ -121,6 +124,32 @@ class GrowthTrial(WidgetTrial):
                 tasks.start_soon(running.scrape_for_ever)
                 await pass_counts.wait_all_passed()
                 yield running
+
+    async def peak_in_a_changed_relist(self, keys: list[Key]) -> float:
+        """Edits every object behind the operator's back. Gives its peak memory over steady."""
+        async with (
+            FaultProxy(self.plane) as proxy,
+            self.scraped_operator(len(keys), through=proxy) as running,
+        ):
+            steady = await running.process.resident_megabytes()
+            lists, passes = (
+                await running.metric("reconcilekit_lists_total"),
+                running.pass_counts.read(),
+            )
+            expired = proxy.answer(410, path="/widgets")
+            proxy.expire_watches(path="/widgets")
+            self.say(f"editing {len(keys)} objects while the operator cannot watch")
+            await self.edit(keys, count=len(keys), rate=math.inf)
+            if running.pass_counts.read() != passes:
+                raise TrialFailed("the operator heard of an edit before its relist")
+            await running.end_phase()
+            expired.release()
+            await self.wait(
+                "relist", lambda: sum(map(operator.eq, passes, running.pass_counts.read()))
+            )
+            if (made := await running.metric("reconcilekit_lists_total") - lists) != 1:
+                raise TrialFailed(f"the relist took {made:g} lists")
+            return (await running.end_phase()).peak_megabytes / steady
 
     async def probe(self) -> list[float]:
         """Creates new objects one after another, and gives their latencies."""

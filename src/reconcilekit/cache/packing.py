@@ -22,7 +22,7 @@ class Packed(msgspec.Struct, gc=False):
 
 def pack(entry: Entry, base: Entry) -> Packed:
     """Leaves `entry` as it is, since a pass may be reading it."""
-    blocks = []
+    blocks: list[bytes] = []
     for at in range(0, len(entry.body), _BLOCK):
         deflate = zlib.compressobj(1, wbits=_NO_HEADER, memLevel=5, zdict=_around(base, at))
         blocks += deflate.compress(entry.body[at : at + _BLOCK]), deflate.flush()
