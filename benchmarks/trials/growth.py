@@ -28,6 +28,8 @@ PROBES = "probes"
 _PROBES_IN_A_ROW = 7
 _LOOK_SECONDS = 0.01
 _SCRAPE_SECONDS = 1.0
+# The default period gives the first passes after 36 s, which would be taken for those of edits.
+_NO_RESYNC = 1e9
 
 
 class ProbedWidgets(Widgets):
@@ -129,7 +131,7 @@ class GrowthTrial(WidgetTrial):
         """Edits every object behind the operator's back. Gives its peak memory over steady."""
         async with (
             FaultProxy(self.plane) as proxy,
-            self.scraped_operator(len(keys), through=proxy) as running,
+            self.scraped_operator(len(keys), resync=_NO_RESYNC, through=proxy) as running,
         ):
             steady = await running.process.resident_megabytes()
             lists, passes = (
