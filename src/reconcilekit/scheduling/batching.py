@@ -50,6 +50,8 @@ class _Batch:
     groups: list["_RetryGroup"] = attrs.Factory(list)
     failed_calls: int = 0
     suspects_wait_until: float = -math.inf
+    on_time: set[Any] = attrs.Factory(set)
+    """The keys that poll without jitter. Their call does not wait for the window."""
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -127,6 +129,8 @@ class Batcher(Generic[K]):
         self._calls.wake()
 
     def forget(self, batch: str, key: K) -> None:
+        if batch in self.batches:
+            self.batches[batch].on_time.discard(key)
         self.key_queue.forget((batch, key), self._clock())
 
     @contextlib.contextmanager
@@ -142,7 +146,10 @@ class Batcher(Generic[K]):
     def take(self) -> Call[K] | None:
         if self._pauses:
             return None
-        self.key_queue.release_due(self._clock())
+        for item in self.key_queue.release_due(self._clock()):
+            assert isinstance(item.group, _RetryGroup)
+            if item.key[1] in item.group.batch.on_time:
+                self.ask_for_call(item.group, self._clock(), gather=False)
         while turn := self._calls.take():
             now = self._clock()
             batch = self.batches.get(turn.key)
@@ -186,6 +193,9 @@ class Batcher(Generic[K]):
         for key, outcome in outcomes.items():
             if key not in call.jobs:
                 self._follow_up_unasked(call, key, outcome)
+            is_on_time = isinstance(outcome, Poll) and not outcome.jitter
+            if is_on_time and (call.batch, key) in self.key_queue.items:
+                self.batches[call.batch].on_time.add(key)  # `batch` may have emptied above.
         for group in batch.groups:
             self.ask_for_call(group, now, gather=True)
         self._calls.finish(call.turn)
@@ -273,6 +283,7 @@ class Batcher(Generic[K]):
         for lane in dict.fromkeys((leading, *Lane)):
             while group.ready[lane].size and len(jobs) < self._limit:
                 jobs.append(self.key_queue.start(group, lane))
+        batch.on_time.difference_update(job.key[1] for job in jobs)
         return {job.key[1]: job for job in sorted(jobs, key=lambda job: job.lane)}
 
 

@@ -349,11 +349,13 @@ class KeyQueue(Generic[K]):
     def next_due(self) -> float:
         return self.timers.top().due if self.timers.size else math.inf
 
-    def release_due(self, now: float) -> None:
-        """Makes the keys whose timers have run out ready."""
-        timers = self.timers
+    def release_due(self, now: float) -> list[QueuedKey[K]]:
+        """Makes the keys whose timers have run out ready, and returns them."""
+        timers, released = self.timers, []
         while timers.size and timers.top().due <= now:
-            self._push(timers.pop(), now)
+            released.append(item := timers.pop())
+            self._push(item, now)
+        return released
 
     def start(self, group: Group[K], lane: Lane) -> ActiveJob[K]:
         """Starts the first ready key in one of a group's lanes."""
@@ -433,7 +435,7 @@ class KeyQueue(Generic[K]):
         self, item: QueuedKey[K], job: ActiveJob[K], outcome: Requeue | Poll | Exception, now: float
     ) -> None:
         if isinstance(outcome, Poll):
-            due = now + outcome.after * self.rng.uniform(1, 1.1)
+            due = now + outcome.after * self.rng.uniform(1, 1 + outcome.jitter)
             self._merge(item, Cause.POLL, Lane.BACKGROUND, _EDIT, due, _ROUTINE, 0, now)
         elif isinstance(outcome, Requeue):
             asked = outcome.after

@@ -82,9 +82,11 @@ class Requeue:
 
 @attrs.frozen(kw_only=True)
 class Poll:
-    """Settled. Look again in the background lane, `after` seconds from now plus up to a tenth."""
+    """Settled. Look again in the background lane, `after` seconds from now plus some jitter."""
 
     after: float = checked(positive)
+    jitter: float = checked(not_negative, 0.1)
+    """The most that is added, as a part of `after`. With 0 it is due on time, as for a schedule."""
 
 
 class TerminalError(Exception):
