@@ -15,6 +15,7 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import LABEL_KEY
 from reconcilekit.runtime.reconciler.base import BaseReconciler, BatchReconciler, Reconciler
 from reconcilekit.runtime.reconciler.permissions import Grant, Permission, grant_of
+from reconcilekit.runtime.reconciler.spelling import warn_of_misspellings
 from reconcilekit.runtime.reconciler.watch import (
     Predicate,
     Watch,
@@ -64,6 +65,7 @@ def declaration_of(reconciler: object) -> Declaration:
     if not isinstance(reconciler, Reconciler | BatchReconciler):
         raise SetupError(f"{type(reconciler).__name__} must subclass rk.Reconciler[YourType].")
     title = type(reconciler).__name__
+    warn_of_misspellings(reconciler)
     codec = codec_for(_reconciled_type(reconciler))
     if isinstance(reconciler, BatchReconciler):
         _check_batch_methods(reconciler, title)
