@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 
 import pytest
-from kubernetes_asyncio.client import V1ConfigMap, V1Role, V1Secret, V1Service
+from kubernetes_asyncio.client import V1ConfigMap, V1Pod, V1Role, V1Secret, V1Service
 
 import reconcilekit as rk
 from reconcilekit.cache.client import CachedClient
@@ -11,6 +11,8 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.selector import Selector
 from tests.api.helpers import config_map
+from tests.support.gadgets import Gadget, gadget
+from tests.support.kubelet import pod
 from tests.support.waiting import eventually
 
 ON = {"on": "yes"}
@@ -225,3 +227,145 @@ async def test_a_name_stays_text_in_a_field_selector(caching, client, namespace,
             await cached.create(role)
         assert await cached.get_or_none(V1Role, role["metadata"]["name"]) is None
         assert not informer.store.stale_keys
+
+
+async def listed(cached, namespace, cls=V1ConfigMap):
+    return "".join(one.metadata.name for one in await cached.list(cls, namespace=namespace))
+
+
+async def test_a_dry_run_leaves_no_trace_in_the_cache(caching, proxy, namespace):
+    async with caching() as (cached, informer, deltas):
+        await cached.create(config_map("a", namespace, n="1"))
+        await eventually(informer.writes.is_idle)
+        stored = await cached.get(V1ConfigMap, "a")
+        cached._rest.applied = set()
+        await cached.create(config_map("b", namespace), dry_run=True)
+        await cached.apply(config_map("c", namespace), dry_run=True)
+        await cached.patch(stored, {"data": {"n": "2"}}, dry_run=True)
+        await cached.delete(stored, dry_run=True)
+        await cached.delete_collection(V1ConfigMap, everything=True, dry_run=True)
+        assert not informer.store.unsettled_keys("")
+        assert await cached.list(V1ConfigMap, namespace=namespace) == [stored]
+        assert (cached._rest.applied, len(deltas), proxy.seen(method="GET")) == (set(), 1, [])
+
+
+async def test_a_replace_takes_one_request_and_is_read_back_and_echoes(
+    caching, client, proxy, namespace
+):
+    async with caching() as (cached, _, deltas):
+        hold = proxy.hold_watches()
+        await cached.create(config_map("a", namespace, n="1"))
+        read = await cached.get(V1ConfigMap, "a")
+        read.data = {"n": "2"}
+        await cached.replace(read)
+        read = await cached.get(V1ConfigMap, "a")
+        assert (read.data, proxy.seen(method="GET")) == ({"n": "2"}, [])
+
+        theirs = await client.patch(read, {"data": {"n": "3"}})
+        theirs.data = {"n": "4"}
+        await cached.replace(theirs)  # It is newer than the cache.
+        await client.patch(read, {"data": {"n": "5"}})
+        with pytest.raises(rk.Conflict):
+            await cached.replace(await cached.get(V1ConfigMap, "a"))
+        assert (await cached.get(V1ConfigMap, "a")).data == {"n": "5"}
+        hold.release()
+        await eventually(lambda: len(deltas) == 5)
+        assert [bool(one.echo_of) for one in deltas] == [True, True, False, True, False]
+
+
+async def test_a_replace_cannot_erase_what_the_cache_left_out(caching, namespace):
+    async with caching(metadata_only=True) as (cached, informer, _):
+        await cached.create(config_map("a", namespace, n="1", m="2"))
+        part = codec_for(V1ConfigMap).decode(informer.store.get(rk.Key(namespace, "a")).body)
+        part.metadata.labels = ON
+        with pytest.raises(rk.SetupError, match="would erase"):
+            await cached.replace(part)
+
+        whole = await cached.get(V1ConfigMap, "a")
+        del whole.data["m"]
+        assert (await cached.replace(whole)).data == {"n": "1"}
+
+
+async def test_a_replace_works_where_the_cached_part_does_not_fit_the_class(
+    caching, control_plane, namespace
+):
+    await control_plane.install(Gadget)
+    async with caching(Gadget, metadata_only=True) as (cached, _, _):
+        stored = await cached.create(gadget(namespace))
+        stored.spec.size = 2
+        assert (await cached.replace(stored)).spec.size == 2
+
+
+async def test_a_list_by_fields_asks_the_server(caching, namespace):
+    async with caching() as (cached, _, _):
+        for name in "ab":
+            await cached.create(config_map(name, namespace))
+        fields = {"metadata.name": "b"}
+        [found] = await cached.list(V1ConfigMap, namespace=namespace, field_selector=fields)
+        assert found.metadata.name == "b"
+
+
+@pytest.mark.parametrize("doomed", ["a", "abcdefghijkl"], ids=["few", "many"])
+async def test_a_deleted_collection_is_not_read_again_while_the_watch_lags(
+    caching, client, proxy, namespace, doomed
+):
+    async with caching() as (cached, informer, deltas):
+        for name in doomed:
+            await cached.create(config_map(name, namespace, labels=ON))
+        await cached.create(config_map("z", namespace))
+        await eventually(informer.writes.is_idle)
+        hold = proxy.hold_watches()
+        await client.create(config_map("unseen", namespace, labels=ON))
+        await cached.delete_collection(V1ConfigMap, selector=ON)
+
+        assert await listed(cached, namespace) == "z"
+        assert await cached.get_or_none(V1ConfigMap, "a") is None
+        assert len(proxy.seen(method="GET")) <= 4
+        assert not informer.store.stale_keys
+        read_at_events = []
+        informer.subscribers.append(lambda _: read_at_events.append(len(informer.store)))
+        hold.release()
+        await eventually(lambda: len(read_at_events) == len(doomed) + 2)
+        assert set(read_at_events) == {1}
+        assert all(one.echo_of for one in deltas if one.key.name != "unseen")
+
+
+async def test_deletions_that_come_before_the_reply_are_echoes_too(caching, proxy, namespace):
+    async with caching() as (cached, informer, deltas):
+        await cached.create(config_map("a", namespace))
+        await eventually(informer.writes.is_idle)
+        reply = proxy.hold_reply(method="DELETE")
+        deleting = asyncio.create_task(cached.delete_collection(V1ConfigMap, everything=True))
+        await eventually(lambda: not len(informer.store))
+        reply.release()
+        await deleting
+        assert [(one.cause, bool(one.echo_of)) for one in deltas[1:]] == [("delete", True)]
+        assert not informer.store.stale_keys
+
+
+async def test_a_collection_whose_reply_is_lost_is_read_live(caching, proxy, namespace):
+    async with caching() as (cached, informer, _):
+        for name in "abcdefghijkl":
+            await cached.create(config_map(name, namespace, labels=ON))
+        await cached.patch(V1ConfigMap, "c", {"metadata": {"finalizers": ["example.com/a"]}})
+        await eventually(informer.writes.is_idle)
+        proxy.hold_watches()
+        proxy.lose_reply(method="DELETE")
+        with pytest.raises(rk.Unreachable):
+            await cached.delete_collection(V1ConfigMap, selector=ON)
+        [left] = await cached.list(V1ConfigMap, namespace=namespace)
+        assert left.metadata.deletion_timestamp
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+async def test_an_evicted_pod_is_not_read_again(caching, proxy, namespace, by_name):
+    async with caching(V1Pod) as (cached, informer, deltas):
+        stored = await cached.create(pod("a", namespace))
+        await eventually(informer.writes.is_idle)
+        hold = proxy.hold_watches()
+        await cached.evict("a" if by_name else stored)
+        assert await cached.get_or_none(V1Pod, "a") is None
+        assert await listed(cached, namespace, V1Pod) == ""
+        hold.release()
+        await eventually(lambda: deltas[-1].new is None)
+        assert any(one.echo_of for one in deltas[1:]) is not by_name

@@ -108,8 +108,13 @@ async def by_client(ctx, namespace):
     await ctx.client.apply(stored)
 
 
+async def in_a_dry_run(ctx, namespace):
+    await ctx.client.apply(config_map(namespace, "a"), dry_run=True)
+
+
 @pytest.mark.parametrize(
-    ("attempt", "left"), [(refused, "a"), (unencodable, "ab"), (by_client, "a")]
+    ("attempt", "left"),
+    [(refused, "a"), (unencodable, "ab"), (by_client, "a"), (in_a_dry_run, "")],
 )
 async def test_a_child_that_the_pass_tried_to_apply_stays(
     client, namespace, operate, attempt, left

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
@@ -31,6 +31,8 @@ T = TypeVar("T")
 Guard = Callable[[], None]
 
 JSON = "application/json"
+ANY_TEXT = "*/*"
+"""As `accept`, for a reply that is not JSON."""
 
 _MAX_RETRIES = 10
 # Shorter than the idle timeouts of the API server and of common load balancers.
@@ -38,7 +40,7 @@ _IDLE_SECONDS = 30.0
 # Each warning is a header, and the server sends up to 4,096 characters of them.
 _MOST_HEADERS = 1024
 _LONGEST_HEADER = 32 * 1024
-_TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 # All the writes of a controller have the same query.
 _query = functools.lru_cache(maxsize=32)(urlencode)
 
@@ -177,7 +179,8 @@ class Connection:
 
     async def _request(self, call: _Call, seconds: float, *, retry: bool) -> bytes:
         async def attempt() -> bytes:
-            return await self._body(await self._start(call), call.most_bytes)
+            body = await self._body(await self._start(call), call.most_bytes)
+            return body if call.accept is ANY_TEXT else within_depth(body)
 
         began, user = asyncio.get_running_loop().time(), self.impersonated_user
         retries, deadline = 0, began + seconds
@@ -225,8 +228,8 @@ class Connection:
         async def read() -> bytes:
             try:
                 return await response.content.readany()
-            except _TRANSPORT_ERRORS as error:
-                raise self._broken(error) from None
+            except TRANSPORT_ERRORS as error:
+                raise self.broken(error) from None
 
         def give_up() -> None:
             if not response.content.is_eof():
@@ -263,17 +266,17 @@ class Connection:
 
     async def _start(self, call: _Call) -> aiohttp.ClientResponse:
         """A successful response whose body is still unread."""
-        identity = await self._identity()
+        identity = await self.identity()
         try:
             return await self._send(call, identity)
         except Unauthorized:
-            renewed = await self._identity(rejected=identity)
+            renewed = await self.identity(rejected=identity)
             if renewed == identity:
                 raise
         # A 401 comes before any handler runs, so even a write is safe to send again.
         return await self._send(call, renewed)
 
-    async def _identity(self, *, rejected: Identity | None = None) -> Identity:
+    async def identity(self, *, rejected: Identity | None = None) -> Identity:
         try:
             return await self._credentials.current(rejected=rejected)
         except SetupError as error:
@@ -287,14 +290,14 @@ class Connection:
         ) -> aiohttp.ClientResponse:
             try:
                 return await handler(request)
-            except _TRANSPORT_ERRORS as error:
+            except TRANSPORT_ERRORS as error:
                 if guarded and guarded.refusal:
                     raise guarded.refusal from None
                 # If aiohttp saw this error, it would send a PUT or DELETE a second time.
-                raise self._broken(error) from None
+                raise self.broken(error) from None
 
         headers = [
-            *self._who(identity),
+            *self.headers_for(identity),
             ("Accept", call.accept or JSON),
             ("Accept-Encoding", self._encoding),
             ("User-Agent", "reconcilekit"),
@@ -309,14 +312,12 @@ class Connection:
                 headers=headers,
                 data=guarded or call.body,
                 allow_redirects=False,
-                ssl=identity.tls,
-                server_hostname=self._server_name or None,
-                proxy=self._proxy,
                 middlewares=(send_once,),
+                **self.route_for(identity),
             )
             code = str(response.status)
-        except _TRANSPORT_ERRORS as error:
-            raise self._broken(error) from None
+        except TRANSPORT_ERRORS as error:
+            raise self.broken(error) from None
         finally:
             self.replies[code, call.method] += 1
         if "Warning" in response.headers:
@@ -327,7 +328,7 @@ class Connection:
         if 200 <= response.status < 300:
             return response
         raise error_for(
-            await self._body(response),
+            within_depth(await self._body(response)),
             method="WATCH" if call.is_watch else call.method,
             path=call.path,
             status=response.status,
@@ -343,7 +344,12 @@ class Connection:
             encoded=True,
         )
 
-    def _who(self, identity: Identity) -> Sequence[tuple[str, str]]:
+    def route_for(self, identity: Identity) -> dict[str, Any]:
+        """aiohttp's options for reaching the server."""
+        name = self._server_name or None
+        return {"ssl": identity.tls, "server_hostname": name, "proxy": self._proxy}
+
+    def headers_for(self, identity: Identity) -> Sequence[tuple[str, str]]:
         if not self.impersonated_user:
             return identity.headers
         # The kubeconfig's own `as-groups` would add their rights to the user's.
@@ -353,7 +359,7 @@ class Connection:
     async def _body(self, response: aiohttp.ClientResponse, most: int | None = None) -> bytes:
         try:
             if (limit := self._max_reply_bytes) is None and most is None:
-                return within_depth(await response.read())
+                return await response.read()
             pieces, length = [], 0
             async with response:
                 async for piece in response.content.iter_any():
@@ -366,16 +372,14 @@ class Connection:
                         )
                     if most and length > most:
                         raise ReplyTooLong
-            body = b"".join(pieces)
-            pieces.clear()
-            return within_depth(body)
-        except _TRANSPORT_ERRORS as error:
-            raise self._broken(error) from None
+            return b"".join(pieces)
+        except TRANSPORT_ERRORS as error:
+            raise self.broken(error) from None
 
     def _too_slow(self, seconds: float) -> Unreachable:
         return self._unreachable(f"no answer within {seconds:g} s")
 
-    def _broken(self, error: Exception) -> Unreachable:
+    def broken(self, error: Exception) -> Unreachable:
         # aiohttp's errors hold the request's headers, so they are neither quoted nor chained.
         if isinstance(error, aiohttp.ClientSSLError):
             cause = error.__cause__

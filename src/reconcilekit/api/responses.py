@@ -21,6 +21,7 @@ _BY_STATUS: dict[int, type[errors.ApiError]] = {
     422: errors.Invalid,
 }
 _VERBS = {"GET": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_COLLECTION_VERBS = _VERBS | {"GET": "list", "DELETE": "deletecollection"}
 _RESOURCE_PATH = re.compile(
     r"/(?:api|apis/(?P<group>[^/]+))/[^/]+"
     r"(?:/namespaces/(?P<namespace>[^/]+)(?!/(?:status|finalize)$))?"
@@ -85,8 +86,8 @@ class Action:
     def of(cls, method: str, path: str) -> "Action":
         match = _RESOURCE_PATH.fullmatch(path)
         parts = match.groupdict("") if match else {}
-        listing = method == "GET" and match and not parts["name"]
-        return cls("list" if listing else _VERBS.get(method, method.lower()), path, **parts)
+        verbs = _COLLECTION_VERBS if match and not parts["name"] else _VERBS
+        return cls(verbs.get(method, method.lower()), path, **parts)
 
     def __str__(self) -> str:
         if not self.plural:

@@ -17,6 +17,7 @@ from reconcilekit.api.write import APPLY_PATCH, Write, shows_status
 from reconcilekit.model.codec import Codec, codec_for, codec_of, metadata_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.field_selector import FieldSelector
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 from reconcilekit.model.storable import Shape, has_nulls
@@ -58,11 +59,23 @@ class RestClient:
             self.discovery.forget(resource.api_version)
             raise
 
+    def cached_parts(self, resource: ApiResource, key: Key) -> list[bytes]:
+        """The cached states of an object that are less than the whole."""
+        return []
+
     async def read_all(
-        self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
+        self,
+        resource: ApiResource,
+        namespace: str,
+        selector: Selector,
+        *,
+        live: bool,
+        fields: FieldSelector | None = None,
     ) -> list[bytes]:
         items: list[bytes] = []
-        pages = list_pages(self.connection, resource, namespace=namespace, selector=selector)
+        pages = list_pages(
+            self.connection, resource, namespace=namespace, selector=selector, field_selector=fields
+        )
         try:
             async for page in pages:
                 if page.first:
@@ -74,16 +87,18 @@ class RestClient:
         return items
 
     async def write(self, write: Write) -> bytes:
-        manager = {} if write.verb == "delete" else {"fieldManager": self.field_manager}
+        params = {} if write.verb == "delete" else {"fieldManager": self.field_manager}
+        if write.dry_run:
+            params["dryRun"] = "All"
         body = write.encode()
-        if write.verb in ("create", "apply") and b":null" in body:
+        if write.verb in ("create", "apply") and b":null" in body and not write.subresource:
             write.body = await self.storable(write.resource, write.body)
             body = write.encode()
         try:
             return await self.connection.request(
                 write.method,
                 write.path,
-                params={**manager, **write.params},
+                params={**params, **write.params},
                 body=body,
                 content_type=write.content_type,
                 guard=self.guard,
@@ -177,13 +192,14 @@ class RestClient:
         field_manager: str | None = None,
         *,
         force: bool = True,
+        dry_run: bool = False,
     ) -> Write:
         """Prepares the server-side apply of an encoded object."""
         params = {
             "fieldManager": field_manager or self.field_manager,
             "force": "true" if force else "false",
         }
-        return Write(resource, key, "apply", body, APPLY_PATCH, params=params)
+        return Write(resource, key, "apply", body, APPLY_PATCH, params=params, dry_run=dry_run)
 
     def intent(self, resource: ApiResource, encoded: dict[str, Any]) -> tuple[Key, dict[str, Any]]:
         """A copy of an encoded object, placed in its namespace, less what the server sets."""

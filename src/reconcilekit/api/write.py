@@ -16,18 +16,27 @@ JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
-_METHODS = {"create": "POST", "apply": "PATCH", "patch": "PATCH", "delete": "DELETE"}
+_METHODS = {
+    "create": "POST",
+    "apply": "PATCH",
+    "patch": "PATCH",
+    "replace": "PUT",
+    "delete": "DELETE",
+}
 # The server reads an apply as YAML, which refuses these characters or takes them for line ends.
 _SPECIAL_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 @attrs.define(eq=False)
 class Write:
-    """A create, apply, patch or delete. The key's name is empty if the server is to generate it."""
+    """One request that writes.
+
+    The key has no name if the server is to generate it, or if a collection is deleted.
+    """
 
     resource: ApiResource
     key: Key
-    verb: Literal["create", "apply", "patch", "delete"]
+    verb: Literal["create", "apply", "patch", "replace", "delete"]
     body: dict[str, Any] | list[Any] = attrs.field(repr=False)
     content_type: str = "application/json"
     subresource: str = ""
@@ -36,6 +45,7 @@ class Write:
     """What the server warned of. Sending fills it in."""
     operations: list[Any] | None = attrs.field(default=None, kw_only=True, repr=False)
     """A JSON patch to send in place of `body`, a merge patch that cannot say quite the same."""
+    dry_run: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         check_storable(self.body)
@@ -46,6 +56,9 @@ class Write:
         return self
 
     def encode(self) -> bytes:
+        if self.dry_run and self.verb == "delete":
+            # The server ignores the query of a delete that has a body.
+            return msgspec.json.encode(dict(self.body, dryRun=["All"]))
         body = msgspec.json.encode(self.operations or self.body)
         if self.verb != "apply" or (body.isascii() and b"\x7f" not in body):
             return body
@@ -57,7 +70,7 @@ class Write:
 
     @property
     def path(self) -> str:
-        if self.verb == "create":
+        if self.verb == "create" and not self.subresource:
             return self.resource.path(self.key.namespace)
         return self.resource.path(self.key.namespace, self.key.name, self.subresource)
 

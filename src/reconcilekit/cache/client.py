@@ -7,9 +7,10 @@ from typing import Any
 import attrs
 import msgspec
 
+from reconcilekit.api.collection import Deleted, deleted_in
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, Forbidden, KindNotServed, NotFound
-from reconcilekit.api.listwatch import ListBody
+from reconcilekit.api.listwatch import ListBody, list_pages
 from reconcilekit.api.responses import decode_reply
 from reconcilekit.api.rest import RestClient
 from reconcilekit.api.write import Write
@@ -21,6 +22,9 @@ from reconcilekit.cache.writes import PendingWrite, WriteSource
 from reconcilekit.model.field_selector import FieldSelector
 from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
+
+# With more stale keys than this, one list is cheaper than a read of each.
+_MOST_SINGLE_READS = 8
 
 
 @attrs.define(eq=False, repr=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
@@ -77,21 +81,35 @@ class CachedClient(RestClient):
         for informer, began in () if reply.items else stale_in:
             on_absent(informer, key, reply.metadata.resource_version, began)
 
+    def cached_parts(self, resource: ApiResource, key: Key) -> list[bytes]:
+        informers = [one for one in self.informers_of(resource, key.namespace) if not one.is_whole]
+        return [entry.body for one in informers if (entry := one.store.get(key))]
+
     async def read_all(
-        self, resource: ApiResource, namespace: str, selector: Selector, *, live: bool
+        self,
+        resource: ApiResource,
+        namespace: str,
+        selector: Selector,
+        *,
+        live: bool,
+        fields: FieldSelector | None = None,
     ) -> list[bytes]:
         kind = resource.api_version, resource.kind
-        for informer in () if live else self.informers.get(kind, ()):
+        # Only the server knows which fields select, and a misspelt one must not match quietly.
+        for informer in () if live or fields else self.informers.get(kind, ()):
             complete = informer.has_all_of(namespace) and selector.implies(informer.selector)
             if complete and informer.is_whole:
                 await self._refresh_stale_keys(informer, namespace)
                 if not any(namespace in ("", key.namespace) for key in informer.store.stale_keys):
                     return _matching(informer, namespace, selector)
-        return await super().read_all(resource, namespace, selector, live=True)
+        return await super().read_all(resource, namespace, selector, live=True, fields=fields)
 
     async def _refresh_stale_keys(self, informer: SharedInformer, namespace: str) -> None:
         """Reads each stale key live. It keeps lists off the cache, and may never get an event."""
-        for key in [key for key in informer.store.stale_keys if namespace in ("", key.namespace)]:
+        stale = [key for key in informer.store.stale_keys if namespace in ("", key.namespace)]
+        if len(stale) > _MOST_SINGLE_READS:
+            await self._refresh_by_list(informer, namespace, {key for key in stale if key.name})
+        for key in stale:
             if key not in informer.store.stale_keys:
                 continue
             if key.name:
@@ -109,7 +127,29 @@ class CachedClient(RestClient):
                     learn(informer, informer.parse(body))
                 informer.store.revalidate(key, began)
 
+    async def _refresh_by_list(
+        self, informer: SharedInformer, namespace: str, keys: set[Key]
+    ) -> None:
+        began, version = informer.store.next_sequence(), ""
+        found: dict[Key, Entry] = {}
+        scope = self.connection, informer.resource
+        async for page in list_pages(*scope, namespace=namespace, selector=informer.selector):
+            if page.first:
+                found.clear()
+            version = page.resource_version
+            found |= {one.key: one for one in map(informer.parse, page.items) if one.key in keys}
+        for key in keys & informer.store.stale_keys.keys():
+            if entry := found.get(key):
+                informer.store.revalidate(key, began)
+                learn(informer, entry)
+            else:
+                on_absent(informer, key, version, began)
+
     async def write(self, write: Write) -> bytes:
+        if write.dry_run or (write.subresource == "token" and not write.resource.group):
+            return await super().write(write)  # It changes no object.
+        if write.verb == "delete" and not write.key.name:
+            return await self._delete_collection(write)
         if self.applied is not None and write.verb == "apply":
             self.applied.add((write.resource.group, write.resource.kind, write.key))
         writes = [
@@ -124,6 +164,25 @@ class CachedClient(RestClient):
             raise
         for informer, pending in writes:
             on_response(informer, pending, write, response)
+        return response
+
+    async def _delete_collection(self, write: Write) -> bytes:
+        """Counts as a delete of each object. Events can come first, so all that may go is held."""
+        selector, namespace = Selector.parse(write.params.get("labelSelector")), write.key.namespace
+        expected = {
+            informer: {
+                entry.key: _before_delete(informer, entry.key, self.origin)
+                for entry in matching(informer.store, namespace, selector)
+            }
+            for informer in self.informers_of(write.resource, namespace)
+        }
+        deleted = None  # Even a refusal can come after some have gone.
+        try:
+            response = await super().write(write)
+            deleted = deleted_in(response)
+        finally:
+            for informer, writes in expected.items():
+                _on_collection_deleted(informer, writes, deleted, self.origin)
         return response
 
     def informers_of(self, resource: ApiResource, namespace: str) -> list[SharedInformer]:
@@ -191,6 +250,9 @@ def on_response(
 ) -> None:
     """Stores the response to a write, and notes which event to expect."""
     pending.answered_at = informer.store.next_sequence()
+    if uid := _evicted_uid(write):
+        _on_deleted(informer, pending, uid)
+        return
     if write.subresource not in ("", "status"):
         _on_unknown_outcome(informer, pending)  # The reply is not the object.
         return
@@ -204,6 +266,39 @@ def on_response(
         _on_stored(informer, pending, entry)
     else:
         _on_deleted(informer, pending, gone)
+
+
+def _evicted_uid(write: Write) -> str:
+    """The reply to an eviction does not say which pod went, so only a precondition does."""
+    if write.subresource != "eviction" or not isinstance(write.body, dict):
+        return ""
+    options = write.body.get("deleteOptions", {})
+    return "" if options.get("dryRun") else options.get("preconditions", {}).get("uid", "")
+
+
+def _before_delete(informer: SharedInformer, key: Key, origin: WriteSource | None) -> PendingWrite:
+    return before_write(informer, Write(informer.resource, key, "delete", {}), origin)
+
+
+def _on_collection_deleted(
+    informer: SharedInformer,
+    writes: dict[Key, PendingWrite],
+    deleted: list[Deleted] | None,
+    origin: WriteSource | None,
+) -> None:
+    """Ends the write of each cached object that might go. None stands for an unknown outcome."""
+    for key, uid, body in deleted or ():
+        if key in writes or informer.store.get(key) or informer.selects(informer.parse(body)):
+            pending = writes.pop(key, None) or _before_delete(informer, key, origin)
+            pending.answered_at = informer.store.next_sequence()
+            _on_deleted(informer, pending, uid)
+        else:
+            informer.store.invalidate_if_seen(uid)
+    for key, pending in writes.items():
+        if deleted is None:
+            _on_unknown_outcome(informer, pending)
+        else:
+            informer.writes.complete(pending, key, event_is_to_come=False)
 
 
 def on_error(informer: SharedInformer, pending: PendingWrite, error: BaseException) -> None:

@@ -54,6 +54,11 @@ def merge_patch(
     return NullBearingPatch(patch, result) if _sets_null(patch, result) else patch
 
 
+def rebased(before: dict[str, Any], after: dict[str, Any], stored: dict[str, Any]) -> Any:
+    """`stored` with only the changes from `before` to `after`, for a write of the whole object."""
+    return _rebase(before, after, stored)
+
+
 def _sets_null(patch: Any, result: Any) -> bool:
     """Whether `patch` has a null that stands for a value in `result`, and not for a removal."""
     if not isinstance(patch, dict):
