@@ -34,8 +34,9 @@ from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.fields import Rule, field
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
+from reconcilekit.model.quantity import Quantity
 from reconcilekit.model.readiness import Readiness, readiness
-from reconcilekit.model.resource import Column, Resource, resource
+from reconcilekit.model.resource import Column, Resource, Scale, resource
 from reconcilekit.model.selector import as_selector
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.manager import Manager
@@ -105,6 +106,7 @@ __all__ = [
     "Permission",
     "Pinned",
     "Poll",
+    "Quantity",
     "Quota",
     "Readiness",
     "Reconciler",
@@ -112,6 +114,7 @@ __all__ = [
     "Resource",
     "Result",
     "Rule",
+    "Scale",
     "Scheduler",
     "SetupError",
     "Sharding",

@@ -17,8 +17,8 @@ import click
 import yaml
 
 from reconcilekit.cli.loading import load, locate, manager_of, resource_classes_of
+from reconcilekit.cli.manifests import generate_crds
 from reconcilekit.cli.samples import Sample, read_samples
-from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.manager import Manager, run_with_flags, spec_of
@@ -56,7 +56,7 @@ def run_dev(
         # First, so that a class of the same kind does not stand in for one of these.
         _file_by_file((one for one in samples if one.kind == _CRD), crds.install_manifests)
         try:
-            crds.install_classes(resource_classes_of(module), generate=crds_for)
+            crds.install_classes(resource_classes_of(module), generate=generate_crds)
         except KubectlError as error:
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
         apply_samples(plane, samples, namespaces=namespaces)

@@ -18,7 +18,7 @@ from reconcilekit.cli.loading import (
 )
 from reconcilekit.cli.rbac import guessed_targets, needs_of, rbac_for
 from reconcilekit.cli.workload import Installation, Manifest, workload_for
-from reconcilekit.model.crd import crds_for
+from reconcilekit.model.crd import crds_for, is_too_large_for_client_side_apply
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Definition, require_definition
 from reconcilekit.runtime.builder import choose_by_mode
@@ -113,7 +113,13 @@ def _own_namespace(installation: Installation) -> Manifest:
 def crds_of(module: ModuleType) -> list[dict[str, Any]]:
     """The CRDs of all but the external classes. Warns of any that may be another project's."""
     classes = [cls for cls in resource_classes_of(module) if not require_definition(cls).external]
-    crds = crds_for(classes)
+    crds = generate_crds(classes)
+    for crd in filter(is_too_large_for_client_side_apply, crds):
+        click.echo(
+            f"Warning: the CRD {crd['metadata']['name']} is too large for a plain `kubectl apply`. "
+            "Use `kubectl apply --server-side`, or in Argo CD the option ServerSideApply=true.",
+            err=True,
+        )
     reconciled = reconciled_kinds_of(module)
     for cls in classes:
         definition = require_definition(cls)
@@ -125,6 +131,15 @@ def crds_of(module: ModuleType) -> list[dict[str, Any]]:
                 "If the kind is yours, add external=False.",
                 err=True,
             )
+    return crds
+
+
+def generate_crds(classes: list[type]) -> list[dict[str, Any]]:
+    """Warns once of each constraint that they lack."""
+    warnings: list[str] = []
+    crds = crds_for(classes, warnings.append)
+    for warning in dict.fromkeys(warnings):
+        click.echo(f"Warning: {warning}", err=True)
     return crds
 
 

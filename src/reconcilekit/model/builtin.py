@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from reconcilekit.model import table
-from reconcilekit.model.quantity import Quantity
+from reconcilekit.model.quantity import QuantityText
 from reconcilekit.model.resource import plural_of
 
 # Each group's namespaced kinds, then its cluster-scoped kinds.
@@ -135,7 +135,9 @@ def model_fields(cls: Any) -> tuple[ModelField, ...]:
             cls.attribute_map[attribute],
             # Python mangles the `self.__from` behind a property called `_from`.
             f"_{cls.__name__}_{attribute}" if attribute.startswith("_") else f"_{attribute}",
-            _hint(type_name, Quantity if is_quantity(cls, cls.attribute_map[attribute]) else None),
+            _hint(
+                type_name, QuantityText if is_quantity(cls, cls.attribute_map[attribute]) else None
+            ),
         )
         for attribute, type_name in cls.openapi_types.items()
     )

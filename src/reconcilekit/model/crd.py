@@ -1,24 +1,36 @@
 """Generates the CustomResourceDefinition of a resource class."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import msgspec
+
+from reconcilekit.model.constraints import Schema
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.fields import validations
-from reconcilekit.model.resource import Column, Definition, require_definition
-from reconcilekit.model.schema import Schema, SchemaBuilder
+from reconcilekit.model.fields import RULES, validations
+from reconcilekit.model.immutable import add_immutability_rules
+from reconcilekit.model.resource import Column, Definition, Scale, require_definition
+from reconcilekit.model.schema import SchemaBuilder
 
 _AGE = Column("Age", ".metadata.creationTimestamp", type="date")
+# kubectl's client-side apply keeps a copy in an annotation, and all of those may take this much.
+_MOST_ANNOTATION_BYTES = 256 * 1024
+_MOST_SELECTABLE_FIELDS = 8
+
+Warn = Callable[[str], None]
 
 
-def crd_for(cls: type) -> dict[str, Any]:
-    """The CRD as JSON data. Raises `SetupError` for a field that no CRD can express."""
+def crd_for(cls: type, warn: Warn = lambda _: None) -> dict[str, Any]:
+    """The CRD as JSON data. Raises `SetupError` for a field that no CRD can express.
+
+    `warn` hears of each constraint that had to be left out.
+    """
     definition = require_definition(cls)
     if definition.external:
         raise SetupError(f"{cls.__name__} is external. Its CRD comes from its own project.")
-    schema = _root_schema(cls, definition)
-    version = {
+    schema = _root_schema(cls, definition, warn)
+    version: dict[str, Any] = {
         "name": definition.version,
         "served": True,
         "storage": True,
@@ -26,6 +38,10 @@ def crd_for(cls: type) -> dict[str, Any]:
     }
     if "status" in schema["properties"]:
         version["subresources"] = {"status": {}}
+    if definition.scale:
+        version.setdefault("subresources", {})["scale"] = _scale(cls, definition.scale, schema)
+    if paths := definition.selectable_fields:
+        version["selectableFields"] = _selectable_fields(cls, paths, schema)
     if columns := definition.columns:
         # kubectl drops its own Age column as soon as there is any other.
         if all(column.name.lower() != "age" for column in columns):
@@ -39,10 +55,13 @@ def crd_for(cls: type) -> dict[str, Any]:
     }
     if definition.short_names:
         names["shortNames"] = list(definition.short_names)
+    if definition.categories:
+        names["categories"] = list(definition.categories)
+    metadata = {"labels": dict(definition.labels), "annotations": dict(definition.annotations)}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": definition.crd_name},
+        "metadata": {"name": definition.crd_name} | {k: v for k, v in metadata.items() if v},
         "spec": {
             "group": definition.group,
             "names": names,
@@ -52,12 +71,12 @@ def crd_for(cls: type) -> dict[str, Any]:
     }
 
 
-def crds_for(classes: Iterable[type]) -> list[dict[str, Any]]:
+def crds_for(classes: Iterable[type], warn: Warn = lambda _: None) -> list[dict[str, Any]]:
     """Each CRD once. Raises `SetupError` if two classes disagree about one."""
     crds: dict[str, dict[str, Any]] = {}
     sources: dict[str, type] = {}
     for cls in classes:
-        crd = crd_for(cls)
+        crd = crd_for(cls, warn)
         name = crd["metadata"]["name"]
         if crds.setdefault(name, crd) != crd:
             raise SetupError(
@@ -69,8 +88,20 @@ def crds_for(classes: Iterable[type]) -> list[dict[str, Any]]:
     return list(crds.values())
 
 
-def _root_schema(cls: type, definition: Definition) -> Schema:
-    schema = SchemaBuilder(definition.resolver).of(cls, cls.__name__)
+def is_too_large_for_client_side_apply(crd: dict[str, Any]) -> bool:
+    text = msgspec.json.encode(crd)
+    escapes = 5 * sum(map(text.count, b"<>&"))  # Go writes each of these as six characters.
+    own = msgspec.json.encode(crd["metadata"])
+    return len(text) + escapes + len(own) + 100 > _MOST_ANNOTATION_BYTES
+
+
+def _root_schema(cls: type, definition: Definition, warn: Warn) -> Schema:
+    schema = SchemaBuilder(definition.resolver, definition.strict, warn).of(cls, cls.__name__)
+    if schema["properties"]["metadata"].keys() - {"type", "properties", "default", "description"}:
+        warn(
+            f"{cls.__name__}.metadata: a CRD cannot constrain it. For the name, give "
+            "@rk.resource a rule such as size(self.metadata.name) <= 52."
+        )
     schema["properties"] = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
@@ -80,8 +111,42 @@ def _root_schema(cls: type, definition: Definition) -> Schema:
     # A defaulted status would look like a report from a controller that has not run yet.
     schema["properties"].get("status", {}).pop("default", None)
     if definition.rules:
-        schema["x-kubernetes-validations"] = validations(definition.rules)
+        schema[RULES] = validations(definition.rules)
+    add_immutability_rules(schema, cls.__name__)
     return schema
+
+
+def _scale(cls: type, scale: Scale, root: Schema) -> dict[str, str]:
+    where = f"The scale of {cls.__name__}"
+    paths = {
+        "specReplicasPath": _plain_path(scale.spec, root, where, ["spec"], ["integer"]),
+        "statusReplicasPath": _plain_path(scale.status, root, where, ["status"], ["integer"]),
+    }
+    if scale.selector:
+        parts = ["spec", "status"]
+        paths["labelSelectorPath"] = _plain_path(scale.selector, root, where, parts, ["string"])
+    return paths
+
+
+def _selectable_fields(cls: type, paths: Sequence[str], root: Schema) -> list[dict[str, str]]:
+    if len(set(paths)) > _MOST_SELECTABLE_FIELDS:
+        raise SetupError(f"{cls.__name__} may have {_MOST_SELECTABLE_FIELDS} selectable_fields.")
+    where, types = f"A selectable field of {cls.__name__}", ["string", "integer", "boolean"]
+    parts = [name for name in root["properties"] if name not in ("apiVersion", "kind", "metadata")]
+    return [
+        {"jsonPath": _plain_path(one, root, where, parts, types)} for one in dict.fromkeys(paths)
+    ]
+
+
+def _plain_path(path: str, root: Schema, where: str, parts: list[str], types: list[str]) -> str:
+    """Checks that it leads into one of `parts`, through no list, to a field of one of `types`."""
+    found = _target(path, root, where=where).get("type")
+    if "[" in path or path.split(".")[1] not in parts or found not in types:
+        raise SetupError(
+            f"{where} cannot be {path}. Give a field of the type {' or '.join(types)} under "
+            f".{' or .'.join(parts)}, outside any list."
+        )
+    return path
 
 
 def _column(cls: type, column: Column, root: Schema) -> dict[str, Any]:

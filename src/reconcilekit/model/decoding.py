@@ -10,7 +10,7 @@ import attrs
 
 from reconcilekit.model import hints
 from reconcilekit.model.builtin import blank_state, is_model, is_quantity, model_fields
-from reconcilekit.model.quantity import NUMBERS, Quantity, numbers_in
+from reconcilekit.model.quantity import NUMBERS, Quantity, QuantityText, numbers_in
 
 Reader = Callable[[Any], Any]
 """Takes JSON data and returns the typed value, or raises `FieldError`."""
@@ -87,6 +87,13 @@ def _read_bytes(value: Any) -> bytes:
         raise FieldError("must be base64 text") from None
 
 
+def _read_quantity(value: Any) -> Quantity:
+    try:
+        return Quantity(value)
+    except (TypeError, ValueError):
+        raise FieldError("must be a quantity, such as 2, 500m or 1Gi") from None
+
+
 _SCALARS: dict[Any, Reader] = {
     Any: lambda value: value,
     str: _exactly(str),
@@ -96,7 +103,8 @@ _SCALARS: dict[Any, Reader] = {
     float: _converted(float, "a number", float, int),
     datetime: _read_time,
     bytes: _read_bytes,
-    Quantity: _converted(str, "a quantity", str, int, float),
+    Quantity: _read_quantity,
+    QuantityText: _converted(str, "a quantity", str, int, float),
 }
 
 

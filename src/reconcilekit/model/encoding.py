@@ -13,10 +13,10 @@ import attrs
 
 from reconcilekit.model.builtin import is_model, model_fields
 from reconcilekit.model.conditions import Condition
-from reconcilekit.model.fields import wire_name
+from reconcilekit.model.fields import omits_empty, wire_name
 from reconcilekit.model.hints import SUPPORTED
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
-from reconcilekit.model.quantity import NUMBERS, Quantity, with_numbers
+from reconcilekit.model.quantity import NUMBERS, Quantity, QuantityText, spelling_of, with_numbers
 from reconcilekit.model.untyped import Untyped
 
 Writer = Callable[[Any, bool], Any]
@@ -30,7 +30,7 @@ _OMITTED_WHEN_EMPTY = {
     OwnerReference: {"controller", "block_owner_deletion"},
     Condition: {"reason"},
 }
-_TYPED_MAPS = (dict[str, str | None], dict[str, Quantity | None], dict[str, list[str] | None])
+_TYPED_MAPS = (dict[str, str | None], dict[str, QuantityText | None], dict[str, list[str] | None])
 _writers: dict[type, Writer] = {}
 
 
@@ -62,6 +62,7 @@ def _writer_for(cls: type) -> Writer:
         (list | tuple, _write_items),
         (set | frozenset, lambda items, nulls: sorted(_write_items(items, nulls), key=repr)),
         (datetime, lambda time, _: _write_time(time)),
+        (Quantity, lambda quantity, _: spelling_of(quantity)),
         (bytes | bytearray, lambda data, _: base64.b64encode(data).decode()),
         (str, lambda text, _: str.__str__(text)),
         (int, lambda number, _: int(number)),
@@ -74,7 +75,7 @@ def _writer_for(cls: type) -> Writer:
 
 
 def _attrs_writer(cls: type) -> Writer:
-    omitted = _OMITTED_WHEN_EMPTY.get(cls, set())
+    omitted = _OMITTED_WHEN_EMPTY.get(cls) or {a.name for a in attrs.fields(cls) if omits_empty(a)}
     fields = [(a.name, wire_name(a), a.name in omitted) for a in attrs.fields(cls) if a.init]
     nullable = {a.name for a in attrs.fields(cls) if _may_be_null(a)} - omitted
 
@@ -88,6 +89,8 @@ def _attrs_writer(cls: type) -> Writer:
                     data[name] = None
             elif value or not omit_empty:
                 data[name] = value if type(value) in _PLAIN else _write_field(name, value, nulls)
+                if omit_empty and data[name] == {}:
+                    del data[name]
         return data
 
     return write

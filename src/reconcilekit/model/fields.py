@@ -1,12 +1,22 @@
 """Declares what a field is called on the wire, and what its CRD accepts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
+from reconcilekit.model.errors import SetupError
+
 _WIRE_NAME = "reconcilekit.name"
 _KEYWORDS = "reconcilekit.schema"
+_OMIT_EMPTY = "reconcilekit.omit_empty"
+
+RULES = "x-kubernetes-validations"
+LIST_TYPE = "x-kubernetes-list-type"
+LIST_KEYS = "x-kubernetes-list-map-keys"
+MAP_TYPE = "x-kubernetes-map-type"
+IMMUTABLE = "immutable"
+"""Marks a schema until the rules that say so have been added."""
 
 
 @attrs.frozen
@@ -25,35 +35,69 @@ def field(
     description: str | None = None,
     minimum: float | None = None,
     maximum: float | None = None,
+    exclusive_minimum: float | None = None,
+    exclusive_maximum: float | None = None,
+    multiple_of: float | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
     min_items: int | None = None,
     max_items: int | None = None,
     pattern: str | None = None,
+    format: str | None = None,  # noqa: A002
+    list_type: Literal["atomic", "set", "map"] | None = None,
+    list_map_keys: Sequence[str] = (),
+    map_type: Literal["atomic", "granular"] | None = None,
     rules: Sequence[Rule] = (),
+    immutable: bool = False,
+    omit_empty: bool = False,
     **attrs_options: Any,
 ) -> Any:
     """Like `attrs.field`, which gets any other options, plus a wire `name` and limits.
 
-    The limits go into the CRD. The API server enforces them; Python does not.
+    The limits go into the CRD. The API server enforces them; Python does not. For items, or for a
+    type of your own, put them in `Annotated[T, field(...)]`.
     """
+    list_type = list_type or ("map" if list_map_keys else None)
+    _check_topology(list_type, list_map_keys, map_type)
+    if None not in (minimum, exclusive_minimum) or None not in (maximum, exclusive_maximum):
+        raise SetupError("A bound is either inclusive or exclusive. Give just one on each side.")
     keywords = {
         "description": description,
-        "minimum": minimum,
-        "maximum": maximum,
+        "minimum": minimum if exclusive_minimum is None else exclusive_minimum,
+        "maximum": maximum if exclusive_maximum is None else exclusive_maximum,
+        "exclusiveMinimum": exclusive_minimum is not None or None,
+        "exclusiveMaximum": exclusive_maximum is not None or None,
+        "multipleOf": multiple_of,
         "minLength": min_length,
         "maxLength": max_length,
         "minItems": min_items,
         "maxItems": max_items,
         "pattern": pattern,
-        "x-kubernetes-validations": validations(rules) or None,
+        "format": format,
+        LIST_TYPE: list_type,
+        LIST_KEYS: list(list_map_keys) or None,
+        MAP_TYPE: map_type,
+        RULES: validations(rules) or None,
+        IMMUTABLE: immutable or None,
     }
     metadata = {
         **(attrs_options.pop("metadata", None) or {}),
         _WIRE_NAME: name,
+        _OMIT_EMPTY: omit_empty,
         _KEYWORDS: {keyword: value for keyword, value in keywords.items() if value is not None},
     }
     return attrs.field(default=default, factory=factory, metadata=metadata, **attrs_options)
+
+
+def _check_topology(list_type: str | None, keys: Sequence[str], map_type: str | None) -> None:
+    if isinstance(keys, str):
+        raise SetupError(f"list_map_keys= takes a list: [{keys!r}].")
+    if list_type not in (None, "atomic", "set", "map"):
+        raise SetupError(f"list_type= takes 'atomic', 'set' or 'map', not {list_type!r}.")
+    if (list_type == "map") != bool(keys):
+        raise SetupError("list_type='map' and list_map_keys= go together. Give the keys alone.")
+    if map_type not in (None, "atomic", "granular"):
+        raise SetupError(f"map_type= takes 'atomic' or 'granular', not {map_type!r}.")
 
 
 def validations(rules: Sequence[Rule]) -> list[dict[str, str]]:
@@ -76,3 +120,18 @@ def wire_name(attribute: "attrs.Attribute[Any]") -> str:
 def schema_keywords(attribute: "attrs.Attribute[Any]") -> dict[str, Any]:
     """What `field` adds to the attribute's schema."""
     return dict(attribute.metadata.get(_KEYWORDS, {}))
+
+
+def omits_empty(attribute: "attrs.Attribute[Any]") -> bool:
+    return bool(attribute.metadata.get(_OMIT_EMPTY))
+
+
+def is_only_constraints(declared: Any) -> bool:
+    """Whether what `field` returned says nothing that needs a field of a class."""
+    # Only a class makes the default and the validators readable.
+    [attribute] = attrs.fields(attrs.make_class("Holder", {"it": declared}))
+    is_bare = attribute.default is attrs.NOTHING and not (
+        attribute.validator or attribute.converter
+    )
+    is_named = attribute.metadata.get(_WIRE_NAME) or omits_empty(attribute)
+    return is_bare and not is_named and IMMUTABLE not in schema_keywords(attribute)

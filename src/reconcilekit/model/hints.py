@@ -13,10 +13,10 @@ from typing import Any, Literal, Self
 import attrs
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.fields import wire_name
+from reconcilekit.model.fields import omits_empty, wire_name
 
 SUPPORTED = (
-    "Use str, int, float, bool, bytes, datetime, int | str, an Enum, a Literal, "
+    "Use str, int, float, bool, bytes, datetime, int | str, rk.Quantity, an Enum, a Literal, "
     "an attrs class, a list or dict of those, or Any."
 )
 _COLLECTIONS: dict[Any, type] = {
@@ -53,7 +53,7 @@ class TypeResolver:
         }
         return cls(frame.f_globals, local_names)
 
-    def resolve(self, annotation: Any, owner: type) -> Any:
+    def resolve(self, annotation: Any, owner: type, *, extras: bool = False) -> Any:
         if owner.__module__ == self.module_names.get("__name__"):
             module_names = self.module_names
             local_names = self.local_names if "<locals>" in owner.__qualname__ else {}
@@ -63,7 +63,7 @@ class TypeResolver:
         nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
         holder = types.SimpleNamespace(__annotations__={"it": annotation})
         names = {**local_names, owner.__name__: owner, **nested}
-        return typing.get_type_hints(holder, module_names, names)["it"]
+        return typing.get_type_hints(holder, module_names, names, include_extras=extras)["it"]
 
 
 @attrs.frozen
@@ -105,18 +105,36 @@ def wire_fields(cls: type, resolver: TypeResolver) -> list[WireField]:
                 f"{where} has a mutable default, which all objects would share. "
                 f"Use attrs.Factory({type(attribute.default).__name__})."
             )
-        fields[name] = WireField(attribute, name, _hint_of(cls, attribute, resolver, where), where)
+        if omits_empty(attribute) and not _defaults_to_empty(attribute):
+            raise SetupError(
+                f"{where} has omit_empty=True, so an empty value would read back as its default. "
+                "Give it an empty default, such as factory=list."
+            )
+        fields[name] = WireField(attribute, name, hint_of(cls, attribute, resolver, where), where)
     return list(fields.values())
 
 
-def _hint_of(
-    cls: type, attribute: "attrs.Attribute[Any]", resolver: TypeResolver, where: str
+def _defaults_to_empty(attribute: "attrs.Attribute[Any]") -> bool:
+    default: Any = attribute.default
+    if hasattr(default, "factory"):
+        return not default.takes_self and (attrs.has(default.factory) or not default.factory())
+    return default is not attrs.NOTHING and not default
+
+
+def hint_of(
+    cls: type,
+    attribute: "attrs.Attribute[Any]",
+    resolver: TypeResolver,
+    where: str,
+    *,
+    extras: bool = False,
 ) -> Any:
+    """With `extras`, it keeps what `Annotated` adds."""
     if attribute.type is None:
         raise SetupError(f"{where} has no type annotation. {SUPPORTED}")
     owners = (base for base in cls.__mro__ if attribute.name in inspect.get_annotations(base))
     try:
-        return resolver.resolve(attribute.type, next(owners, cls))
+        return resolver.resolve(attribute.type, next(owners, cls), extras=extras)
     except (NameError, AttributeError, TypeError, SyntaxError) as error:
         raise SetupError(
             f"The annotation of {where} cannot be resolved: {error}. Define or import the type "

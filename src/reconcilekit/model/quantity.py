@@ -1,8 +1,9 @@
-"""Quantities such as `500m` and `1Gi`, which are text in a model and may be numbers on the wire."""
+"""Quantities such as `500m` and `1Gi`. In a model they are text, and on the wire also numbers."""
 
+import math
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 # The spaces are for Go, which trims a quantity before it parses it.
 PATTERN = r"^ *[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$"
@@ -33,6 +34,107 @@ _SINGLE_QUANTITIES = {
 
 
 class Quantity:
+    """An amount such as `500m` or `1.5Gi`. It is exact, and is written as it was spelled.
+
+    It compares, adds and subtracts with other quantities, numbers and text, and is equal to
+    quantities and numbers of the same amount. `int` rounds up, as Go's `Value` does.
+    """
+
+    __slots__ = ("_amount", "_spelling")
+
+    def __init__(self, value: "QuantityLike", /) -> None:
+        spelling = spelling_of(value) if isinstance(value, Quantity) else value
+        if isinstance(spelling, bool) or not isinstance(spelling, str | int | float):
+            raise TypeError(f"A quantity is text or a number, not a {type(value).__name__}.")
+        if (amount := _amount(spelling)) is None:
+            raise ValueError(f"{value!r} is not a quantity. Write it like 2, '500m' or '1.5Gi'.")
+        self._amount: Fraction = amount
+        # A CRD takes an integer or text, and no other number.
+        self._spelling: str | int = _spelled(amount) if isinstance(spelling, float) else spelling
+
+    def __str__(self) -> str:
+        return str(self._spelling)
+
+    def __repr__(self) -> str:
+        return f"Quantity({self._spelling!r})"
+
+    def __int__(self) -> int:
+        return _rounded_up(self._amount)
+
+    def __float__(self) -> float:
+        return float(self._amount)
+
+    def __bool__(self) -> bool:
+        return bool(self._amount)
+
+    def __hash__(self) -> int:
+        return hash(self._amount)
+
+    def __eq__(self, other: object) -> bool:
+        return self._amount == (other._amount if isinstance(other, Quantity) else other)
+
+    def __lt__(self, other: "QuantityLike") -> bool:
+        return self._amount < Quantity(other)._amount
+
+    def __le__(self, other: "QuantityLike") -> bool:
+        return self._amount <= Quantity(other)._amount
+
+    def __gt__(self, other: "QuantityLike") -> bool:
+        return self._amount > Quantity(other)._amount
+
+    def __ge__(self, other: "QuantityLike") -> bool:
+        return self._amount >= Quantity(other)._amount
+
+    def __add__(self, other: "QuantityLike") -> "Quantity":
+        other = Quantity(other)
+        return (self or other)._with(self._amount + other._amount)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: "QuantityLike") -> "Quantity":
+        return self + -Quantity(other)
+
+    def __rsub__(self, other: "QuantityLike") -> "Quantity":
+        return -self + other
+
+    def __neg__(self) -> "Quantity":
+        return self._with(-self._amount)
+
+    def __mul__(self, factor: float) -> "Quantity":
+        return self._with(self._amount * Fraction(str(factor + 0)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Quantity":
+        return self._with(self._amount / Fraction(str(divisor + 0)))
+
+    def _with(self, amount: Fraction) -> "Quantity":
+        return Quantity(_spelled(amount, is_binary=str(self).rstrip().endswith("i")))
+
+
+QuantityLike: TypeAlias = Quantity | str | int | float
+
+
+def spelling_of(quantity: Quantity) -> str | int:
+    return quantity._spelling  # noqa: SLF001
+
+
+def _spelled(amount: Fraction, *, is_binary: bool = False) -> str:
+    """With the largest suffix that leaves a whole number. The finest is a nano."""
+    amount = _rounded_up(amount / _SCALES["n"]) * _SCALES["n"]
+    decimal = [name for name in _SCALES if not name.endswith("i")]
+    binary = [name for name in _SCALES if name.endswith("i")] if is_binary else []
+    fitting = (name for name in (*binary[::-1], *decimal[::-1]) if not amount % _SCALES[name])
+    suffix = next(fitting) if amount else ""
+    return f"{amount / _SCALES[suffix]}{suffix}"
+
+
+def _rounded_up(amount: Fraction) -> int:
+    """Away from zero."""
+    return math.ceil(amount) if amount > 0 else math.floor(amount)
+
+
+class QuantityText:
     """Stands for a quantity in the type of a model's field. The values are plain `str`."""
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar, dataclass_transform
 
 import attrs
@@ -36,6 +36,18 @@ class Column:
 
 
 @attrs.frozen(kw_only=True)
+class Scale:
+    """The scale subresource, for `kubectl scale` and autoscalers. Each is a path of wire names.
+
+    `selector` leads to a label selector as text, which a HorizontalPodAutoscaler needs.
+    """
+
+    spec: str = ".spec.replicas"
+    status: str = ".status.replicas"
+    selector: str | None = None
+
+
+@attrs.frozen(kw_only=True)
 class Definition:
     """What `@resource` was told about a class."""
 
@@ -49,6 +61,12 @@ class Definition:
     rules: tuple[Rule, ...]
     resolver: TypeResolver
     external: bool | None
+    strict: bool
+    scale: Scale | None
+    categories: tuple[str, ...]
+    selectable_fields: tuple[str, ...]
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
 
     @property
     def crd_name(self) -> str:
@@ -85,6 +103,12 @@ def resource(
     columns: Sequence[Column] = (),
     rules: Sequence[Rule] = (),
     external: bool | None = None,
+    strict: bool = False,
+    scale: Scale | None = None,
+    categories: Sequence[str] = (),
+    selectable_fields: Sequence[str] = (),
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
 ) -> Callable[[type[R]], type[R]]:
     """Makes a subclass of `Resource` a keyword-only attrs class, and names its kind.
 
@@ -93,13 +117,24 @@ def resource(
     `external=True` is for a kind that another project defines: no CRD is ever printed or installed
     for it. `external=False` says that the kind is yours although you do not reconcile it, which
     ends the warning about its CRD.
+
+    With `strict`, embedded built-in models and conditions have Kubernetes' own required fields,
+    list types and integer widths, as in controller-gen. `labels` and `annotations` are the CRD's.
     """
 
     def decorate(cls: type[R]) -> type[R]:
         if not issubclass(cls, Resource):
             raise SetupError(f"{cls.__name__} has no metadata. Derive it from Resource.")
-        if isinstance(short_names, str):
-            raise SetupError(f"{cls.__name__}: short_names= takes a list: [{short_names!r}].")
+        lists = {
+            "short_names": short_names,
+            "categories": categories,
+            "selectable_fields": selectable_fields,
+        }
+        for option, given in lists.items():
+            if isinstance(given, str):
+                raise SetupError(f"{cls.__name__}: {option}= takes a list: [{given!r}].")
+        if not isinstance(scale, Scale | None):
+            raise SetupError(f"{cls.__name__}: scale= takes rk.Scale(), not {scale!r}.")
         if not isinstance(external, bool | None):
             raise SetupError(f"{cls.__name__}: external= takes True or False, not {external!r}.")
         definition = Definition(
@@ -113,6 +148,12 @@ def resource(
             rules=tuple(rules),
             resolver=TypeResolver.of(sys._getframe(1)),
             external=external,
+            strict=strict,
+            scale=scale,
+            categories=tuple(categories),
+            selectable_fields=tuple(selectable_fields),
+            labels=dict(labels or {}),
+            annotations=dict(annotations or {}),
         )
         _check_names(cls, definition)
         cls = _define(cls)
@@ -151,6 +192,7 @@ def _check_names(cls: type, definition: Definition) -> None:
         ("kind", definition.kind, f"(?ai){_LABEL}", "letters and digits, like 'Widget'"),
         ("plural", definition.plural, _LABEL, "a lowercase word, like 'widgets'"),
         *(("short name", name, _LABEL, "a lowercase word") for name in definition.short_names),
+        *(("category", name, _LABEL, "a lowercase word") for name in definition.categories),
     ]
     for what, value, pattern, advice in checks:
         if not re.fullmatch(pattern, value):

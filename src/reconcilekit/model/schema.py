@@ -2,28 +2,38 @@
 
 import ast
 import copy
+import functools
 import inspect
 import itertools
 import re
 import textwrap
+import typing
+from collections.abc import Callable
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import attrs
+import msgspec
 
-from reconcilekit.model import hints, quantity
+from reconcilekit.model import annotated, hints, quantity
 from reconcilekit.model.builtin import is_model, schema_hints
 from reconcilekit.model.conditions import CONDITION_SCHEMA, Condition
+from reconcilekit.model.constraints import Schema, constrain
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.fields import schema_keywords
+from reconcilekit.model.fields import (
+    IMMUTABLE,
+    LIST_KEYS,
+    LIST_TYPE,
+    RULES,
+    omits_empty,
+    schema_keywords,
+)
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.resource import definition_of
 from reconcilekit.model.storable import FREE_FORM, INT_OR_STRING, Shape
 
-Schema = dict[str, Any]
-
-_RULES = "x-kubernetes-validations"
 _TEXT_MAP = {"type": "object", "additionalProperties": {"type": "string"}}
 _NUMBER_OR_TEXT = {INT_OR_STRING: True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
 _BYTES_FOR_RULES = {"type": "string", "format": "byte"}
@@ -37,6 +47,7 @@ _FIXED: dict[Any, Schema] = {
     bytes: {"type": "string", "anyOf": [{"format": "byte"}, {"maxLength": 0}]},
     datetime: {"type": "string", "format": "date-time"},
     int | str: _NUMBER_OR_TEXT,
+    quantity.QuantityText: {**_NUMBER_OR_TEXT, "pattern": quantity.PATTERN},
     quantity.Quantity: {**_NUMBER_OR_TEXT, "pattern": quantity.PATTERN},
     Condition: CONDITION_SCHEMA,
     # As part of a template, where only these make sense.
@@ -52,27 +63,10 @@ _FIXED: dict[Any, Schema] = {
         },
     },
 }
-# Each limit's option in `field`, and the types that it can bound.
-_LIMITS = {
-    "minimum": ("minimum", {"integer", "number"}),
-    "maximum": ("maximum", {"integer", "number"}),
-    "minLength": ("min_length", {"string"}),
-    "maxLength": ("max_length", {"string"}),
-    "pattern": ("pattern", {"string"}),
-    "minItems": ("min_items", {"array", "object"}),
-    "maxItems": ("max_items", {"array", "object"}),
+_STRICT_CONDITION = {
+    **CONDITION_SCHEMA,
+    "required": ["lastTransitionTime", "message", "reason", "status", "type"],
 }
-_MAP_LIMITS = {"minItems": "minProperties", "maxItems": "maxProperties"}
-# The later branches consume escapes and character classes, in which these mean nothing.
-_BEYOND_RE2 = re.compile(
-    r"""(?P<lacking>
-        \(\?(?:<?[=!]|[>#(]|P=|[ims]*[auxL])  # lookaround, atomic groups, conditions, flags
-      | \\[1-9](?![0-7]) | \\[ZuUN]           # backreferences, Python's own escapes
-      | [*+?}]\+                              # possessive repeats
-      | \{(?:\d*,)?(?!1000\b)[1-9]\d{3,},?\d*\}  # more than 1000 repeats
-    ) | \\[pPx]\{[^}]*\} | \\. | \[\^?\]?(?:\[:\w+:\]|\\.|[^]\\])*\]""",
-    re.VERBOSE,
-)
 
 
 @attrs.frozen
@@ -80,29 +74,48 @@ class SchemaBuilder:
     """Builds the schema of a type at one place in a CRD.
 
     `parents` are the classes that enclose the place, and `rules` is the text of their CEL rules.
-    `is_ruled` tells that a rule may read the value.
+    `is_ruled` tells that a rule may read the value. `warn` hears of what cannot go into the CRD.
     """
 
     resolver: hints.TypeResolver
+    strict: bool
+    warn: Callable[[str], None]
     parents: tuple[type, ...] = ()
     rules: str = ""
     is_ruled: bool = False
 
     def of(self, hint: Any, where: str) -> Schema:
-        hint, _ = hints.unwrap(hint)
+        builder = self.under(annotated.rules_in(hint))
+        schema = builder.of_type(hints.unwrap(hint)[0], where)
+        for marker in annotated.markers_of(hint):
+            found = annotated.keywords_of(marker, schema, where, strict=self.strict, warn=self.warn)
+            constrain(schema, found, where)
+        return schema
+
+    def under(self, rules: list[dict[str, str]]) -> "SchemaBuilder":
+        text = " ".join(rule["rule"] for rule in rules)
+        return attrs.evolve(self, rules=f"{self.rules} {text}", is_ruled=True) if text else self
+
+    def of_type(self, hint: Any, where: str) -> Schema:
+        if collection := hints.collection_of(hint):
+            container, key, item = collection
+            if container is not dict:
+                return self._array(container, item, where)
+            if key is not str or any(annotated.markers_of((*typing.get_args(hint), str)[0])):
+                self.warn(
+                    f"{where}: a CRD cannot limit the keys of a dict. "
+                    "Add a rule such as self.all(key, key in ['a', 'b'])."
+                )
+            return self._map(item, where)
         if hint is bytes and self.is_ruled:
             return dict(_BYTES_FOR_RULES)  # The format is what makes it bytes to CEL.
         if hint in _FIXED:
-            return copy.deepcopy(_FIXED[hint])
+            is_strict_condition = self.strict and hint is Condition
+            return copy.deepcopy(_STRICT_CONDITION if is_strict_condition else _FIXED[hint])
         if choices := hints.choices_of(hint):
             classes = {type(value) for value in choices}
             if len(classes) == 1 and classes <= {str, int, float, bool}:
                 return {**_FIXED[classes.pop()], "enum": list(choices)}
-        elif collection := hints.collection_of(hint):
-            container, _, item = collection
-            if container is dict:
-                return self._map(item, where)
-            return self._array(container, item, where)
         elif hints.is_attrs_class(hint) or is_model(hint):
             return self._object(hint, where)
         raise hints.unsupported(where, hint)
@@ -113,18 +126,21 @@ class SchemaBuilder:
 
     def _array(self, container: type, item: Any, where: str) -> Schema:
         schema: Schema = {"type": "array", "items": self._item(item, where)}
-        if item is Condition:
-            schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+        if hints.unwrap(item) == (Condition, False):
+            schema |= {LIST_TYPE: "map", LIST_KEYS: ["type"]}
         elif container in (set, frozenset):
             if schema["items"].get("type") in ("object", "array", None):
                 raise SetupError(f"{where}: a set in a CRD holds only scalars. Use a list.")
-            schema["x-kubernetes-list-type"] = "set"
+            schema[LIST_TYPE] = "set"
+        elif self.strict:
+            schema[LIST_TYPE] = "atomic"
         return schema
 
     def _map(self, item: Any, where: str) -> Schema:
-        if hints.unwrap(item)[0] is Any:
+        values = self._item(item, where)
+        if values.keys() - {"nullable"} == {FREE_FORM}:
             return {"type": "object", FREE_FORM: True}
-        return {"type": "object", "additionalProperties": self._item(item, where)}
+        return {"type": "object", "additionalProperties": values}
 
     def _object(self, cls: type, where: str) -> Schema:
         if cls in self.parents:
@@ -134,64 +150,86 @@ class SchemaBuilder:
             )
         definition = definition_of(cls)
         rules = " ".join(rule.expression for rule in definition.rules) if definition else ""
-        inner = SchemaBuilder(self.resolver, (*self.parents, cls), f"{self.rules} {rules}")
-        if is_model(cls):
-            properties = {
-                name: inner.of(hint, f"{where}.{name}") for name, hint in schema_hints(cls).items()
-            }
-            return {"type": "object", "properties": properties}
+        if rules and self.parents:
+            self.warn(
+                f"{where}: the rules of {cls.__name__} hold only for objects of that kind. "
+                "Repeat them in rk.field(rules=) here."
+            )
+        inner = attrs.evolve(
+            self, parents=(*self.parents, cls), rules=f"{self.rules} {rules}", is_ruled=False
+        )
+        return inner.of_model(cls, where) if is_model(cls) else inner.of_attrs_class(cls)
+
+    def of_model(self, cls: type, where: str) -> Schema:
+        properties = {
+            name: self.of(hint, f"{where}.{name}") for name, hint in schema_hints(cls).items()
+        }
+        schema = {"type": "object", "properties": properties}
+        if self.strict:
+            _overlay(schema, model_schemas().get(cls.__name__, {}))
+        return schema
+
+    def of_attrs_class(self, cls: type) -> Schema:
         fields, docs = hints.wire_fields(cls, self.resolver), _field_docstrings(cls)
         schema = {
             "type": "object",
             "description": inspect.cleandoc(cls.__doc__ or ""),
             "required": [field.name for field in fields if field.required],
-            "properties": {f.name: inner._field(f, docs.get(f.attribute.name)) for f in fields},
+            "properties": {f.name: self._field(cls, f, docs.get(f.attribute.name)) for f in fields},
         }
         return {keyword: value for keyword, value in schema.items() if value}
 
-    def _field(self, field: hints.WireField, docstring: str | None) -> Schema:
-        own_rules = " ".join(r["rule"] for r in schema_keywords(field.attribute).get(_RULES, ()))
+    def _field(self, owner: type, field: hints.WireField, docstring: str | None) -> Schema:
+        attribute, keywords = field.attribute, schema_keywords(field.attribute)
         is_named = field.name in re.findall(r"\w+", self.rules)
-        inner = attrs.evolve(
-            self, rules=f"{self.rules} {own_rules}", is_ruled=is_named or bool(own_rules)
-        )
-        schema = inner.of(field.hint, field.where)
+        inner = attrs.evolve(self, is_ruled=is_named).under(keywords.get(RULES, []))
+        hint = hints.hint_of(owner, attribute, self.resolver, field.where, extras=True)
+        schema = inner.of(hint, field.where)
         # A rule that counts on the field's default would fail on a null. A status is never null.
         is_status = field.name == "status" and len(self.parents) == 1
-        if field.nullable and not is_named and not is_status:
+        is_never_null = is_named or is_status or omits_empty(attribute) or IMMUTABLE in keywords
+        if field.nullable and not is_never_null:
             schema = _nullable(schema)
         if docstring:
             schema["description"] = docstring
-        for keyword, value in schema_keywords(field.attribute).items():
-            _check_keyword(keyword, value, schema, field.where)
-            on_object = schema.get("type") == "object"
-            schema[_MAP_LIMITS.get(keyword, keyword) if on_object else keyword] = to_json(value)
-        default = Shape(schema).without_stray_nulls(_default(field, schema))
+        constrain(schema, keywords, field.where)
+        if attribute.validator:
+            self.warn(
+                f"{field.where}: a validator cannot go into the CRD. The API server admits what it "
+                "refuses, and then the pass fails. Use the limits of rk.field, or a rule."
+            )
+        default = None if omits_empty(attribute) else _default(field, schema)
+        default = Shape(schema).without_stray_nulls(default)
         return schema if default is None else {**schema, "default": default}
+
+
+@functools.cache
+def model_schemas() -> dict[str, Schema]:
+    """What Kubernetes' OpenAPI adds to each model. scripts/generate_model_table.py writes it."""
+    return msgspec.json.decode(
+        Path(__file__).with_name("model_schemas.json").read_bytes(), type=dict[str, Schema]
+    )
+
+
+def _overlay(schema: Schema, facts: Schema) -> None:
+    """The installed models may have other fields than the table."""
+    fields = schema.get("properties", {})
+    for keyword, value in facts.items():
+        if keyword == "properties":
+            for name in value.keys() & fields.keys():
+                _overlay(fields[name], value[name])
+        elif keyword in ("items", "additionalProperties"):
+            _overlay(schema[keyword], value)
+        elif keyword == "required":
+            schema[keyword] = [name for name in value if name in fields]
+        else:
+            schema[keyword] = copy.deepcopy(value)
 
 
 def _nullable(schema: Schema) -> Schema:
     # The server checks a null against `enum`, but not against `allOf`.
     choices = {"allOf": [{"enum": schema.pop("enum")}]} if "enum" in schema else {}
     return {**schema, **choices, "nullable": True}
-
-
-def _check_keyword(keyword: str, value: Any, schema: Schema, where: str) -> None:
-    if keyword in _LIMITS:
-        option, bounded = _LIMITS[keyword]
-        actual = {"integer", "string"} if INT_OR_STRING in schema else {schema.get("type")}
-        if not actual & bounded:
-            raise SetupError(
-                f"{where}: {option}= has no effect on this type. Numbers take minimum and maximum; "
-                "strings min_length, max_length and pattern; collections min_items and max_items."
-            )
-    if keyword == "pattern":
-        for match in _BEYOND_RE2.finditer(value):
-            if match["lacking"]:
-                raise SetupError(
-                    f"{where}: the pattern uses {match[0]}, which the API server's RE2 syntax "
-                    "lacks. Rewrite it, or check this with a CEL rule."
-                )
 
 
 def _default(field: hints.WireField, schema: Schema) -> Any:
@@ -212,7 +250,7 @@ def _default(field: hints.WireField, schema: Schema) -> Any:
             "Give each of its fields a default, or remove this one."
         )
     # The server checks rules against a default before it fills in the defaults inside.
-    if own_class and _RULES not in schema:
+    if own_class and RULES not in schema:
         return {}
     value = to_json(default.factory(), nulls=True)
     return value if value == to_json(default.factory(), nulls=True) else None

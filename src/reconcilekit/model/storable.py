@@ -23,6 +23,7 @@ INT_OR_STRING = "x-kubernetes-int-or-string"
 # msgspec writes NaN and infinity as null, and an integer beyond 64 bits has 19 digits or more.
 _SUSPECT = (b"null", b"0" * 19)
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_EMPTY: dict[Any, type] = {"array": list, "object": dict, "string": str, "boolean": bool}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,15 +46,42 @@ class Shape:
 
         return self._without(is_stray, value, self.schema)
 
-    def without_bad_quantities(self, value: Any) -> Any:
-        """`value` less the quantities and int-or-strings that a looser schema once let in."""
+    def made_to_fit(self, value: Any) -> Any:
+        """`value` less what a looser schema once let in, so that it can be written once more.
+
+        Bad quantities go, and so do list items that are incomplete or repeated. Any
+        other required field that is missing gets an empty value.
+        """
 
         def is_bad(item: Any, schema: Any) -> bool:
             if isinstance(item, str) and schema.get("pattern") == quantity.PATTERN:
                 return not re.fullmatch(quantity.PATTERN, item)
             return INT_OR_STRING in schema and item is not None and type(item) not in (int, str)
 
-        return self._without(is_bad, value, self.schema)
+        kept = self._without(is_bad, value, self.schema)
+        return {
+            name: self._complete(one, self._field(self.schema, name)) for name, one in kept.items()
+        }
+
+    def _complete(self, value: Any, schema: Any) -> Any:
+        if schema and isinstance(value, list):
+            item = self._resolved(schema.get("items")) or {}
+            required, keys = item.get("required", ()), schema.get("x-kubernetes-list-map-keys")
+            whole = [one for one in value if all(name in (one or ()) for name in required)]
+            if keys or schema.get("x-kubernetes-list-type") == "set":
+                named = {
+                    repr([one.get(key) for key in keys] if keys else one): one for one in whole
+                }
+                whole = list(named.values())
+            return [self._complete(one, item) for one in whole]
+        if not (schema and isinstance(value, dict)):
+            return value
+        empty = {
+            name: _EMPTY.get((self._field(schema, name) or {}).get("type"), int)()
+            for name in schema.get("required", ())
+        }
+        fields = (empty | value).items()
+        return {name: self._complete(one, self._field(schema, name)) for name, one in fields}
 
     def _without(self, is_unwanted: Callable[[Any, Any], bool], value: Any, schema: Any) -> Any:
         """A `schema` of None stands for any JSON."""

@@ -132,6 +132,7 @@ class CrdInstaller:
 
 def _marked(crd: Crd, *, is_protected: bool) -> Crd:
     annotations = {_MARK: "true"} | (_UNAPPROVED if is_protected else {})
+    annotations |= crd["metadata"].get("annotations", {})
     return crd | {"metadata": crd["metadata"] | {"annotations": annotations}}
 
 

@@ -98,10 +98,10 @@ class ObjectWriter:
             if shape is None:
                 raise
 
-        # Before 1.30, a value that only an earlier CRD let in fails every write, even this last.
+        # A value that only an earlier CRD let in can fail every write, even this last.
         def removals(stored: Document, *, in_status: bool) -> Document:
             part = {name: one for name, one in stored.items() if (name == "status") == in_status}
-            return dict(merge_patch(part, shape.without_bad_quantities(part), part))
+            return dict(merge_patch(part, shape.made_to_fit(part), part))
 
         await self.rebase(lambda stored: removals(stored, in_status=True))
         return await self.rebase(
