@@ -58,9 +58,10 @@ async def test_they_are_read_reconciled_and_deleted(control_plane, client, names
 
     await control_plane.install(loose)
     for name, spec in MISFITS.items():
-        stored = await client.create(runner(name, spec, FINALIZER))
-        # The released schema let another controller add a condition with just these.
-        await client.patch_status(stored, {"conditions": [{"type": "Bare", "status": "True"}]})
+        await client.create(runner(name, spec, FINALIZER))
+    dying = await client.create(runner("dying", {}, FINALIZER))
+    await client.patch_status(dying, {"conditions": [{"type": "Bare", "status": "True"}]})
+    await client.delete(dying)
     await control_plane.install(strict)
     await eventually(is_strict)
 
