@@ -3,7 +3,8 @@
 import json
 import subprocess
 import sys
-from typing import Annotated, Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal, NewType
 
 import anyio
 import attrs
@@ -41,8 +42,22 @@ class Disk:
     size: rk.Quantity | None = None
 
 
+AT_LEAST_ONE = rk.Rule("!quantity(string(self)).isLessThan(quantity('1'))")
+Word = Annotated[str, rk.field(pattern="^a", max_length=3)]
+Positive = Annotated[int, rk.field(exclusive_minimum=0)]
+
+
 @attrs.define(kw_only=True)
 class Spec:
+    word: Word | None = rk.field(default=None, pattern="z$", max_length=9)
+    count: Positive | None = rk.field(default=None, minimum=-5)
+    cpu: rk.Quantity | None = rk.field(default=None, rules=[AT_LEAST_ONE])
+    sizes: set[rk.Quantity] = attrs.Factory(set)
+    spare: Disk | None = attrs.Factory(Disk)
+    claim: k8s.V1PersistentVolumeClaimTemplate | None = rk.field(default=None, immutable=True)
+    resources: k8s.V1ResourceRequirements = rk.field(
+        factory=k8s.V1ResourceRequirements, omit_empty=True
+    )
     replicas: int = rk.field(default=1, format="int32")
     colour: str = "red"
     share: float | None = rk.field(default=None, exclusive_minimum=0, exclusive_maximum=1)
@@ -108,6 +123,13 @@ async def test_each_constraint_takes_one_value_and_refuses_its_neighbour(client,
         ("share", 0.5, 0),
         ("share", 0.99, 1),
         ("even", 4, 5),
+        ("word", "az", "bz"),
+        ("word", "az", "ab"),
+        ("word", "abz", "abcz"),
+        ("count", 1, 0),
+        ("cpu", "1000m", "999m"),
+        ("cpu", 1, 0),
+        ("sizes", [1, "1Gi"], ["1Gi", "1Gi"]),
         ("alias", "abc", "abcd"),
         ("alias", "yes", "no"),
         ("names", ["a", "b"], ["a", "a"]),
@@ -163,6 +185,34 @@ async def test_an_immutable_field_can_be_set_once_and_never_changed_or_removed(c
             await client.patch(obj, {"spec": change})
 
 
+async def test_a_null_or_a_template_is_no_way_around_immutable(control_plane, client, marked):
+    claim = {"spec": {"volumeName": "a"}}
+    obj = await client.create(marked(spare={"namespace": "a"}, claim=claim))
+    with pytest.raises(rk.Invalid, match="is immutable"):
+        await client.patch(obj, {"spec": {"claim": {"spec": {"volumeName": "b"}}}})
+    null = json.dumps([{"op": "add", "path": "/spec/spare", "value": None}])
+    target = ("marked/one", "-n", obj["metadata"]["namespace"])
+    with pytest.raises(KubectlError, match=r"spare\.namespace cannot be removed"):
+        control_plane.kubectl("patch", *target, "--type=json", "-p", null)
+
+
+@pytest.mark.parametrize(
+    ("items", "length", "is_refused"),
+    [(None, 63, True), (64, None, True), (30, None, False), (1000, 63, False)],
+)
+def test_the_cost_of_immutable_items_is_reported(control_plane, items, length, is_refused):
+    name = rk.field(type=str, immutable=True, max_length=length)
+    item = attrs.make_class("Item", {"name": name})
+    warnings = []
+    crd = crd_for(kind_with(dict[str, item], rk.field(max_items=items)), warnings.append)
+    refusal = ""
+    try:
+        control_plane.kubectl("create", "--dry-run=server", "-f", "-", input=json.dumps(crd))
+    except KubectlError as error:
+        refusal = str(error)
+    assert ("exceeds budget" in refusal, len(warnings)) == (is_refused, is_refused)
+
+
 async def test_kubectl_scales_it_and_lists_it_by_category(control_plane, client, marked, namespace):
     await client.create(marked())
     control_plane.kubectl("scale", "marked/one", "--replicas=3", "-n", namespace)
@@ -196,7 +246,7 @@ async def test_a_selectable_field_selects(control_plane, client, namespace):
 async def test_empty_values_are_left_out_and_quantities_keep_their_spelling(client, namespace):
     metadata = rk.ObjectMeta(name="one", namespace=namespace)
     obj = Marked(metadata=metadata, spec=Spec(disk=Disk(size=rk.Quantity("1024Mi"))))
-    assert "names" not in codec_of(obj).encode(obj)["spec"]
+    assert not {"names", "resources"} & codec_of(obj).encode(obj)["spec"].keys()
     stored = await client.create(obj)
     assert (stored.spec.names, str(stored.spec.disk.size)) == ([], "1024Mi")
 
@@ -222,8 +272,15 @@ def kind_with(hint, declared=None, **options):
         (lambda: kind_with(str, rk.field(format="phone")), "would ignore format='phone'"),
         (lambda: kind_with(int, rk.field(format="uri")), "Use one of int32, int64"),
         (lambda: kind_with(list[str], rk.field(max_length=3)), r"write list\[Annotated"),
-        (lambda: kind_with(list[Annotated[int, rk.field(pattern="a")]]), "pattern= has no effect"),
-        (lambda: kind_with(Annotated[int, rk.field(default=1)]), "takes only constraints"),
+        (lambda: kind_with(Annotated[int, rk.field(pattern="a")], strict=True), "has no effect"),
+        (lambda: kind_with(Annotated[int, rk.field(default=1)], strict=True), "only constraints"),
+        (lambda: kind_with(rk.Quantity, rk.field(minimum=1)), "would not hold for a quantity"),
+        (lambda: kind_with(datetime, rk.field(format="date")), "in the format date-time"),
+        (lambda: kind_with(bytes, rk.field(format="uri")), "in the format byte"),
+        (lambda: kind_with(set[str | None]), "cannot hold None"),
+        (lambda: kind_with(list[str | None], rk.field(list_type="set")), "cannot hold None"),
+        (lambda: rk.field(multiple_of=0), "above 0"),
+        (lambda: rk.field(default=None, omit_empty=True), "None is left out anyway"),
         (lambda: kind_with(list[Port], rk.field(list_type="set")), "is for scalars"),
         (lambda: kind_with(list[Port], rk.field(list_type="map")), "go together"),
         (lambda: kind_with(list[Port], rk.field(list_map_keys=["id"])), "no field 'id'"),
@@ -250,6 +307,11 @@ def test_a_constraint_that_could_not_hold_is_refused(make, message):
         (kind_with(Annotated[bytes, msgspec.Meta(max_length=1)], strict=True), "cannot go into"),
         (kind_with(dict[Literal["a"], int]), "cannot limit the keys"),
         (kind_with(dict[Name, int]), "cannot limit the keys"),
+        (kind_with(Annotated[str, attrs.validators.max_len(3)], strict=True), "cannot go into"),
+        (kind_with(list[str], rk.field(factory=list, min_items=1)), "breaks its min_items"),
+        (kind_with(Positive, rk.field(default=0)), "breaks its minimum"),
+        (kind_with(Word, rk.field(default="")), "breaks its pattern"),
+        (kind_with(Word, rk.field(default="abcd")), "breaks its max_length"),
     ],
 )
 def test_a_constraint_that_is_left_out_is_reported(cls, message):
@@ -258,6 +320,21 @@ def test_a_constraint_that_is_left_out_is_reported(cls, message):
     [warning] = warnings
     assert warning.startswith("Spec.it: ")
     assert message in warning
+
+
+@pytest.mark.parametrize(
+    "marker", [rk.field(default=1), rk.field(minimum=1, pattern="a"), attrs.field(default=1)]
+)
+def test_without_strict_a_marker_that_cannot_hold_leaves_the_released_crd(marker):
+    warnings = []
+    assert crd_for(kind_with(Annotated[int, marker]), warnings.append) == crd_for(kind_with(int))
+    assert ["left out of the CRD" in one for one in warnings] == [True]
+
+
+def test_conditions_under_another_name_are_keyed_only_under_strict():
+    hint = list[NewType("Step", rk.Condition)]
+    crds = [json.dumps(crd_for(kind_with(hint, strict=strict))) for strict in (False, True)]
+    assert ["list-map-keys" in crd for crd in crds] == [False, True]
 
 
 def test_without_strict_an_embedded_model_stays_as_loose_as_it_was_released():

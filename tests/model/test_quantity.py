@@ -100,3 +100,10 @@ def test_a_quantity_converts_and_refuses_what_is_none():
             rk.Quantity(bad)
     with pytest.raises(TypeError, match="text or a number"):
         rk.Quantity(True)
+
+
+def test_two_quantities_have_a_ratio_and_no_product():
+    assert rk.Quantity("1Gi") / rk.Quantity("256Mi") == 4
+    assert rk.Quantity(1) / rk.Quantity("400m") == 2.5
+    with pytest.raises(TypeError, match="scaled by a number"):
+        rk.Quantity(2) * rk.Quantity("500m")

@@ -1,4 +1,4 @@
-"""Reads the constraints in `Annotated[T, ...]`, and in attrs validators."""
+"""Reads the constraints in `Annotated[T, ...]`."""
 
 import types
 import typing
@@ -44,10 +44,12 @@ def keywords_of(
     marker: object, schema: Schema, where: str, *, strict: bool, warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Another library's constraints count only under `strict`, since they once had no effect."""
-    package = type(marker).__module__.partition(".")[0]
-    if package not in _CONSTRAINT_PACKAGES or type(marker).__name__ in _DESCRIPTIVE:
+    module = type(marker).__module__
+    is_validator = module == "attr.validators"
+    is_foreign = is_validator or module.partition(".")[0] in _CONSTRAINT_PACKAGES
+    if not is_foreign or type(marker).__name__ in _DESCRIPTIVE:
         return _own_keywords(marker, where)
-    if not (keywords := _foreign_keywords(marker, schema)):
+    if not (keywords := {} if is_validator else _foreign_keywords(marker, schema)):
         warn(
             f"{where}: {type(marker).__name__}(...) cannot go into the CRD, so nothing enforces "
             "it. Say it with rk.field(...) or rk.Rule(...)."

@@ -1,9 +1,11 @@
 """Puts a field's constraints into its schema, and refuses those that the server would ignore."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from reconcilekit.model import quantity
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import LIST_KEYS, LIST_TYPE, MAP_TYPE, RULES
@@ -25,6 +27,8 @@ _OPTIONS = {
     LIST_TYPE: ("list_type", {"array"}),
     MAP_TYPE: ("map_type", {"object"}),
 }
+_EXCLUSIVE = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+_SIZES: dict[type, str] = {str: "Length", list: "Items", dict: "Properties"}
 _MAP_LIMITS = {"minItems": "minProperties", "maxItems": "maxProperties"}
 # The server ignores any other format.
 FORMATS = {
@@ -49,15 +53,44 @@ _BEYOND_RE2 = re.compile(
 
 
 def constrain(schema: Schema, keywords: Mapping[str, Any], where: str) -> None:
-    """Adds the keywords. Rules add up, and any other replaces what was there."""
+    """Adds the keywords. Rules and limits add up, and any other replaces what was there."""
     for keyword, value in keywords.items():
         _check(keyword, value, schema, where)
-        if keyword in ("minimum", "maximum"):
-            schema.pop(f"exclusive{keyword.capitalize()}", None)
         if keyword == LIST_TYPE:
             schema.pop(LIST_KEYS, None)
         name = _MAP_LIMITS.get(keyword, keyword) if schema.get("type") == "object" else keyword
+        if name in schema and _is_limit(keyword, schema):
+            earlier = {
+                one: schema.pop(one) for one in (name, _EXCLUSIVE.get(name)) if one in schema
+            }
+            schema["allOf"] = [*schema.get("allOf", ()), earlier]
         schema[name] = [*schema.get(RULES, ()), *value] if keyword == RULES else to_json(value)
+
+
+def _is_limit(keyword: str, schema: Schema) -> bool:
+    if keyword == "format":
+        return schema.get("type") == "string"
+    return keyword in _OPTIONS and keyword not in (LIST_TYPE, MAP_TYPE)
+
+
+def limit_broken_by(value: Any, schema: Schema) -> str | None:
+    """The option of `field` whose bound, size or pattern `value` does not keep, if any."""
+    if type(value) in (int, float):
+        for name, sign in (("minimum", 1), ("maximum", -1)):
+            room = sign * (value - schema[name]) if name in schema else 1
+            if room < 0 or (room == 0 and schema.get(_EXCLUSIVE[name])):
+                return name
+    elif size := _SIZES.get(type(value)):
+        option = "length" if size == "Length" else "items"
+        if len(value) < schema.get(f"min{size}", 0):
+            return f"min_{option}"
+        if len(value) > schema.get(f"max{size}", len(value)):
+            return f"max_{option}"
+    # Python lacks some of RE2, such as [[:alpha:]] and \pL.
+    if isinstance(value, str) and "[:" not in (pattern := schema.get("pattern", "")):
+        with contextlib.suppress(re.error):
+            return None if re.search(pattern, value) else "pattern"
+    return None
 
 
 def _check(keyword: str, value: Any, schema: Schema, where: str) -> None:
@@ -70,8 +103,18 @@ def _check(keyword: str, value: Any, schema: Schema, where: str) -> None:
                 "strings min_length, max_length and pattern; collections min_items and max_items. "
                 "For the items of a collection, write list[Annotated[T, rk.field(...)]]."
             )
+    if keyword in ("minimum", "maximum", "multipleOf") and _is_quantity(schema):
+        raise SetupError(
+            f"{where}: a limit on a number would not hold for a quantity such as '500m'. Use a "
+            "rule such as !quantity(string(self)).isLessThan(quantity('1'))."
+        )
     if keyword == "pattern":
         _check_pattern(value, where)
+    elif keyword == "format" and (own := _own_format(schema)) not in (None, value):
+        raise SetupError(
+            f"{where}: this type is written in the format {own}, so format={value!r} would "
+            "refuse it. Use str."
+        )
     elif keyword == "format" and value not in (known := FORMATS.get(schema.get("type", ""), ())):
         advice = f"Use one of {', '.join(known)}, or" if known else "Remove it, or use"
         raise SetupError(
@@ -84,6 +127,18 @@ def _check(keyword: str, value: Any, schema: Schema, where: str) -> None:
         raise SetupError(
             f"{where}: list_type='set' is for scalars. Give list_map_keys= for a list of objects."
         )
+    elif (keyword, value) == (LIST_TYPE, "set") and schema["items"].get("nullable"):
+        raise SetupError(f"{where}: a set in a CRD cannot hold None. Remove `| None`.")
+
+
+def _is_quantity(schema: Schema) -> bool:
+    return any(one.get("pattern") == quantity.PATTERN for one in (schema, *schema.get("allOf", ())))
+
+
+def _own_format(schema: Schema) -> str | None:
+    """That of a datetime or of bytes."""
+    found: str | None = schema.get("anyOf", [schema])[0].get("format")
+    return found if found in ("date-time", "byte") else None
 
 
 def _check_pattern(pattern: str, where: str) -> None:

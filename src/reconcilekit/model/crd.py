@@ -112,7 +112,7 @@ def _root_schema(cls: type, definition: Definition, warn: Warn) -> Schema:
     schema["properties"].get("status", {}).pop("default", None)
     if definition.rules:
         schema[RULES] = validations(definition.rules)
-    add_immutability_rules(schema, cls.__name__)
+    add_immutability_rules(schema, cls.__name__, warn)
     return schema
 
 

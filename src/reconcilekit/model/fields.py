@@ -61,6 +61,13 @@ def field(
     _check_topology(list_type, list_map_keys, map_type)
     if None not in (minimum, exclusive_minimum) or None not in (maximum, exclusive_maximum):
         raise SetupError("A bound is either inclusive or exclusive. Give just one on each side.")
+    if multiple_of is not None and multiple_of <= 0:
+        raise SetupError(f"multiple_of= takes a number above 0, not {multiple_of!r}.")
+    if omit_empty and default is None:
+        raise SetupError(
+            "With default=None, omit_empty=True would turn 0, False and '' into None. Remove it: "
+            "None is left out anyway, like a nil pointer in Go."
+        )
     keywords = {
         "description": description,
         "minimum": minimum if exclusive_minimum is None else exclusive_minimum,

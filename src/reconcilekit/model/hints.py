@@ -117,7 +117,8 @@ def wire_fields(cls: type, resolver: TypeResolver) -> list[WireField]:
 def _defaults_to_empty(attribute: "attrs.Attribute[Any]") -> bool:
     default: Any = attribute.default
     if hasattr(default, "factory"):
-        return not default.takes_self and (attrs.has(default.factory) or not default.factory())
+        is_class = attrs.has(default.factory) or hasattr(default.factory, "openapi_types")
+        return not default.takes_self and (is_class or not default.factory())
     return default is not attrs.NOTHING and not default
 
 

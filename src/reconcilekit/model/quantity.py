@@ -3,7 +3,7 @@
 import math
 import re
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 # The spaces are for Go, which trims a quantity before it parses it.
 PATTERN = r"^ *[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$"
@@ -101,12 +101,18 @@ class Quantity:
         return self._with(-self._amount)
 
     def __mul__(self, factor: float) -> "Quantity":
-        return self._with(self._amount * Fraction(str(factor + 0)))
+        return self._with(self._amount * _exactly(factor))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "Quantity":
-        return self._with(self._amount / Fraction(str(divisor + 0)))
+    @overload
+    def __truediv__(self, divisor: "Quantity") -> float: ...
+    @overload
+    def __truediv__(self, divisor: float) -> "Quantity": ...
+    def __truediv__(self, divisor: "Quantity | float") -> "Quantity | float":
+        if isinstance(divisor, Quantity):
+            return float(self._amount / divisor._amount)
+        return self._with(self._amount / _exactly(divisor))
 
     def _with(self, amount: Fraction) -> "Quantity":
         return Quantity(_spelled(amount, is_binary=str(self).rstrip().endswith("i")))
@@ -117,6 +123,13 @@ QuantityLike: TypeAlias = Quantity | str | int | float
 
 def spelling_of(quantity: Quantity) -> str | int:
     return quantity._spelling  # noqa: SLF001
+
+
+def _exactly(factor: object) -> Fraction:
+    """0.1 is a tenth, as it was typed."""
+    if not isinstance(factor, int | float):
+        raise TypeError(f"A quantity is scaled by a number, not by a {type(factor).__name__}.")
+    return Fraction(str(factor + 0))
 
 
 def _spelled(amount: Fraction, *, is_binary: bool = False) -> str:

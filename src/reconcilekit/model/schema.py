@@ -19,7 +19,7 @@ import msgspec
 from reconcilekit.model import annotated, hints, quantity
 from reconcilekit.model.builtin import is_model, schema_hints
 from reconcilekit.model.conditions import CONDITION_SCHEMA, Condition
-from reconcilekit.model.constraints import Schema, constrain
+from reconcilekit.model.constraints import Schema, constrain, is_scalar, limit_broken_by
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.fields import (
@@ -88,9 +88,21 @@ class SchemaBuilder:
         builder = self.under(annotated.rules_in(hint))
         schema = builder.of_type(hints.unwrap(hint)[0], where)
         for marker in annotated.markers_of(hint):
-            found = annotated.keywords_of(marker, schema, where, strict=self.strict, warn=self.warn)
-            constrain(schema, found, where)
+            schema = self._marked(schema, marker, where)
         return schema
+
+    def _marked(self, schema: Schema, marker: object, where: str) -> Schema:
+        """Only `strict` raises, since a class with any marker once had a CRD."""
+        marked = dict(schema)
+        try:
+            found = annotated.keywords_of(marker, schema, where, strict=self.strict, warn=self.warn)
+            constrain(marked, found, where)
+        except SetupError as error:
+            if self.strict:
+                raise
+            self.warn(f"{error} Until then, this marker is left out of the CRD.")
+            return schema
+        return marked
 
     def under(self, rules: list[dict[str, str]]) -> "SchemaBuilder":
         text = " ".join(rule["rule"] for rule in rules)
@@ -126,12 +138,14 @@ class SchemaBuilder:
 
     def _array(self, container: type, item: Any, where: str) -> Schema:
         schema: Schema = {"type": "array", "items": self._item(item, where)}
-        if hints.unwrap(item) == (Condition, False):
+        # Behind a NewType or an alias, a list of conditions once could have repeats.
+        bare = typing.get_args(item)[0] if typing.get_origin(item) is typing.Annotated else item
+        if bare is Condition or (self.strict and hints.unwrap(item) == (Condition, False)):
             schema |= {LIST_TYPE: "map", LIST_KEYS: ["type"]}
         elif container in (set, frozenset):
-            if schema["items"].get("type") in ("object", "array", None):
+            if not is_scalar(schema["items"]):
                 raise SetupError(f"{where}: a set in a CRD holds only scalars. Use a list.")
-            schema[LIST_TYPE] = "set"
+            constrain(schema, {LIST_TYPE: "set"}, where)
         elif self.strict:
             schema[LIST_TYPE] = "atomic"
         return schema
@@ -200,6 +214,11 @@ class SchemaBuilder:
             )
         default = None if omits_empty(attribute) else _default(field, schema)
         default = Shape(schema).without_stray_nulls(default)
+        if not is_status and (limit := limit_broken_by(default, schema)):
+            self.warn(
+                f"{field.where}: its default breaks its {limit}, so the API server will refuse the "
+                "CRD. Use a default that fits, or None, or for an empty one add omit_empty=True."
+            )
         return schema if default is None else {**schema, "default": default}
 
 
@@ -228,8 +247,9 @@ def _overlay(schema: Schema, facts: Schema) -> None:
 
 def _nullable(schema: Schema) -> Schema:
     # The server checks a null against `enum`, but not against `allOf`.
-    choices = {"allOf": [{"enum": schema.pop("enum")}]} if "enum" in schema else {}
-    return {**schema, **choices, "nullable": True}
+    if "enum" in schema:
+        schema["allOf"] = [*schema.get("allOf", ()), {"enum": schema.pop("enum")}]
+    return {**schema, "nullable": True}
 
 
 def _default(field: hints.WireField, schema: Schema) -> Any:
