@@ -30,6 +30,7 @@ from reconcilekit.coordination.assigners import (
 )
 from reconcilekit.coordination.sharding import Sharding, by_object
 from reconcilekit.model.conditions import Condition, find_condition, set_condition
+from reconcilekit.model.convert import from_dict, to_dict
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.fields import Rule, field
 from reconcilekit.model.key import Key
@@ -132,9 +133,11 @@ __all__ = [
     "by_object",
     "field",
     "find_condition",
+    "from_dict",
     "generation_changed",
     "labels_changed",
     "readiness",
     "resource",
     "set_condition",
+    "to_dict",
 ]

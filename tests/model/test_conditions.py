@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 
 import pytest
+from kubernetes_asyncio.client import V1DeploymentCondition
 
 from reconcilekit.model.conditions import Condition, find_condition, set_condition
 
@@ -42,3 +43,47 @@ def test_a_long_message_is_cut_between_characters():
     conditions = []
     set_condition(conditions, "Ready", False, reason="Failed", message="€" * 40_000)
     assert conditions[0].message == "€" * (32768 // 3)
+
+
+def test_an_untyped_object_gets_conditions_as_dicts():
+    obj = {"metadata": {"name": "a"}}
+    assert find_condition(obj, "Ready") is None
+    assert set_condition(obj, "Ready", True, reason="Up", observed_generation=2)
+    assert not set_condition(obj, "Ready", True, reason="Up", observed_generation=2)
+    [ready] = obj["status"]["conditions"]
+    assert find_condition(obj, "Ready") is ready
+    assert datetime.strptime(ready.pop("lastTransitionTime"), "%Y-%m-%dT%H:%M:%S%z") > LONG_AGO
+    assert ready == {
+        "type": "Ready",
+        "status": "True",
+        "reason": "Up",
+        "message": "",
+        "observedGeneration": 2,
+    }
+    with pytest.raises(TypeError, match="no whole object"):
+        set_condition(obj["status"], "Ready", True, reason="Up")
+
+
+def test_a_dict_keeps_its_time_and_its_other_fields():
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": "then", "severity": "Info"}
+    conditions = [ready | {"observedGeneration": 1}]
+    assert set_condition(conditions, "Ready", True, reason="Up")
+    assert conditions == [ready | {"reason": "Up", "message": ""}]
+    assert set_condition(conditions, "Other", None, reason="New")
+    assert type(conditions[1]) is dict
+
+
+def test_what_an_empty_list_gets_can_be_read_as_a_dict():
+    conditions = []
+    set_condition(conditions, "Ready", True, reason="Up")
+    ready = find_condition(conditions, "Ready")
+    assert (ready["status"], ready.get("observedGeneration", 0)) == ("True", 0)
+
+
+def test_models_stay_models():
+    conditions = [V1DeploymentCondition(type="Ready", status="True", last_transition_time=LONG_AGO)]
+    assert set_condition(conditions, "Ready", True, reason="Up", observed_generation=1)
+    assert not set_condition(conditions, "Ready", True, reason="Up", observed_generation=1)
+    assert set_condition(conditions, "Other", False, reason="Down")
+    assert conditions[0].last_transition_time == LONG_AGO
+    assert type(find_condition(conditions, "Other")) is V1DeploymentCondition

@@ -124,7 +124,7 @@ async def test_a_class_may_view_a_built_in_kind(rk_client, rk_run):
 
 async def test_an_external_class_is_never_installed(control_plane, client, rk_run, group):
     view = view_of(group, external=True)
-    with pytest.raises(rk.SetupError, match=r"Certificate .* is external.*plane\.kubectl"):
+    with pytest.raises(rk.SetupError, match=r"Certificate .* is external.*crds="):
         await control_plane.install(view)
     optional = rk.Watch(view, to=lambda obj, cache: [], optional=True)
     async with rk_run(Noting(watches=(optional,))) as operator:

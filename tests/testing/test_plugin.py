@@ -256,6 +256,7 @@ def test_the_docs_tests_pass_and_so_do_those_under_anyio_or_strict_asyncio(tmp_p
     (tmp_path / "test_greeting.py").write_text(next(blocks(tutorial, "py")))
     tests = [block for block in blocks(testing, "python") if "def test_" in block]
     (tmp_path / "test_notes.py").write_text("".join(tests))
+    (tmp_path / "test_seals.py").write_text("".join(blocks(ROOT / "docs/importing.md", "python")))
     test = """
 import pytest
 import reconcilekit as rk
@@ -287,7 +288,7 @@ async def test_anyio(rk_client, rk_reconcile, rk_proxy, client):
 async def test_asyncio(rk_client, rk_reconcile, rk_proxy, client):
     await check(rk_client, rk_reconcile, rk_proxy)
 """
-    assert "6 passed" in run_pytest(tmp_path, test)
+    assert "7 passed" in run_pytest(tmp_path, test)
 
 
 async def test_a_crd_that_a_test_has_deleted_is_installed_again(rk_control_plane, rk_client):

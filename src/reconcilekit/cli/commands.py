@@ -87,19 +87,64 @@ def crds(target: str) -> None:
     help="A file or folder of objects to start with. Repeatable.",
 )
 @click.option(
+    "--crds",
+    "crd_paths",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="YAML",
+    help="A file or folder with another project's CRDs. Repeatable.",
+)
+@click.option(
     "--exit-when-settled",
     is_flag=True,
     help="Once all work is done, show the objects and exit: with 1 if any is failing.",
 )
 @manager_flags
-def dev(target: str, sample_paths: tuple[Path, ...], exit_when_settled: bool, **flags: Any) -> None:
+def dev(
+    target: str,
+    sample_paths: tuple[Path, ...],
+    crd_paths: tuple[Path, ...],
+    exit_when_settled: bool,
+    **flags: Any,
+) -> None:
     """Run the operator on a throwaway local control plane.
 
     Your own cluster and kubeconfig are never used.
     """
     from reconcilekit.cli.dev import run_dev
 
-    run_dev(target, sample_paths, Settings(**flags), exit_when_settled=exit_when_settled)
+    run_dev(
+        target,
+        sample_paths,
+        Settings(**flags),
+        crd_paths=crd_paths,
+        exit_when_settled=exit_when_settled,
+    )
+
+
+@main.command("import")
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    metavar="NAME",
+    help="A kind to read from the cluster, such as Pod or deployments.apps. Repeatable.",
+)
+@click.option("--kubeconfig", envvar="RECONCILEKIT_KUBECONFIG", metavar="FILE", help="For --kind.")
+@click.option("--context", envvar="RECONCILEKIT_CONTEXT", metavar="NAME", help="For --kind.")
+def import_(
+    files: tuple[str, ...], kinds: tuple[str, ...], kubeconfig: str | None, context: str | None
+) -> None:
+    """Print a module of classes for other projects' kinds.
+
+    Each FILE is YAML or JSON with CRDs, a folder of such files, or - for standard input.
+    """
+    from reconcilekit.cli.importer.command import module_for
+
+    if not files and not kinds:
+        raise click.UsageError("Name a file of CRDs, - for standard input, or a --kind.")
+    sys.stdout.buffer.write(module_for(files, kinds, kubeconfig, context).encode())
 
 
 @main.command()

@@ -33,14 +33,20 @@ _PREREQUISITES = (_CRD, "Namespace")
 
 
 def run_dev(
-    target: str, sample_paths: Iterable[Path], flags: Settings, *, exit_when_settled: bool
+    target: str,
+    sample_paths: Iterable[Path],
+    flags: Settings,
+    *,
+    crd_paths: Iterable[Path] = (),
+    exit_when_settled: bool,
 ) -> None:
     locate(target)
     samples = read_samples(sample_paths)
     flags = flags.over(from_environment(os.environ))
+    plane = ControlPlane(crds=crd_paths)
 
     click.echo("Starting a local control plane...", err=True)
-    with ControlPlane() as plane:
+    with plane:
         # Before the import, because the file may open clients of its own as it loads.
         _point_process_at(plane)
         module = load(target)

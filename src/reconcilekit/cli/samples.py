@@ -7,10 +7,8 @@ from typing import Any
 
 import attrs
 
+from reconcilekit.api.files import SUFFIXES, documents_in, files_at
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.yamltext import load_documents
-
-_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 @attrs.frozen
@@ -29,7 +27,7 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
     samples = []
     for path in paths:
         try:
-            found = [sample for file in _files(path) for sample in _read(file)]
+            found = [sample for file in files_at(path) for sample in _read(file)]
         except OSError as error:
             raise SetupError(
                 f"Cannot read {error.filename}: {error.strerror}. Check the path after --apply."
@@ -37,34 +35,15 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
         if not found:
             raise SetupError(
                 f"{path} holds no objects. Give --apply a YAML file of Kubernetes objects, "
-                f"or a folder of {', '.join(_SUFFIXES)} files."
+                f"or a folder of {', '.join(SUFFIXES)} files."
             )
         samples += found
     return samples
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    # Hidden files are editors' and archivers' leftovers.
-    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _SUFFIXES)
-
-
 def _read(file: Path) -> Iterator[Sample]:
-    for number, document in enumerate(_documents(file), 1):
+    for number, document in enumerate(documents_in(file), 1):
         yield from _objects(document, file, f"{file}, document {number}")
-
-
-def _documents(file: Path) -> list[Any]:
-    if file.suffix.lower() != ".json":
-        return load_documents(file.read_bytes(), source=str(file))
-    try:
-        # Not as YAML, which forbids the tabs that JSON is often indented with.
-        return [json.loads(file.read_bytes())]
-    except ValueError as error:
-        raise SetupError(f"{file}: broken JSON: {error}. Check the commas and quotes.") from None
-    except RecursionError:
-        raise SetupError(f"{file}: the JSON is nested too deeply. Flatten it.") from None
 
 
 def _objects(document: object, file: Path, place: str) -> Iterator[Sample]:

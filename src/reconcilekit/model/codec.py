@@ -12,7 +12,7 @@ from reconcilekit.model import hints
 from reconcilekit.model.builtin import builtin_kind, is_model, is_wholly_typed, schema_hints
 from reconcilekit.model.decoding import FieldError, Reader, ReaderBuilder
 from reconcilekit.model.defaults import Layouts, StandIns, layouts_of
-from reconcilekit.model.encoding import to_json
+from reconcilekit.model.encoding import extra_of, to_json
 from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.nesting import CUT_MARK, SAFE_DEPTH
@@ -75,7 +75,8 @@ class Codec(Generic[T]):
         """A codec that leaves unset the attributes that do not fit, if the type has attributes."""
         if not (definition := definition_of(self.cls)):
             return self
-        read = functools.partial(ReaderBuilder(definition.resolver).salvage, self.cls)
+        readers = ReaderBuilder(definition.resolver, verbatim=self.is_external)
+        read = functools.partial(readers.salvage, self.cls)
         return attrs.evolve(self, read=read, is_plain=False)
 
     def _decode(self, body: bytes) -> tuple[T, Any]:
@@ -83,12 +84,17 @@ class Codec(Generic[T]):
         if CUT_MARK in body:
             raise DecodeError(f"The object is nested over {SAFE_DEPTH} levels deep. Flatten it.")
         data = _parse(_OBJECT, body)
+        return self.read(data), data.get("status")
+
+    def read(self, data: dict[str, Any]) -> T:
+        """Like `decode`, for JSON data that the new object may keep."""
         # The items in a list of a built-in kind lack these.
         data["apiVersion"], data["kind"] = self.api_version, self.kind
         try:
-            return self._read(data), data.get("status")
+            obj: T = self._read(data)
         except FieldError as error:
-            raise _decode_error(self.cls.__name__, error) from None
+            raise decode_error(self.cls.__name__, error) from None
+        return obj
 
     def encode(self, obj: T) -> dict[str, Any]:
         """JSON data that shares nothing mutable with `obj`.
@@ -99,7 +105,7 @@ class Codec(Generic[T]):
         document = {**header, **to_json(obj, self.may_hold_nulls), **header}
         if self.may_hold_nulls:
             for name in ("metadata", "spec", "status"):
-                if document.get(name, _UNSET) is None:
+                if document.get(name, _UNSET) is None and name not in extra_of(obj):
                     del document[name]
             if "metadata" in document:
                 document["metadata"] = to_json(document["metadata"])
@@ -185,7 +191,7 @@ def _metadata_from(data: Any) -> ObjectMeta:
     try:
         return ObjectMeta() if data is None else _read_metadata(data)
     except FieldError as error:
-        raise _decode_error("ObjectMeta", error.under(".metadata")) from None
+        raise decode_error("ObjectMeta", error.under(".metadata")) from None
 
 
 def _parse(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
@@ -195,7 +201,7 @@ def _parse(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
         raise DecodeError("The body is not a JSON object.") from None
 
 
-def _decode_error(class_name: str, error: FieldError) -> DecodeError:
+def decode_error(class_name: str, error: FieldError) -> DecodeError:
     return DecodeError(
         f"{error.path.removeprefix('.') or 'The object'} {error.problem}. "
         f"Correct the object, or change {class_name} to accept it."
@@ -205,11 +211,12 @@ def _decode_error(class_name: str, error: FieldError) -> DecodeError:
 def _new_codec(cls: type[T]) -> Codec[T]:
     if definition := definition_of(cls):
         resolver = definition.resolver
-        readers, fields = ReaderBuilder(resolver), hints.wire_fields(cls, resolver)
+        readers = ReaderBuilder(resolver, verbatim=bool(definition.external))
+        fields = hints.wire_fields(cls, resolver)
         status = next((f for f in fields if f.name == f.attribute.name == "status"), None)
         return Codec(
             cls=cls,
-            api_version=f"{definition.group}/{definition.version}",
+            api_version=f"{definition.group}/{definition.version}".removeprefix("/"),
             kind=definition.kind,
             plural=definition.plural,
             namespaced=definition.namespaced,

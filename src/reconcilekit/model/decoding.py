@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -10,7 +11,12 @@ import attrs
 
 from reconcilekit.model import hints
 from reconcilekit.model.builtin import blank_state, is_model, is_quantity, model_fields
+from reconcilekit.model.conditions import Condition
+from reconcilekit.model.encoding import MICRO_TIMES, write_time
+from reconcilekit.model.fields import extra_attribute
 from reconcilekit.model.quantity import NUMBERS, Quantity, QuantityText, numbers_in
+from reconcilekit.model.resource import definition_of
+from reconcilekit.model.verbatim import AbsentMessage, EmptyReason, SpelledTime
 
 Reader = Callable[[Any], Any]
 """Takes JSON data and returns the typed value, or raises `FieldError`."""
@@ -80,6 +86,19 @@ def _read_time(value: Any) -> datetime:
     raise FieldError("must be a time with a zone, such as 2030-01-02T03:04:05Z")
 
 
+def _read_spelled_time(value: Any, field: str | None = None) -> datetime:
+    time = _read_time(value)
+    if not field and not time.utcoffset() and write_time(time) == value:
+        return time
+    spelled = SpelledTime.combine(time.date(), time.timetz())
+    spelled.text, spelled.field = value, field
+    return spelled
+
+
+def _read_exact_number(value: Any) -> Any:
+    return value if type(value) is int and abs(value) > 2**53 else _SCALARS[float](value)
+
+
 def _read_bytes(value: Any) -> bytes:
     try:
         return base64.b64decode(value, validate=True)
@@ -106,13 +125,20 @@ _SCALARS: dict[Any, Reader] = {
     Quantity: _read_quantity,
     QuantityText: _converted(str, "a quantity", str, int, float),
 }
+_VERBATIM: dict[Any, Reader] = {datetime: _read_spelled_time, float: _read_exact_number}
 
 
 class ReaderBuilder:
-    """Builds a function that reads one type, out of one for each type in it."""
+    """Builds a function that reads one type, out of one for each type in it.
 
-    def __init__(self, resolver: hints.TypeResolver | None = None) -> None:
+    What is read `verbatim` is written back as it was spelled.
+    """
+
+    def __init__(
+        self, resolver: hints.TypeResolver | None = None, *, verbatim: bool = False
+    ) -> None:
         self._resolver = resolver or hints.TypeResolver()
+        self._verbatim = verbatim
         self._classes: dict[type, Reader] = {}
         self.is_plain = True
         """Whether all classes so far have only public fields, and no code that fills them in.
@@ -138,7 +164,10 @@ class ReaderBuilder:
             if not (hints.is_attrs_class(cls) and isinstance(data, dict)):
                 raise
         obj = object.__new__(cls)
-        for field in hints.wire_fields(cls, self._resolver):
+        fields = hints.wire_fields(cls, self._resolver)
+        if extra := extra_attribute(cls):
+            object.__setattr__(obj, extra.name, _extra_reader(cls, fields)(data))
+        for field in fields:
             with contextlib.suppress(Exception):  # A converter or validator may raise anything.
                 object.__setattr__(obj, field.attribute.name, self._salvage_field(obj, field, data))
         try:
@@ -165,6 +194,10 @@ class ReaderBuilder:
         return value
 
     def _not_null_reader(self, hint: Any, where: str) -> Reader:
+        if self._verbatim and hint in _VERBATIM:
+            return _VERBATIM[hint]
+        if self._verbatim and hint is Condition:
+            return _verbatim_condition_reader(self._classes.get(hint) or self._attrs_reader(hint))
         if read := _SCALARS.get(hint) or self._classes.get(hint):
             return read
         if choices := hints.choices_of(hint):
@@ -173,7 +206,8 @@ class ReaderBuilder:
             container, key, item = collection
             if container is not dict:
                 return _array_reader(container, self.reader(item, where))
-            return _map_reader(self.reader(key, where), self.reader(item, where))
+            read = _map_reader(self.reader(key, where), self.reader(item, where))
+            return _time_map_reader(read) if self._is_spelled_time(item) else read
         if hints.is_attrs_class(hint):
             return self._attrs_reader(hint)
         if is_model(hint):
@@ -184,7 +218,7 @@ class ReaderBuilder:
         def read(data: Any) -> Any:
             if type(data) is not dict:
                 raise _expected("an object", data)
-            values: dict[Any, Any] = {}
+            values: dict[Any, Any] = {extra.alias: read_extra(data)} if extra else {}
             for name, argument, as_it_is, read_field, without_default in steps:
                 if name in data and (value := data[name]) is not None:
                     try:
@@ -207,17 +241,26 @@ class ReaderBuilder:
         fields = hints.wire_fields(cls, self._resolver)
         self.is_plain &= not hasattr(cls, "__attrs_post_init__") and all(map(_is_plain, fields))
         nullable = {field.name for field in fields if field.nullable}
+        extra, read_extra = extra_attribute(cls), _extra_reader(cls, fields)
         steps = [
             (
                 field.name,
                 field.attribute.alias,
                 _needing_no_reader(field.hint),
-                self.reader(field.hint, field.where),
+                self._field_reader(field),
                 field if field.attribute.default is attrs.NOTHING else None,
             )
             for field in fields
         ]
         return read
+
+    def _field_reader(self, field: hints.WireField) -> Reader:
+        if field.name in MICRO_TIMES and self._is_spelled_time(field.hint):
+            return functools.partial(_read_spelled_time, field=field.name)
+        return self.reader(field.hint, field.where)
+
+    def _is_spelled_time(self, hint: Any) -> bool:
+        return self._verbatim and hints.unwrap(hint)[0] is datetime
 
     def _model_reader(self, cls: type) -> Reader:
         def read(data: Any) -> Any:
@@ -244,6 +287,40 @@ class ReaderBuilder:
         fields = {f.name: (f.key, self.reader(f.hint, f.name)) for f in model_fields(cls)}
         quantities = [name for name in fields if is_quantity(cls, name)]
         return read
+
+
+def _extra_reader(cls: type, fields: list[hints.WireField]) -> Reader:
+    """Picks what the declared fields cannot hold."""
+    declared = {field.name for field in fields}
+    declared |= {"apiVersion", "kind"} if definition_of(cls) else set()
+    optional = {field.name for field in fields if field.attribute.default is None}
+    return lambda data: {
+        name: value
+        for name, value in data.items()
+        if name not in declared or (value is None and name in optional)
+    }
+
+
+def _time_map_reader(read_map: Reader) -> Reader:
+    def read(data: Any) -> Any:
+        times = read_map(data)
+        return times | {
+            key: _read_spelled_time(data[key], key) for key in MICRO_TIMES if data.get(key)
+        }
+
+    return read
+
+
+def _verbatim_condition_reader(read_fields: Reader) -> Reader:
+    def read(data: Any) -> Any:
+        condition = read_fields(data)
+        if "message" not in data:
+            condition.message = AbsentMessage()
+        if data.get("reason") == "":
+            condition.reason = EmptyReason()
+        return condition
+
+    return read
 
 
 def _needing_no_reader(hint: Any) -> type | None:

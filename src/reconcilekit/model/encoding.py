@@ -13,18 +13,19 @@ import attrs
 
 from reconcilekit.model.builtin import is_model, model_fields
 from reconcilekit.model.conditions import Condition
-from reconcilekit.model.fields import omits_empty, wire_name
+from reconcilekit.model.fields import extra_attribute, omits_empty, wire_name
 from reconcilekit.model.hints import SUPPORTED
 from reconcilekit.model.metadata import ObjectMeta, OwnerReference
 from reconcilekit.model.quantity import NUMBERS, Quantity, QuantityText, spelling_of, with_numbers
 from reconcilekit.model.untyped import Untyped
+from reconcilekit.model.verbatim import AbsentMessage, EmptyReason, SpelledTime
 
 Writer = Callable[[Any, bool], Any]
 """`to_json` for the values of one class."""
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 # The API server parses these as MicroTime, which needs exactly six decimals.
-_MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
+MICRO_TIMES = frozenset({"acquireTime", "eventTime", "lastObservedTime", "pingTime", "renewTime"})
 _OMITTED_WHEN_EMPTY = {
     ObjectMeta: set(attrs.fields_dict(ObjectMeta)),
     OwnerReference: {"controller", "block_owner_deletion"},
@@ -51,9 +52,18 @@ def to_json(value: Any, nulls: bool = False) -> Any:
     return writer(value, nulls)
 
 
+def extra_of(obj: object) -> Mapping[str, Any]:
+    """What an object holds in its field with `extra=True`."""
+    extra = extra_attribute(type(obj)) if attrs.has(type(obj)) else None
+    return (extra and getattr(obj, extra.name, None)) or {}
+
+
 def _writer_for(cls: type) -> Writer:
+    if cls is Condition:
+        return _condition_writer(_attrs_writer(cls))
     if attrs.has(cls):
-        return _attrs_writer(cls)
+        write, extra = _attrs_writer(cls), extra_attribute(cls)
+        return _extra_writer(cls, write, extra.name) if extra else write
     if is_model(cls):
         return _model_writer(cls)
     by_base: list[tuple[Any, Writer]] = [
@@ -61,7 +71,8 @@ def _writer_for(cls: type) -> Writer:
         (Mapping, _write_mapping),
         (list | tuple, _write_items),
         (set | frozenset, lambda items, nulls: sorted(_write_items(items, nulls), key=repr)),
-        (datetime, lambda time, _: _write_time(time)),
+        (SpelledTime, lambda time, _: time.text or write_time(time)),
+        (datetime, lambda time, _: write_time(time)),
         (Quantity, lambda quantity, _: spelling_of(quantity)),
         (bytes | bytearray, lambda data, _: base64.b64encode(data).decode()),
         (str, lambda text, _: str.__str__(text)),
@@ -76,7 +87,8 @@ def _writer_for(cls: type) -> Writer:
 
 def _attrs_writer(cls: type) -> Writer:
     omitted = _OMITTED_WHEN_EMPTY.get(cls) or {a.name for a in attrs.fields(cls) if omits_empty(a)}
-    fields = [(a.name, wire_name(a), a.name in omitted) for a in attrs.fields(cls) if a.init]
+    declared = [a for a in attrs.fields(cls) if a.init and a is not extra_attribute(cls)]
+    fields = [(a.name, wire_name(a), a.name in omitted) for a in declared]
     nullable = {a.name for a in attrs.fields(cls) if _may_be_null(a)} - omitted
 
     def write(obj: Any, nulls: bool) -> dict[str, Any]:
@@ -91,6 +103,32 @@ def _attrs_writer(cls: type) -> Writer:
                 data[name] = value if type(value) in _PLAIN else _write_field(name, value, nulls)
                 if omit_empty and data[name] == {}:
                     del data[name]
+        return data
+
+    return write
+
+
+def _extra_writer(cls: type, write_declared: Writer, extra: str) -> Writer:
+    # Such a class tells null from absent, and a field without a default cannot be absent.
+    always = [a for a in attrs.fields(cls) if a.init and a.default is attrs.NOTHING]
+    required = {a.name: wire_name(a) for a in always if a.name != extra}
+
+    def write(obj: Any, nulls: bool) -> dict[str, Any]:
+        data: dict[str, Any] = write_declared(obj, nulls)
+        rest = {name: None for attribute, name in required.items() if hasattr(obj, attribute)}
+        rest.update(getattr(obj, extra, None) or {})
+        return data | _write_mapping({k: v for k, v in rest.items() if k not in data}, nulls)
+
+    return write
+
+
+def _condition_writer(write_declared: Writer) -> Writer:
+    def write(condition: Condition, nulls: bool) -> dict[str, Any]:
+        data: dict[str, Any] = write_declared(condition, nulls)
+        if type(getattr(condition, "message", None)) is AbsentMessage:
+            del data["message"]
+        if type(getattr(condition, "reason", None)) is EmptyReason:
+            data["reason"] = ""
         return data
 
     return write
@@ -138,8 +176,8 @@ def _write_items(items: Iterable[Any], nulls: bool) -> list[Any]:
 
 
 def _write_field(name: str, value: Any, nulls: bool) -> Any:
-    if name in _MICRO_TIMES and isinstance(value, datetime):
-        return _write_time(value, "microseconds")
+    if name in MICRO_TIMES and isinstance(value, datetime) and getattr(value, "field", "") != name:
+        return write_time(value, "microseconds")
     try:
         return to_json(value, nulls)
     except TypeError as error:
@@ -147,5 +185,5 @@ def _write_field(name: str, value: Any, nulls: bool) -> Any:
         raise
 
 
-def _write_time(time: datetime, precision: str = "auto") -> str:
+def write_time(time: datetime, precision: str = "auto") -> str:
     return time.astimezone(UTC).isoformat(timespec=precision).removesuffix("+00:00") + "Z"

@@ -9,6 +9,7 @@ from reconcilekit.model.errors import SetupError
 
 _WIRE_NAME = "reconcilekit.name"
 _KEYWORDS = "reconcilekit.schema"
+_EXTRA = "reconcilekit.extra"
 _OMIT_EMPTY = "reconcilekit.omit_empty"
 
 RULES = "x-kubernetes-validations"
@@ -32,6 +33,7 @@ def field(
     default: Any = attrs.NOTHING,
     factory: Callable[[], Any] | None = None,
     name: str | None = None,
+    extra: bool = False,
     description: str | None = None,
     minimum: float | None = None,
     maximum: float | None = None,
@@ -56,6 +58,9 @@ def field(
 
     The limits go into the CRD. The API server enforces them; Python does not. For items, or for a
     type of your own, put them in `Annotated[T, field(...)]`.
+
+    `extra=True` marks a dict for what the class's other fields cannot hold: the fields that it
+    does not declare, and the nulls of those whose default is None.
     """
     list_type = list_type or ("map" if list_map_keys else None)
     _check_topology(list_type, list_map_keys, map_type)
@@ -91,6 +96,7 @@ def field(
         **(attrs_options.pop("metadata", None) or {}),
         _WIRE_NAME: name,
         _OMIT_EMPTY: omit_empty,
+        _EXTRA: extra,
         _KEYWORDS: {keyword: value for keyword, value in keywords.items() if value is not None},
     }
     return attrs.field(default=default, factory=factory, metadata=metadata, **attrs_options)
@@ -122,6 +128,11 @@ def wire_name(attribute: "attrs.Attribute[Any]") -> str:
     first, *rest = attribute.name.strip("_").split("_")
     declared: str | None = attribute.metadata.get(_WIRE_NAME)
     return declared or first + "".join(word[:1].upper() + word[1:] for word in rest)
+
+
+def extra_attribute(cls: type) -> "attrs.Attribute[Any] | None":
+    """The attribute of an attrs class that was declared with `extra=True`."""
+    return next((one for one in attrs.fields(cls) if one.metadata.get(_EXTRA)), None)
 
 
 def schema_keywords(attribute: "attrs.Attribute[Any]") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 import attrs
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.fields import omits_empty, wire_name
+from reconcilekit.model.fields import extra_attribute, omits_empty, wire_name
 
 SUPPORTED = (
     "Use str, int, float, bool, bytes, datetime, int | str, rk.Quantity, an Enum, a Literal, "
@@ -91,8 +91,11 @@ class WireField:
 def wire_fields(cls: type, resolver: TypeResolver) -> list[WireField]:
     """The fields of an attrs class that go on the wire."""
     fields: dict[str, WireField] = {}
+    extra = extra_attribute(cls)
+    if extra and collection_of(hint_of(cls, extra, resolver, extra.name)) != (dict, str, Any):
+        raise SetupError(f"{cls.__name__}.{extra.name} has extra=True. Make it a dict[str, Any].")
     for attribute in attrs.fields(cls):
-        if not attribute.init:
+        if not attribute.init or attribute is extra:
             continue
         where, name = f"{cls.__name__}.{attribute.name}", wire_name(attribute)
         if name in fields:

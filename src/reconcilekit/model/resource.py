@@ -194,6 +194,8 @@ def _check_names(cls: type, definition: Definition) -> None:
         *(("short name", name, _LABEL, "a lowercase word") for name in definition.short_names),
         *(("category", name, _LABEL, "a lowercase word") for name in definition.categories),
     ]
+    if definition.external and re.fullmatch("[a-z]*", definition.group):
+        del checks[0]  # A built-in group, such as "apps" or the core's "", has no dot.
     for what, value, pattern, advice in checks:
         if not re.fullmatch(pattern, value):
             raise SetupError(f"{cls.__name__}: {value!r} is not a valid {what}. Use {advice}.")

@@ -26,6 +26,14 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
         yaml.CSafeLoader.__init__(self, data)
         yaml.composer.Composer.__init__(self)
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Refuses two objects without a line of `---`, where the second would replace the first."""
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        for key in [key for key, _ in pairs if key.value == "kind"][1:]:
+            problem = "a second `kind` in one document, so a line of --- may be missing above it"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_document(node)
+
     def construct_number(self, node: yaml.ScalarNode) -> object:
         if ":" in node.value:  # PyYAML would read it in base 60.
             return node.value

@@ -9,6 +9,7 @@ from typing import Self
 
 from anyio.to_thread import run_sync
 
+from reconcilekit.api.files import Paths, read_crds
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Resource
 from reconcilekit.testing.binaries import Binaries, find_binaries
@@ -25,6 +26,8 @@ class ControlPlane:
 
     `version` defaults to RECONCILEKIT_KUBERNETES_VERSION, or else 1.34. The programs are fetched
     on first use, unless KUBEBUILDER_ASSETS names a folder that holds them.
+
+    `crds` are files or folders, whose CRDs are installed at the start.
     """
 
     url: str
@@ -34,18 +37,21 @@ class ControlPlane:
     kubeconfig: Path
     """Holds `url`, `token` and the authority."""
 
-    def __init__(self, *, version: str | None = None, api_server_flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, *, version: str | None = None, api_server_flags: Sequence[str] = (), crds: Paths = ()
+    ) -> None:
         if isinstance(api_server_flags, str):
             raise SetupError(f"api_server_flags= takes a list: [{api_server_flags!r}].")
         self._api_server_flags = tuple(api_server_flags)
         self._version = (
             version or os.environ.get("RECONCILEKIT_KUBERNETES_VERSION") or _DEFAULT_VERSION
         )
+        self._crds = read_crds(crds)
         self._running: Servers | None = None
 
     def __enter__(self) -> Self:
         with self._starting(find_binaries(self._version)) as servers:
-            servers.start(self._api_server_flags)
+            self._start(servers)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,18 +61,19 @@ class ControlPlane:
         binaries = await run_sync(find_binaries, self._version, abandon_on_cancel=True)
         with self._starting(binaries) as servers:
             # An abandoned start ends by itself, once its servers are killed.
-            await run_sync(servers.start, self._api_server_flags, abandon_on_cancel=True)
+            await run_sync(self._start, servers, abandon_on_cancel=True)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._stop()
 
-    async def install(self, *resource_classes: type[Resource]) -> None:
+    async def install(self, *resource_classes: type[Resource], crds: Paths = ()) -> None:
         """Installs or updates the CRDs of these classes, and waits until they can be used.
 
         A CRD that was installed in another way is left alone. That of an external class must be
-        there already.
+        there already, or be in the files or folders of `crds`, which are installed first.
         """
+        await run_sync(servers_of(self).crds.install_files, await run_sync(read_crds, crds))
         await run_sync(servers_of(self).crds.install_classes, resource_classes)
         await run_sync(servers_of(self).crds.require_external, resource_classes)
 
@@ -121,6 +128,10 @@ class ControlPlane:
             raise
         self.url, self.token = servers.url, servers.token
         self.ca_file, self.kubeconfig = servers.ca_file, servers.kubeconfig
+
+    def _start(self, servers: Servers) -> None:
+        servers.start(self._api_server_flags)
+        servers.crds.install_files(self._crds)
 
     def _stop(self) -> None:
         servers, self._running = self._running, None

@@ -8,10 +8,12 @@ from typing import Any
 
 import attrs
 
+from reconcilekit.api.files import CrdFile
 from reconcilekit.model.builtin import builtin_scopes
 from reconcilekit.model.crd import crd_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Definition, require_definition
+from reconcilekit.testing.errors import KubectlError
 
 Crd = dict[str, Any]
 
@@ -40,6 +42,8 @@ class CrdInstaller:
     """What was last generated from a class, by the CRD's name."""
     _revisions: dict[str, object] = attrs.Factory(dict)
     """The revision of each CRD that was last seen to be served."""
+    _from_files: dict[str, tuple[Crd, object]] = attrs.Factory(dict)
+    """What was last installed from a file, and the revision that it got."""
 
     def install_manifests(self, crds: Sequence[Crd]) -> None:
         """Installs CRDs that the user has given in full."""
@@ -47,6 +51,21 @@ class CrdInstaller:
             install_crds(self._kubectl, crds)
             self._note_revisions(crd["metadata"]["name"] for crd in crds)
             self._on_new_kinds()
+
+    def install_files(self, files: Iterable[CrdFile]) -> None:
+        """Installs the CRDs that are not there just as they were last installed from a file."""
+        for file in files:
+            due = {name: crd for name, crd in file.crds.items() if not self._is_current(name, crd)}
+            try:
+                if due:
+                    self.install_manifests(list(due.values()))
+            except KubectlError as error:
+                refusal = " ".join(str(error).split())
+                raise SetupError(f"The API server refused {file.source}: {refusal}") from None
+            self._from_files |= {name: (crd, self._revisions[name]) for name, crd in due.items()}
+
+    def _is_current(self, name: str, crd: Crd) -> bool:
+        return self._from_files.get(name) == (crd, _revision_of(self._get(name)))
 
     def install_classes(
         self,
@@ -87,7 +106,7 @@ class CrdInstaller:
                 raise SetupError(
                     f"{definition.kind} ({definition.group}/{definition.version}) is external, and "
                     "this control plane does not serve it. Install the CRD of the project that "
-                    'defines it first: plane.kubectl("apply", "--server-side", "-f", FILE)'
+                    "defines it too: install(..., crds=[FILE])"
                 )
 
     def _is_own(self, definition: Definition, live: Crd | None) -> bool:
@@ -115,7 +134,8 @@ class CrdInstaller:
         return service["kind"] == "APIService" and not is_for_crds
 
     def _plurals_of(self, definition: Definition) -> list[str]:
-        found = self._request("GET", f"/apis/{definition.group}/{definition.version}")
+        root = f"/apis/{definition.group}" if definition.group else "/api"
+        found = self._request("GET", f"{root}/{definition.version}")
         return [
             one["name"]
             for one in found.get("resources") or ()

@@ -10,6 +10,7 @@ import attrs
 from prometheus_client import CollectorRegistry, Metric
 
 from reconcilekit.api.client import Client, rest_client_of
+from reconcilekit.api.files import Paths
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
@@ -55,10 +56,13 @@ class Harness:
         namespaces: Iterable[str] | None = None,
         all_namespaces: bool = False,
         kubeconfig: Kubeconfig | None = None,
+        crds: Paths = (),
         timeout: float = TIMEOUT,
     ) -> AsyncIterator[Operator]:
-        """Installs the CRDs of its own classes, and runs it for the length of the block."""
+        """Installs the files of `crds` and its own classes' CRDs, and runs it for the block."""
         manager = _manager_of(operator)
+        if crds:
+            await self._plane.install(crds=crds)
         await self._install_crds_of(manager)
         if all_namespaces and namespaces is not None:
             raise SetupError("Give rk_run either namespaces= or all_namespaces=True.")

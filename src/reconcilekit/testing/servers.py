@@ -22,6 +22,7 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.testing.binaries import Binaries, require_local_extra
 from reconcilekit.testing.crds import CrdInstaller
+from reconcilekit.testing.errors import KubectlError
 from reconcilekit.testing.sandbox import Program, Sandbox
 
 CONTEXT = "local"
@@ -40,10 +41,6 @@ _CONTROLLERS = (
     *("pvc-protection", "pv-protection"),
 )
 _NEWER_CONTROLLERS = ("volumeattributesclass-protection-controller",)
-
-
-class KubectlError(RuntimeError):
-    """kubectl failed. The message is what it wrote to stderr."""
 
 
 class Servers:

@@ -1,0 +1,1 @@
+"""`reconcilekit import`: from schemas to a module of classes."""
