@@ -6,6 +6,7 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1Container
 
 import reconcilekit as rk
+from reconcilekit.model.crd import crd_for
 
 HEADER = {"apiVersion": "example.com/v1", "kind": "Box"}
 
@@ -74,6 +75,16 @@ def test_nothing_is_shared():
 def test_data_that_does_not_fit_is_refused(cls, data, cause):
     with pytest.raises(rk.DecodeError, match=cause):
         rk.from_dict(cls, data)
+
+
+def test_a_crd_preserves_extra_fields():
+    @rk.resource(group="example.com", version="v1")
+    class Bag(rk.Resource):
+        rest: dict[str, Any] = rk.field(factory=dict, extra=True)
+
+    schema = crd_for(Bag)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    assert schema["x-kubernetes-preserve-unknown-fields"] is True
+    assert "rest" not in schema["properties"]
 
 
 def test_extra_fields_need_a_dict():

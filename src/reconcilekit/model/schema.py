@@ -27,6 +27,7 @@ from reconcilekit.model.fields import (
     LIST_KEYS,
     LIST_TYPE,
     RULES,
+    extra_attribute,
     omits_empty,
     schema_keywords,
 )
@@ -190,6 +191,7 @@ class SchemaBuilder:
             "description": inspect.cleandoc(cls.__doc__ or ""),
             "required": [field.name for field in fields if field.required],
             "properties": {f.name: self._field(cls, f, docs.get(f.attribute.name)) for f in fields},
+            FREE_FORM: extra_attribute(cls) is not None,
         }
         return {keyword: value for keyword, value in schema.items() if value}
 
