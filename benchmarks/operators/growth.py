@@ -1,6 +1,6 @@
 """The operator in `grow`: `python -m benchmarks.operators.growth GROUP COUNTS_FILE ADDRESS RESYNC`.
 
-Its passes do nothing, but mark a probe done. A RESYNC of 0 leaves the default.
+Its passes do nothing, but mark a probe done.
 """
 
 import asyncio
@@ -66,10 +66,7 @@ def main(group: str, pass_counts: PassCounts, address: str, resync: float) -> No
                 pass_counts.note_pass(widget.metadata.name)
 
     manager = rk.Manager(http=address)
-    if resync:
-        manager.add(WidgetReconciler(), resync=resync)
-    else:
-        manager.add(WidgetReconciler())
+    manager.add(WidgetReconciler(), resync=resync)
     # As `manager.run()`, which has no way to start the timer before the first list.
     run_with_flags(manager, Settings(), alongside=lambda: obey(manager))
 

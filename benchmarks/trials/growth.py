@@ -28,7 +28,7 @@ PROBES = "probes"
 _PROBES_IN_A_ROW = 7
 _LOOK_SECONDS = 0.01
 _SCRAPE_SECONDS = 1.0
-# The default period gives the first passes after 36 s, which would be taken for those of edits.
+# The default period gives the first passes after 36 s, which would be blamed on a relist or an edit.
 _NO_RESYNC = 1e9
 
 
@@ -104,7 +104,7 @@ class GrowthTrial(WidgetTrial):
 
     @contextlib.asynccontextmanager
     async def scraped_operator(
-        self, objects: int, *, resync: float = 0, through: FaultProxy | None = None
+        self, objects: int, *, resync: float = _NO_RESYNC, through: FaultProxy | None = None
     ) -> AsyncIterator[GrowthProcess]:
         """Starts the operator, and waits for its initial passes."""
         assert isinstance(self.cluster.kind, Widgets)
@@ -131,7 +131,7 @@ class GrowthTrial(WidgetTrial):
         """Edits every object behind the operator's back. Gives its peak memory over steady."""
         async with (
             FaultProxy(self.plane) as proxy,
-            self.scraped_operator(len(keys), resync=_NO_RESYNC, through=proxy) as running,
+            self.scraped_operator(len(keys), through=proxy) as running,
         ):
             steady = await running.process.resident_megabytes()
             lists, passes = (

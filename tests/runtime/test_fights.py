@@ -73,6 +73,14 @@ async def test_two_operators_are_slowed_and_told_whom_they_fight(
         assert not [secret for secret in ("hunter2", "swordfish", "aHVudGVy") if secret in text]
 
 
+async def test_a_fight_over_what_a_transform_drops_is_seen(client, namespace, operate):
+    await client.create(gadget(namespace))
+    left, right = applying("hunter2", "left"), applying("swordfish", "right")
+    left.owns = right.owns = (rk.Watch(V1Secret, transform=lambda _: {}),)
+    async with operate(left), operate(right):
+        await told_of_fight(client, namespace)
+
+
 @pytest.mark.parametrize("edited", [Gadget, V1ConfigMap])
 async def test_a_person_who_edits_quickly_is_not_slowed(client, namespace, operate, edited):
     async def act(obj, ctx):

@@ -3,6 +3,7 @@
 import contextlib
 import types
 
+import anyio
 import pytest
 from structlog.testing import capture_logs
 
@@ -231,6 +232,38 @@ async def test_a_later_403_moves_to_a_watch_for_each_for_good(tenants, proxy, mo
         await tenants.add("c")
         await eventually(lambda: tenants.watches() == "abc")
         assert refusal.hits == 1
+
+
+@pytest.mark.parametrize("status", [400, 405, 500, 504])
+@pytest.mark.parametrize("at_start", ["a", "ab"])
+async def test_a_cluster_that_cannot_be_listed_whole_is_watched_by_namespace(
+    tenants, proxy, monkeypatch, status, at_start
+):
+    """One object that cannot be decrypted, in any namespace, fails the list of all."""
+    monkeypatch.setattr("reconcilekit.cache.reflector.RETRY", QUICK_RETRIES)
+    await tenants.add(at_start)
+    proxy.answer(status, path=WIDE)
+    with anyio.fail_after(15):
+        async with tenants.operate() as (_, reconciler):
+            await tenants.add("c")
+            await eventually(lambda: "c" in reconciler.names and proxy.seen(path=WIDE))
+            await tenants.edit("a")
+            await eventually(lambda: rk.Cause.UPDATE in reconciler.causes)
+            await eventually(lambda: tenants.watches() == at_start + "c")
+
+
+async def test_an_outage_does_not_end_a_watch_of_the_cluster_that_has_worked(
+    tenants, proxy, monkeypatch
+):
+    monkeypatch.setattr("reconcilekit.cache.reflector.RETRY", QUICK_RETRIES)
+    await tenants.add("ab")
+    async with tenants.operate() as (manager, _):
+        [informer, _] = runtime_of(manager).clusters[""].informers
+        outage = proxy.answer(500, path=WIDE)
+        proxy.expire_watches(path=WIDE)
+        await eventually(lambda: informer.list_watch.errors > 3)
+        outage.release()
+        await eventually(lambda: tenants.watches() == "*")
 
 
 @pytest.mark.parametrize("trouble", ["missing", "down"])

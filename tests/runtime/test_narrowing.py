@@ -216,6 +216,61 @@ async def test_a_transform_that_fails_harms_only_that_object(client, namespace, 
     assert [one["key"] for one in logs if one["log_level"] == "error"] == [f"{namespace}/bad"]
 
 
+@pytest.mark.parametrize(
+    "options", [{"selector": {"ours": "yes"}}, {"field_selector": "metadata.name=a"}]
+)
+async def test_a_transform_is_given_only_what_its_watch_selects(namespace, operate, options):
+    given = set()
+
+    def transform(document):
+        given.add(document["metadata"]["name"])
+        return document
+
+    watch = rk.Watch(ConfigMap, to=waking, transform=transform, **options)
+    async with operate(Noting(watches=(watch,))) as manager:
+        await manager.client.create(config_map(namespace, "a", labels={"ours": "yes"}))
+        await manager.client.create(config_map(namespace, "x"))
+    assert given == {"a"}
+
+
+@pytest.mark.parametrize("form", ["whole", "transformed", "metadata"])
+@pytest.mark.parametrize("written", ["status", "finalizers"])
+async def test_a_write_that_changes_nothing_hides_no_edit_of_what_is_not_kept(
+    client, namespace, operate, proxy, form, written
+):
+    """The reply to such a write has the version of that edit."""
+    cls, edit = (
+        (k8s.V1Job, {"spec": {"parallelism": 2}})
+        if written == "status"
+        else (ConfigMap, {"data": {"bulk": "2"}})
+    )
+    child = job("web") if written == "status" else config_map(namespace, "job", bulk="1")
+    child["metadata"]["namespace"] = namespace
+    await client.create(child)
+    is_written = []
+
+    async def act(obj, ctx):
+        if obj.spec.size == 2 and not is_written:
+            held = proxy.hold_watches(path="/jobs" if written == "status" else "/configmaps")
+            await client.patch(cls, "job", edit, namespace=namespace)
+            if written == "status":
+                await ctx.client.patch(cls, "job", {"status": {}}, subresource="status")
+            else:
+                await ctx.client.patch(cls, "job", {"metadata": {"finalizers": None}})
+            is_written.append(True)
+            held.release()
+
+    options = {
+        "transformed": {"transform": lambda one: {"status": one.get("status")}},
+        "metadata": {"metadata_only": True},
+    }
+    reconciler = Noting(act, watches=(rk.Watch(cls, to=waking, **options.get(form, {})),))
+    async with operate(reconciler, through=proxy):
+        await client.create(gadget(namespace, size=2))
+        await eventually(lambda: is_written)
+        await eventually(lambda: rk.Cause.WATCH in reconciler.causes)
+
+
 def test_misuse_is_explained():
     with pytest.raises(rk.SetupError, match="only for `owns`"):
         rk.Watch(ConfigMap, to=waking, children_only=True)

@@ -239,6 +239,7 @@ def before_write(
         lock=metadata.get("resourceVersion") or "",
         patch=fields or None,
         spares_status=write.resource.has_status and informer.is_whole,
+        is_seen_whole=informer.is_whole,
         before=informer.store.get(write.key),
     )
     informer.writes.begin(pending)

@@ -150,9 +150,11 @@ class SharedInformer:
 
     def parse(self, data: bytes | msgspec.Raw) -> Entry:
         """Reads a response, to which the server has applied no selector."""
-        entry = self._transformed(self._parse(data))
+        entry = self._parse(data)
         if self.narrowing.fields:
             entry.matches_fields = self.narrowing.fields.matches(msgspec.json.decode(data))
+        if self.narrowing.transform and self.selects(entry):
+            self.narrowing.apply_transform(entry)
         return entry
 
     def _parse(self, data: bytes | msgspec.Raw) -> Entry:

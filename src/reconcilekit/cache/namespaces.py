@@ -49,12 +49,12 @@ class NamespaceScope:
         self._refusals: dict[str, ApiError] = {}
         self._forbidden: dict[str, ApiError] = {}
         self._awaited_list = 0
-        self._is_wide_forbidden = False
+        self._has_scattered = False
 
     def change(
         self, entering: Iterable[str], leaving: Iterable[str], tasks: TaskGroup, *, widely: bool
     ) -> None:
-        """`widely` asks for one watch of the cluster. It lasts until it is forbidden."""
+        """`widely` asks for one watch of the cluster. It lasts unless the server refuses it."""
         self._tasks = tasks
         for namespace in leaving:
             if relister := self.relisters.pop(namespace, None):
@@ -72,7 +72,7 @@ class NamespaceScope:
             self.unsynced.add(namespace)
             self._tell(namespace)
         most = max(MOST_LATECOMERS, len(self.relisters) // 20)
-        if len(self.reflectors) > 1 + most if self.wide else widely and not self._is_wide_forbidden:
+        if len(self.reflectors) > 1 + most if self.wide else widely and not self._has_scattered:
             self._gather()
         else:
             for namespace in new:
@@ -119,7 +119,7 @@ class NamespaceScope:
             self.parked[namespace].reflector.relist()  # So that it does not count as up to date.
         if self.wide is None:
             self.wide = self._made(ALL_NAMESPACES)
-            self.wide.namespaces, self.wide.reflector.on_forbidden = set(), self._scatter
+            self.wide.namespaces, self.wide.reflector.on_too_wide = set(), self._scatter
             self.reflectors[ALL_NAMESPACES] = self.wide.reflector
             self._start(self.wide, self._tasks)
         self._awaited_list = self.wide.reflector.relist()
@@ -128,7 +128,7 @@ class NamespaceScope:
     def _scatter(self) -> None:
         """Gives each namespace a reflector of its own, for good."""
         self._stop(ALL_NAMESPACES)
-        self.wide, self._is_wide_forbidden = None, True
+        self.wide, self._has_scattered = None, True
         self.parked.clear()
         for namespace in self.relisters.keys() - self.reflectors.keys():
             relister = self._made(namespace)

@@ -13,7 +13,7 @@ import attrs
 import msgspec
 
 from reconcilekit.api.discovery import ApiResource
-from reconcilekit.api.errors import ApiError, Forbidden, Gone, KindNotServed, NotFound, Unreachable
+from reconcilekit.api.errors import ApiError, Gone, KindNotServed, NotFound, Unreachable
 from reconcilekit.api.listwatch import Page, WatchEvent, list_pages, watch
 from reconcilekit.api.rest import RestClient
 from reconcilekit.cache.narrowing import Narrowing
@@ -37,6 +37,7 @@ _EVENTS_WITHOUT_PAUSE = 16
 STUCK_SECONDS = 600.0
 # An optional kind whose API has said nothing for so long is not waited for.
 SILENCE_SECONDS = 10.0
+_WIDE_ATTEMPTS = 3
 
 
 @attrs.define
@@ -92,8 +93,8 @@ class Reflector:
         self.error: ApiError | None = None
         self.on_progress: Callable[[Reflector], None] = lambda _: None
         """Called whenever it has listed, begun to watch or failed."""
-        self.on_forbidden: Callable[[], None] | None = None
-        """If set, a 403 is no failure: this is called, and stops the reflector."""
+        self.on_too_wide: Callable[[], None] | None = None
+        """If set, it is called, and stops the reflector, when namespaces might fare better."""
         self._spec = list_watch
         self._needs_items = needs_items
         self._resource: ApiResource | None = None
@@ -354,11 +355,23 @@ class Reflector:
         # another history, or the next event is unreadable, and resuming would meet it again.
         return self._failures > 1 and (error.status == 0 or error.status >= 500)
 
+    def _may_be_too_wide(self, error: ApiError) -> bool:
+        """One unreadable object, in any namespace, fails a list of the cluster.
+
+        But once that has worked, a failure is likelier an outage, which more watches would worsen.
+        """
+        if error.status in (400, 403, 405):
+            return True
+        is_on_trial = not (self.last_resource_version or self._spec.is_optional)
+        return is_on_trial and error.status != 429 and self._failures >= _WIDE_ATTEMPTS
+
     def _failed(self, error: ApiError) -> None:
         self._failures += 1
-        if self.on_forbidden and isinstance(error, Forbidden):
-            self._log.info("may not watch the whole cluster; watching each namespace instead")
-            self.on_forbidden()
+        if self.on_too_wide and self._may_be_too_wide(error):
+            self._log.info(
+                "cannot watch the whole cluster; watching each namespace instead", error=str(error)
+            )
+            self.on_too_wide()
             return
         if isinstance(error, NotFound):
             self._spec.client.discovery.forget(self._spec.api_version)

@@ -33,6 +33,8 @@ class PendingWrite(msgspec.Struct, eq=False):
     """The fields that it sends, unless it is a JSON patch."""
     spares_status: bool = False
     """It cannot have changed a status that we can see."""
+    is_seen_whole: bool = True
+    """False if the cache keeps only a part of the object, so that a change may not show."""
     before: Entry | None = None
     """The cached state when it was sent."""
     deletions_seen: tuple[str, ...] = ()
@@ -166,7 +168,9 @@ def _caused(pending: PendingWrite, delta: Delta) -> bool:
     if pending.lock or old is None:
         return bool(pending.lock) or not pending.is_status_or_finalizer
     # A write that changed nothing returns somebody else's version: see if this could be ours.
-    before, after = _comparable(old), _comparable(new)
+    before, after = (_comparable(one, is_whole=pending.is_seen_whole) for one in (old, new))
+    if pending.to_finalizers and before == after:
+        return False
     if pending.is_status_or_finalizer:
         return _accounts_for(pending.patch or {"status": None}, before, after)
     before.pop("status", None)
@@ -174,11 +178,11 @@ def _caused(pending: PendingWrite, delta: Delta) -> bool:
     return before != after or not pending.spares_status
 
 
-def _comparable(entry: Entry) -> dict[str, Any]:
+def _comparable(entry: Entry, *, is_whole: bool) -> dict[str, Any]:
     document: dict[str, Any] = msgspec.json.decode(entry.body)
     del document["metadata"]["resourceVersion"]
-    # Without a subresource, a status moves the generation. In bare metadata it is all that shows.
-    if document.keys() - {"apiVersion", "kind", "metadata"}:
+    # Without a subresource, a status moves the generation. In a part, it may be all that shows.
+    if is_whole:
         document["metadata"].pop("generation", None)
     return document
 

@@ -64,7 +64,7 @@ class Fights:
         was_on = fight.is_on(now)
         # One object can come from several watches.
         if suspect.judged_version != new.resource_version and (is_ours or fight.written or was_on):
-            fields = changed_fields(old, new, metadata_only=informer.metadata_only)
+            fields = changed_fields(old, new, metadata_only=not informer.is_whole)
             if is_ours:
                 fight.we_changed(fields.keys(), now)
             else:
