@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from unittest import mock
 
 import pytest
 from structlog.testing import capture_logs
 
 import reconcilekit as rk
-from reconcilekit.api.errors import ApiError, NotFound, Overloaded
+from reconcilekit.api.errors import ApiError, NotFound, Overloaded, Throttled
+from reconcilekit.runtime.passes.failures import log_failure
 from reconcilekit.scheduling.policy import Lane, current_lane
 from tests.api.helpers import config_map
 from tests.support.gadgets import QUICK_RETRIES, Gadget, Noting, gadget, running
@@ -62,14 +64,44 @@ async def test_overload_holds_the_backlog_but_no_lease_tenant_or_change(
     proxy, proxied, connection, namespace
 ):
     with in_lane(Lane.BACKGROUND):
-        proxy.answer(429, retry_after=60, html=True, times=3)
+        proxy.answer(429, retry_after=60, html=True, times=4)
+        await refusal(connection.request("GET", "/api/v1/pods"))
         await create_refused(proxied, namespace, 3)
         assert (await refusal(connection.request("GET", "/version"))).retry_after > 30
-        assert len(proxy.requests) == 3
+        assert len(proxy.requests) == 4
         assert await connection.request("GET", LEASES)
         assert await connection.acting_as("tenant").request("GET", "/version")
     with in_lane(Lane.CHANGE):
         await proxied.create(config_map("c0", namespace))
+
+
+async def test_an_aggregated_api_with_a_limiter_of_its_own_holds_only_itself(
+    proxy, proxied, connection, namespace
+):
+    fault = proxy.answer(429, retry_after=60, html=True, path="metrics.k8s.io")
+    with in_lane(Lane.CHANGE):
+        for name in "abcde":
+            path = f"/apis/metrics.k8s.io/v1beta1/namespaces/{name}/pods/one"
+            await refusal(connection.request("GET", path))
+        await proxied.create(config_map("c0", namespace))
+    assert fault.hits == 3
+
+
+async def test_a_client_without_a_timeout_waits_out_a_refusal(proxy, namespace):
+    async with rk.Client.connect(kubeconfig=proxy.kubeconfig, timeout=float("inf")) as client:
+        fault = proxy.answer(429, retry_after=0, times=1, method="POST")
+        await client.create(config_map("c0", namespace))
+    assert fault.hits == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "is_stuck", "level"),
+    [(429, False, "debug"), (429, True, "error"), (500, False, "error")],
+)
+def test_only_a_routine_refusal_is_left_to_the_summary(status, is_stuck, level):
+    log = mock.Mock()
+    log_failure(log, "pass failed", Throttled("wait", status=status), 1.0, is_stuck=is_stuck)
+    assert [name for name, *_ in log.mock_calls] == [level]
 
 
 async def test_a_refused_lease_holds_nothing(proxy, connection):

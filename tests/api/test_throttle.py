@@ -22,6 +22,7 @@ targets = st.builds(
     Target,
     st.sampled_from(["", "tenant"]),
     st.sampled_from(Priority),
+    st.sampled_from(["secrets", "pods"]),
     st.sampled_from(["secrets", "pods", None]),
     st.integers(0, 3),
 )
@@ -42,7 +43,7 @@ class Clock:
 
 
 def target(request=0, priority=Priority.BACKGROUND, collection="secrets", user=""):
-    return Target(user, priority, collection, request)
+    return Target(user, priority, collection, collection, request)
 
 
 def answer(throttle, asked, retry_after, is_overload=False):
@@ -95,9 +96,16 @@ def test_the_less_urgent_never_waits_less_and_all_is_forgotten(history, other):
     assert (throttle.is_active, throttle.in_flight) == (False, {})
 
 
-@pytest.mark.parametrize(("is_overload", "other_kind"), [(False, 0), (True, 32)])
-def test_three_refusals_in_a_row_hold_their_scope_until_one_is_taken(is_overload, other_kind):
+@pytest.mark.parametrize(
+    ("is_overload", "first_kind", "other_kind"),
+    [(False, "events", 0), (True, "secrets", 0), (True, "events", 32)],
+)
+def test_three_refusals_in_a_row_hold_their_scope_until_one_is_taken(
+    is_overload, first_kind, other_kind
+):
     throttle = Throttle(Clock())
+    answer(throttle, target("first", collection=first_kind), 32, is_overload)
+    answer(throttle, target("taken"), None)
     for request in range(3):
         assert throttle.held_for(target("new")) == 0
         answer(throttle, target(request), 32, is_overload)
@@ -106,6 +114,16 @@ def test_three_refusals_in_a_row_hold_their_scope_until_one_is_taken(is_overload
 
     answer(throttle, target("urgent", Priority.CHANGE), None)
     assert throttle.held_for(target("new")) == 0
+
+
+def test_overload_limits_other_kinds_only_once_two_are_refused():
+    throttle, change = Throttle(Clock()), target(1, Priority.CHANGE)
+    throttle.begin("")
+    for _ in range(5):
+        answer(throttle, target(collection="events"), 60, is_overload=True)
+    assert throttle.held_for(target(1)) == throttle.seat_in(change) == 0
+    answer(throttle, target(collection="pods"), 60, is_overload=True)
+    assert throttle.seat_in(change) > 0
 
 
 def test_slow_requests_keep_a_seat_from_others_only_briefly():

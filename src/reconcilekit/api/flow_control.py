@@ -104,7 +104,7 @@ class FlowControl:
         self, target: Target, request: tuple[str, str, bytes | None], deadline: float
     ) -> None:
         began = self._clock()
-        latest = deadline - (deadline - began) * _PART_TO_SEND
+        latest = began + (deadline - began) * (1 - _PART_TO_SEND)
         place = began + target.priority * _HEAD_START_SECONDS
         try:
             while True:
@@ -116,7 +116,9 @@ class FlowControl:
                 if held:
                     # In steps, since a hold ends early if the server takes another request.
                     await asyncio.sleep(min(held, 0.25))
-                elif await self._wait_for_seat(target, place, latest):
+                elif not self.throttle.is_limited(target) or await self._wait_for_seat(
+                    target, place, latest
+                ):
                     return
         finally:
             self.delayed_seconds[target.priority] += self._clock() - began
@@ -177,12 +179,14 @@ def _target_of(user: str, method: str, path: str, body: bytes | None) -> Target:
     else:
         priority = _PRIORITIES[lane or Lane.CHANGE]
     # A webhook may refuse only one tenant's writes, and a cache that is filling only reads.
-    collection = action.group, action.plural or path, action.namespace, is_read
+    kind = action.group, action.plural or path
+    collection = kind, action.namespace, is_read
     # The creates of a collection differ only in their bodies.
     request = method, path, hash(body) if action.verb == "create" and not action.name else None
     return Target(
         user,
         priority,
+        kind,
         None if action.subresource == "eviction" else collection,
         None if method == "WATCH" else request,
     )

@@ -2,6 +2,8 @@
 
 A refused request is held for its Retry-After. Several refusals in a row hold its whole scope, until
 then or until the server takes something. Overload also limits how many requests run at once.
+It is taken to concern one kind until a second is refused, since a FlowSchema or an aggregated API
+may refuse just that one.
 """
 
 import enum
@@ -35,6 +37,7 @@ class Target(NamedTuple):
 
     user: str
     priority: Priority
+    kind: Hashable
     collection: Hashable | None
     """None if its refusal says nothing about its neighbours."""
     request: Hashable | None
@@ -63,6 +66,8 @@ class _Limit:
     refused_until: float
     grows_at: float
     last_sent: float
+    kinds: set[Hashable] = attrs.Factory(set)
+    """Those that were refused. With more than one, the limit is on every kind."""
     changes: int = 0
     """How many of the requests that began under this limit are changes'."""
 
@@ -91,9 +96,13 @@ class Throttle:
         """Whether every request of this user and priority is held."""
         return self._held_for(target.user, target.priority) > 0
 
+    def is_limited(self, target: Target) -> bool:
+        limit = self._limit_of(target.user)
+        return limit is not None and (len(limit.kinds) > 1 or target.kind in limit.kinds)
+
     def seat_in(self, target: Target) -> float:
         """The seconds until it has a seat, if no request ends first."""
-        if not (limit := self._limit_of(target.user)):
+        if not (self.is_limited(target) and (limit := self._limits.get(target.user))):
             return 0.0
         is_change = target.priority is Priority.CHANGE
         # The limit is found by running into it. A change must not be the one that does.
@@ -119,34 +128,36 @@ class Throttle:
     def accepted(self, target: Target) -> None:
         """The server took a request, whatever it then made of it."""
         now = self._clock()
-        user, collection, _ = _scopes(target)
-        self._holds.pop(user, None)
-        self._holds.pop(collection, None)
+        *shared, _ = _scopes(target)
+        for scope in shared:
+            self._holds.pop(scope, None)
         if (limit := self._limits.get(target.user)) and now >= limit.grows_at:
             limit.seats += max(1, limit.seats // 4)
             limit.grows_at = now + GROWTH_SECONDS
         self._sweep(now)
 
     def refused(self, target: Target, retry_after: float, *, is_overload: bool) -> None:
-        """Call it before `end`. Overload is about the user's requests, of whatever kind."""
+        """Call it before `end`. Overload is about the user's requests, whatever their objects."""
         now = self._clock()
         self._sweep(now)
         self.is_active = True
         until = now + min(retry_after, LONGEST_HOLD)
-        user, collection, request = _scopes(target)
+        user, kind, collection, request = _scopes(target)
         if target.request is not None:
             # A retry may come in any lane. Only a new change is worth asking again for.
             first = min(target.priority, Priority.CACHE)
             self._holds.setdefault(request, _Hold()).add(first, until, REFUSALS_THAT_HOLD)
-        if is_overload or target.collection is not None:
-            scope = user if is_overload else collection
-            self._holds.setdefault(scope, _Hold()).add(target.priority, until, 1)
+        scope = collection
         if is_overload:
             others = max(1, self.in_flight.get(target.user, 0) - 1)
             limit = self._limit_of(target.user) or _Limit(others, until, until, now)
             limit.seats = min(limit.seats, others)
             limit.grows_at = limit.refused_until = max(limit.refused_until, until)
+            limit.kinds.add(target.kind)
             self._limits[target.user] = limit
+            scope = user if len(limit.kinds) > 1 else kind
+        if is_overload or target.collection is not None:
+            self._holds.setdefault(scope, _Hold()).add(target.priority, until, 1)
 
     def _held_for(self, scope: Hashable, priority: Priority) -> float:
         hold = self._holds.get(scope)
@@ -166,6 +177,7 @@ class Throttle:
             self.is_active = bool(self._holds or self._limits)
 
 
-def _scopes(target: Target) -> tuple[Hashable, Hashable, Hashable]:
-    user = target.user
-    return user, (user, "collection", target.collection), (user, "request", target.request)
+def _scopes(target: Target) -> tuple[Hashable, Hashable, Hashable, Hashable]:
+    """From the widest to the narrowest."""
+    user, _, kind, collection, request = target
+    return user, (user, "kind", kind), (user, "collection", collection), (user, "request", request)

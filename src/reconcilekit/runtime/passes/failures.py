@@ -80,7 +80,8 @@ def log_failure(
     is_routine = isinstance(error, Forbidden) and _has_cause(error, "NamespaceTerminating")
     write = log.info if is_routine and not is_stuck else log.error
     # One refusal can fail thousands of passes, and the connection has them in its summary.
-    (log.debug if isinstance(error, Throttled) else write)(
+    is_summarised = isinstance(error, Throttled) and error.status == 429
+    (log.debug if is_summarised and not is_stuck else write)(
         event,
         error=describe_error(error),
         retry="after a change" if retry_in is None else f"in {retry_in:.1f} s",
