@@ -28,7 +28,7 @@ PROBES = "probes"
 _PROBES_IN_A_ROW = 7
 _LOOK_SECONDS = 0.01
 _SCRAPE_SECONDS = 1.0
-# The default period gives the first passes after 36 s, which would be blamed on a relist or an edit.
+# The default period gives passes after 36 s, which would be blamed on a relist or an edit.
 _NO_RESYNC = 1e9
 
 

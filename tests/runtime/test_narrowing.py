@@ -276,3 +276,29 @@ def test_misuse_is_explained():
         rk.Watch(ConfigMap, to=waking, children_only=True)
     with pytest.raises(rk.SetupError, match="returns the dict"):
         rk.Watch(ConfigMap, transform=apply_and_prune)
+
+
+@pytest.mark.parametrize("change", ["create", "update", "delete"])
+async def test_a_read_is_not_older_than_the_event_that_another_watch_woke_it_for(
+    client, namespace, operate, change
+):
+    async def act(obj, ctx):
+        found = await ctx.client.get_or_none(ConfigMap, "one")
+        seen.append(found and found.data["size"])
+
+    seen, shared = [], config_map(namespace, labels={"ours": "yes"}, size="1")
+    if change != "create":
+        await client.create(shared)
+    await client.create(gadget(namespace))
+    watch = rk.Watch(ConfigMap, to=waking, selector={"ours": "yes"})
+    async with operate(Noting(act, owns=(ConfigMap,), watches=(watch,))) as manager:
+        await manager.wait_settled()
+        informers = runtime_of(manager).clusters[""].informers.by_kind["v1", "ConfigMap"]
+        [lagging] = [one for one in informers if not one.selector]
+        lagging.apply_event = lambda *_: lagging.last_change or "1"
+        seen.clear()
+        if change == "delete":
+            await client.delete(shared)
+        else:
+            await client.apply(config_map(namespace, labels={"ours": "yes"}, size="2"))
+        assert await eventually(lambda: seen) == [None if change == "delete" else "2"]

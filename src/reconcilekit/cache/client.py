@@ -39,7 +39,8 @@ class CachedClient(RestClient):
 
     async def read(self, resource: ApiResource, key: Key, *, live: bool) -> bytes:
         informers = self.informers_of(resource, key.namespace)
-        for informer in () if live else informers:
+        is_live = live or (len(informers) > 1 and _disagree(informers, key))
+        for informer in () if is_live else informers:
             if key in informer.store.stale_keys or not informer.has_synced(key.namespace):
                 continue
             entry = informer.store.get(key)
@@ -189,6 +190,18 @@ class CachedClient(RestClient):
         """The informers that watch a kind in a namespace."""
         of_kind = self.informers.get((resource.api_version, resource.kind), ())
         return [one for one in of_kind if one.watches_namespace(namespace)]
+
+
+def _disagree(informers: Sequence[SharedInformer], key: Key) -> bool:
+    """Whether one watch is ahead of another. It may have woken the pass that asks."""
+    entries = {one: one.store.get(key) for one in informers if one.has_synced(key.namespace)}
+    found = next(filter(None, entries.values()), None)
+    return found is not None and any(
+        entry.resource_version != found.resource_version
+        if entry
+        else one.has_all_of(key.namespace) and not one.narrowing.fields and one.selects(found)
+        for one, entry in entries.items()
+    )
 
 
 def _matching(informer: SharedInformer, namespace: str, selector: Selector) -> list[bytes]:
