@@ -25,7 +25,7 @@ async def in_turns(*tasks):
     shared = Turns()
 
     async def run(group, is_urgent, coroutine):
-        await stepped(coroutine, shared.of(group, is_urgent))
+        await stepped(coroutine, shared.of(group, is_urgent, is_change=group == "changes"))
 
     await asyncio.gather(*(run(*task) for task in tasks))
     assert shared.share.urgent_passes == 0
@@ -58,6 +58,38 @@ async def test_groups_take_turns_and_the_urgent_do_not_wait():
     backlog = [("a", False, computing("a")) for _ in range(10)]
     await in_turns(*backlog, ("b", False, computing("b")), ("a", True, computing("urgent")))
     assert order[:4] == ["a", "urgent", "a", "b"]
+
+
+async def test_a_burst_of_changes_gets_nine_turns_in_ten():
+    order = []
+
+    async def computing(name):
+        compute(), order.append(name[0])
+
+    await in_turns(*[(name, False, computing(name)) for name in ["backlog"] * 4 + ["changes"] * 12])
+    assert "".join(order) == "b" + "c" * 9 + "bcccbb"
+
+
+async def test_an_item_that_a_task_has_received_is_not_lost_while_it_waits_for_its_turn():
+    shared, received, scope = Turns(), [], anyio.CancelScope()
+    send, receive = anyio.create_memory_object_stream()
+
+    async def reading():
+        with scope:
+            received.append(await receive.receive())
+
+    async def computing():
+        await eventually(lambda: send.statistics().tasks_waiting_receive)
+        send.send_nowait("item")
+        asyncio.get_running_loop().call_soon(scope.cancel)
+        compute()
+
+    async def run(coroutine):
+        await stepped(coroutine, shared.of("a", False))
+
+    with send, receive:
+        await asyncio.gather(run(reading()), run(computing()))
+    assert received == ["item"]
 
 
 async def test_a_task_that_is_cancelled_while_it_waits_for_its_turn_cleans_up():
@@ -127,18 +159,22 @@ async def test_a_timeout_does_not_spin_while_a_task_group_cleans_up(
     assert cancellations[0] < 30
 
 
+@pytest.mark.parametrize("are_alone", [False, True])
 async def test_passes_that_hold_the_loop_again_and_again_are_named_once(
-    client, namespace, operate, capsys, monkeypatch
+    client, namespace, operate, capsys, monkeypatch, are_alone
 ):
     monkeypatch.setattr(turns, "LONG_STEP_SECONDS", SLICE_SECONDS)
 
     async def act(obj, ctx):
         compute()
 
-    for name in "abcdef":
+    for name in "" if are_alone else "abcdef":
         await client.create(gadget(namespace, name))
     async with operate(Noting(act)) as manager:
         await manager.wait_settled()
+        for name in "abcdef" if are_alone else "":
+            await client.create(gadget(namespace, name))
+            await manager.wait_settled()
     [warning] = [line for line in capsys.readouterr().err.splitlines() if "passes are" in line]
     assert '"controller": "gadget"' in warning
     assert "run_blocking" in warning

@@ -1,5 +1,6 @@
 """A burst of events on an object that many watch."""
 
+import asyncio
 import contextlib
 import types
 
@@ -68,6 +69,26 @@ def test_a_burst_of_a_slow_mapping_is_merged_after_its_first_event():
     assert watched.woken == [1]
     watched.run()
     assert (watched.woken, watched.calls) == ([1, 1], 3)
+
+
+def test_a_state_between_equal_ends_wakes_its_key_unless_mapping_is_very_slow():
+    watched = Watched(to_seconds=0.006)
+    for owner in "aaba":
+        watched.edit([owner])
+    watched.run()
+    assert watched.woken == ["a", "a", "b"]
+
+
+async def test_many_bursts_share_one_turn_of_the_loop():
+    watched = Watched(to_seconds=0.001)
+    for number in range(200):
+        watched.edit([number], name=str(number))
+    running, turns = asyncio.create_task(watched.fan_out.run()), 0
+    while not watched.fan_out.is_idle():
+        await asyncio.sleep(0)
+        turns += 1
+    running.cancel()
+    assert (len(watched.woken), turns < 60) == (200, True)
 
 
 def test_a_burst_without_end_still_wakes_its_keys():

@@ -100,6 +100,75 @@ async def test_a_person_who_edits_quickly_is_not_slowed(client, namespace, opera
             await eventually(lambda size=size: has_size(size if edited is Gadget else 1))
 
 
+async def test_two_controllers_that_take_turns_at_each_edit_are_not_slowed(
+    client, namespace, operate
+):
+    async def asking(obj, ctx):
+        if obj.status.observed_generation != obj.metadata.generation:
+            obj.status.observed_generation, obj.status.note = obj.metadata.generation, "Pending"
+        elif obj.status.note == "Provisioned":
+            obj.status.note = "Ready"
+
+    async def providing(obj, ctx):
+        if obj.status.note == "Pending":
+            obj.status.note = "Provisioned"
+
+    async def is_ready():
+        one = await client.get(Gadget, "one", namespace=namespace)
+        is_current = one.status.observed_generation == one.metadata.generation
+        return is_current and one.status.note == "Ready"
+
+    await client.create(gadget(namespace))
+    async with operate(Noting(asking, name="asking"), Noting(providing, name="providing")):
+        for size in range(2, 2 * fight.ROUNDS_FOR_A_FIGHT):
+            await eventually(is_ready)
+            await client.patch(Gadget, "one", {"spec": {"size": size}}, namespace=namespace)
+
+
+async def test_a_fight_over_the_objects_own_spec_is_seen(client, namespace, operate):
+    def sizing(size):
+        async def act(obj, ctx):
+            await ctx.client.patch(Gadget, "one", {"spec": {"size": size}})
+
+        return Noting(act, name=f"size-{size}")
+
+    await client.create(gadget(namespace))
+    async with operate(sizing(2)), operate(sizing(3)):
+        assert '"spec.size"' in (await told_of_fight(client, namespace))["note"]
+
+
+@pytest.mark.parametrize("is_quick", [True, False])
+async def test_a_fight_is_told_to_its_writer_and_delays_no_reader(
+    client, namespace, operate, monkeypatch, is_quick
+):
+    monkeypatch.setattr(fight, "QUICK_SECONDS", 30 if is_quick else 0)
+    monkeypatch.setattr(fight, "ROUNDS_FOR_A_FIGHT", 3)
+
+    async def act(obj, ctx):
+        if obj.metadata.name == "one":
+            await ctx.apply(config_map(namespace, labels={"shared": "yes"}, size="1"))
+        elif child := await ctx.client.get_or_none(V1ConfigMap, "one"):
+            seen.update(child.data)
+
+    async def told_or_overwritten():
+        child = await client.get_or_none(V1ConfigMap, "one", namespace=namespace)
+        if child and child.data["size"] == "1":
+            await client.patch(child, {"data": {"size": "9"}})
+        events = await client.list(Event, namespace=namespace)
+        return [one["regarding"]["name"] for one in events if one["reason"] == "FieldFight"]
+
+    seen = {}
+    watch = rk.Watch(
+        V1ConfigMap, to=lambda *_: rk.Key(namespace, "reader"), selector={"shared": "yes"}
+    )
+    for name in ("one", "reader"):
+        await client.create(gadget(namespace, name))
+    async with operate(Noting(act, owns=(V1ConfigMap,), watches=(watch,))):
+        assert await eventually(told_or_overwritten) == ["one"]
+        await client.patch(V1ConfigMap, "one", {"data": {"news": "x"}}, namespace=namespace)
+        await eventually(lambda: "news" in seen)
+
+
 def test_the_rival_is_who_owns_the_field_or_else_who_wrote_last():
     def entry(manager, time, fields):
         return {"manager": manager, "time": f"2026-01-01T00:00:0{time}Z", "fieldsV1": fields}

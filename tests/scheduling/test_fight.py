@@ -53,3 +53,28 @@ def test_drift_of_one_field_after_another_is_no_fight():
         fight.we_changed({field}, now / 100)
         fight.they_changed({field: 1}, now / 100)
     assert not fight.is_on(4)
+
+
+def test_rounds_that_each_follow_an_edit_are_no_fight():
+    fight = Fight()
+    for now in range(400):
+        fight.was_edited(now / 100)
+        fight.we_changed({STATUS}, now / 100)
+        fight.they_changed({STATUS: "Done"}, now / 100)
+    assert not fight.is_on(4)
+
+
+def test_an_edit_does_not_end_a_fight():
+    fight = Fight()
+    _, now = rounds_within(fight, 60, reaction=0.01)
+    fight.was_edited(now)
+    assert fight.delay(now) > 0
+
+
+def test_a_quick_rival_is_not_held_off_while_we_write_only_at_our_polls():
+    fight = Fight()
+    for now in range(0, 600, 10):
+        fight.we_changed({REPLICAS}, now)
+        fight.they_changed({REPLICAS: 5}, now + 0.01)
+        assert fight.delay(now + 0.01) == 0
+    assert fight.is_on(600)

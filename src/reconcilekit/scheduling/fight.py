@@ -13,7 +13,7 @@ Path = tuple[str | int, ...]
 # A controller puts the same value back each time. A person tries new ones, and gets more rounds.
 ROUNDS_FOR_A_FIGHT = 20
 ROUNDS_WITH_NEW_VALUES = 200
-# A rival that takes longer to answer our write sets a pace that needs no damping.
+# A side that takes longer to answer the other's write sets a pace that needs no damping.
 QUICK_SECONDS = 2.0
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 30.0
@@ -33,6 +33,7 @@ class Fight:
     _rounds: int = 0
     _repeats: int = 0
     _last_write: float = -math.inf
+    _we_were_quick: bool = True
     _is_quick: bool = False
     _delay: float = 0.0
 
@@ -41,7 +42,15 @@ class Fight:
         return is_long and now < self.last_round + PEACE_SECONDS
 
     def we_changed(self, fields: Set[Path], now: float) -> None:
+        if not self.written:
+            answer_by = self.last_round + self.delay(now) + QUICK_SECONDS
+            self._we_were_quick = now < answer_by
         self.written, self._last_write = self.written | fields, now
+
+    def was_edited(self, now: float) -> None:
+        """An edit asked for our next write. Two controllers may take turns to carry out each."""
+        if not self.is_on(now):
+            self._rounds = self._repeats = 0
 
     def they_changed(self, values: Mapping[Path, Hashable], now: float) -> None:
         overwritten = {path: values[path] for path in values.keys() & self.written}
@@ -55,7 +64,7 @@ class Fight:
         else:
             self.fields, self._rounds, self._repeats, self._delay = overwritten, 1, 1, 0.0
         self.last_round, self.written = now, frozenset()
-        self._is_quick = now < self._last_write + QUICK_SECONDS
+        self._is_quick = self._we_were_quick and now < self._last_write + QUICK_SECONDS
         if self._is_quick and self.is_on(now):
             self._delay = min(max(2 * self._delay, FIRST_DELAY), LONGEST_DELAY)
 

@@ -28,6 +28,7 @@ from reconcilekit.runtime.passes.lifecycle import (
 )
 from reconcilekit.runtime.reconciler.base import BatchReconciler
 from reconcilekit.scheduling.batching import Batcher, Call
+from reconcilekit.scheduling.key_queue import ActiveJob
 from reconcilekit.scheduling.policy import (
     Backoff,
     Cause,
@@ -98,6 +99,12 @@ class BatchSource(Source):
         else:
             cause = Cause.WATCH if cause is Cause.INITIAL else cause  # A batch is never listed.
             self.runner.add_batch(key, cause, lane, after, None)
+
+    def _fight_delay(self, fought_over: str, key: Key) -> float:
+        return self.fights.delay(fought_over, None)
+
+    def _object_of(self, job: ActiveJob[tuple[str, Request]]) -> Key:
+        return job.key[1].key
 
     def _is_ready_for(self, target: object) -> bool:
         """A batch may have no members to bring it back, so its request waits for its slot."""

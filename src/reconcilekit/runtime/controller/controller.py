@@ -215,7 +215,8 @@ class Controller(abc.ABC):
     def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...
 
     async def _fan_out(self, source: Source) -> None:
-        await stepped(source.fan_out.run(), self.lifecycle.turns.of(_FAN_OUT_GROUP, False))
+        turns = self.lifecycle.turns.of(_FAN_OUT_GROUP, is_urgent=False, is_change=True)
+        await stepped(source.fan_out.run(), turns)
 
     def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()

@@ -26,6 +26,8 @@ from reconcilekit.scheduling.loop_share import SLICE_SECONDS
 MOST_KEYS_AT_ONCE = 64
 QUIET_SECONDS = 0.2
 LONGEST_BURST_SECONDS = 5.0
+# A `to` that takes longer is not called for every state of a burst.
+SLOW_SECONDS = 0.02
 _MOST_BURST_BYTES = 16 * 1024 * 1024
 
 
@@ -37,6 +39,8 @@ class Reason(NamedTuple):
     is_initial: bool
     is_bookkeeping: bool
     """This controller wrote a status or a finalizer."""
+    fought_over: str = ""
+    """The UID of the watched object, if there is a fight over it."""
 
     def merged(self, later: "Reason") -> "Reason":
         """A reason that wakes every key that either would, and as urgently."""
@@ -45,6 +49,7 @@ class Reason(NamedTuple):
             None if None in origins else min(filter(None, origins), key=lambda job: job.lane),
             self.is_initial and later.is_initial,
             self.is_bookkeeping and later.is_bookkeeping and self.origin is later.origin,
+            self.fought_over and later.fought_over,
         )
 
 
@@ -74,6 +79,8 @@ class FanOut:
     """Surrounds the wakes of one fan-out, so that they go into one batch call."""
     _clock: Callable[[], float] = time.monotonic
     _bursts: dict[tuple[int, Key], _Burst] = attrs.Factory(dict)
+    # Those of them that are not due yet.
+    _waiting: dict[tuple[int, Key], _Burst] = attrs.Factory(dict)
     _next_due: float = math.inf
     # The bursts that are due, by namespace, so that namespaces take turns.
     _steps: dict[str, collections.deque[Iterator[None]]] = attrs.Factory(dict)
@@ -121,8 +128,11 @@ class FanOut:
 
     async def run(self) -> None:
         while True:
+            pause_at = self._clock() + SLICE_SECONDS
             while self.step():
-                await anyio.lowlevel.checkpoint()
+                if self._clock() >= pause_at:
+                    await anyio.lowlevel.checkpoint()
+                    pause_at = self._clock() + SLICE_SECONDS
             is_timed = self._next_due < math.inf
             await self._changed.wait(self._next_due - self._clock() if is_timed else None)
 
@@ -146,7 +156,8 @@ class FanOut:
         return is_done
 
     def _open(self, watch: WatchSpec, key: Key, now: float, *, wait: float) -> _Burst:
-        burst = self._bursts[id(watch), key] = _Burst(watch, now, now + wait)
+        name = id(watch), key
+        burst = self._bursts[name] = self._waiting[name] = _Burst(watch, now, now + wait)
         self._expect(burst.due)
         return burst
 
@@ -157,31 +168,36 @@ class FanOut:
 
     def _start_due(self, now: float) -> None:
         self._next_due = math.inf
-        for name, burst in self._bursts.items():
+        for name, burst in list(self._waiting.items()):
             if burst.due <= now:
-                # It collects events until its first step, but is not started twice.
-                burst.began = burst.due = math.inf
-                self._steps.setdefault(name[1].namespace, collections.deque()).append(
-                    self._flush(name)
-                )
-            self._next_due = min(self._next_due, burst.due)
+                # It goes on collecting events until its first step.
+                del self._waiting[name]
+                line = self._steps.setdefault(name[1].namespace, collections.deque())
+                line.append(self._flush(name))
+            else:
+                self._next_due = min(self._next_due, burst.due)
 
     def _flush(self, name: tuple[int, Key]) -> Iterator[None]:
         burst = self._bursts.pop(name)
         if burst.reason is None:
             return
-        (first, *later), began = burst.states, self._clock()
+        (first, *between), began = burst.states, self._clock()
         keys = dict.fromkeys(self._map(first, burst.watch))
-        if later:
-            is_costly = len(keys) > MOST_KEYS_AT_ONCE or self._clock() - began > SLICE_SECONDS / 2
-            last = self._map(later.pop(), burst.watch)
+        if between:
+            halfway = self._clock()
+            last = dict.fromkeys(self._map(between.pop(), burst.watch))
+            is_slow = min(halfway - began, self._clock() - halfway) > SLOW_SECONDS
             # If the ends of a burst give the same keys, `to` does not go by what was changing.
-            if not (is_costly and keys.keys() == set(last)):
-                keys |= dict.fromkeys(last)
-                for state in later:
-                    yield
-                    keys |= dict.fromkeys(self._map(state, burst.watch))
+            if (is_slow or len(keys) > MOST_KEYS_AT_ONCE) and keys.keys() == last.keys():
+                between = []
+            keys |= last
         yield from self._wake_in_steps(keys, name[1], burst.reason, len(keys) > MOST_KEYS_AT_ONCE)
+        for state in between:
+            yield
+            new = dict.fromkeys(key for key in self._map(state, burst.watch) if key not in keys)
+            keys |= new
+            is_fan_out = len(keys) > MOST_KEYS_AT_ONCE
+            yield from self._wake_in_steps(new, name[1], burst.reason, is_fan_out)
 
     def _wake_in_steps(
         self, keys: Iterable[Any], watched: Key, reason: Reason, is_fan_out: bool

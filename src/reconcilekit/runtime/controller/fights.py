@@ -22,7 +22,7 @@ from reconcilekit.scheduling.fight import PEACE_SECONDS, Fight, Path
 WRITES_FOR_A_SUSPECT = 3
 _SWEEP_SECONDS = 120.0
 _MOST_FIELDS_NAMED = 3
-_MOST_OWNERS_TOLD = 10
+_MOST_WRITERS_TOLD = 10
 _MOST_WARNINGS_IN_A_SWEEP = 10
 # Stands for what changed in an object of which only the metadata is cached.
 _CONTENT: Path = ("(content)",)
@@ -38,8 +38,8 @@ class _Suspect:
     judged_version: str = ""
     is_touched: bool = False
     """Whether that version changed a field of the fight."""
-    owners: set[Key] = attrs.Factory(set)
-    """The objects whose passes are held off."""
+    writers: dict[Key, int] = attrs.Factory(dict)
+    """The objects whose passes write it, with their generations when they last did."""
     description: str = ""
 
 
@@ -55,17 +55,21 @@ class Fights:
         self._warnings = 0
         self._changed = Notifier()
 
-    def judge(self, informer: SharedInformer, old: Entry, new: Entry, *, is_ours: bool) -> float:
-        """Takes an update of a suspect, and returns how long its pass must wait."""
+    def judge(self, informer: SharedInformer, old: Entry, new: Entry, writer: Key | None) -> bool:
+        """Takes an update of a suspect, and returns whether it is part of a fight to damp.
+
+        `writer` is the object whose pass made the update, or `None` if it is somebody else's.
+        """
         now = time.monotonic()
         if (suspect := self._suspects.get(new.uid)) is None:
             suspect = self._suspects[new.uid] = _Suspect(informer, new.key)
         fight = suspect.fight
         was_on = fight.is_on(now)
         # One object can come from several watches.
-        if suspect.judged_version != new.resource_version and (is_ours or fight.written or was_on):
+        if suspect.judged_version != new.resource_version and (writer or fight.written or was_on):
             fields = changed_fields(old, new, metadata_only=not informer.is_whole)
-            if is_ours:
+            if writer:
+                self._note_writer(suspect, writer, now)
                 fight.we_changed(fields.keys(), now)
             else:
                 fight.they_changed(fields, now)
@@ -77,17 +81,23 @@ class Fights:
         # An edit of another field of the object itself is not slowed. Any event of a child is,
         # because the fight may cause those too, as it does the status of a Deployment.
         is_edit = informer is self._deps.primary and not suspect.is_touched
-        return 0.0 if is_edit else fight.delay(now)
+        return not is_edit and fight.delay(now) > 0
 
-    def held_off(self, uid: str, owner: Key) -> None:
-        if len(owners := self._suspects[uid].owners) < _MOST_OWNERS_TOLD:
-            owners.add(owner)
+    def delay(self, uid: str, woken: Key | None) -> float:
+        """How long an event of a fight waits for a pass. One that only reads it does not wait.
 
-    def describe(self, owner: Key) -> str:
-        """The fights that slow an object's passes, for `why`."""
+        `None` stands for a pass that may be any writer's, as a batch's is.
+        """
+        suspect = self._suspects.get(uid)
+        if suspect and (woken is None or woken in suspect.writers):
+            return suspect.fight.delay(time.monotonic())
+        return 0.0
+
+    def describe(self, writer: Key) -> str:
+        """The fights that an object's passes are in, for `why`."""
         now, suspects = time.monotonic(), self._suspects.values()
         return " ".join(
-            one.description for one in suspects if owner in one.owners and one.fight.is_on(now)
+            one.description for one in suspects if writer in one.writers and one.fight.is_on(now)
         ).strip()
 
     async def run(self) -> None:
@@ -99,6 +109,19 @@ class Fights:
                 self._sweep(now)
                 sweep_at = now + _SWEEP_SECONDS
             await self._changed.wait(sweep_at - now)
+
+    def _note_writer(self, suspect: _Suspect, writer: Key, now: float) -> None:
+        primary = self._deps.primary
+        entry = primary.store.get(writer)
+        generation = entry.generation if entry else 0
+        # A fight over the writer's own spec moves its generation too.
+        beside_spec = ("metadata", "status") if primary.resource.has_status else ("metadata",)
+        is_moved_by_fight = (suspect.informer.kind, suspect.key) == (primary.kind, writer) and any(
+            path[0] not in beside_spec for path in suspect.fight.fields
+        )
+        if suspect.writers.get(writer, generation) != generation and not is_moved_by_fight:
+            suspect.fight.was_edited(now)
+        suspect.writers[writer] = generation
 
     def _sweep(self, now: float) -> None:
         if (unlogged := self._warnings - _MOST_WARNINGS_IN_A_SWEEP) > 0:
@@ -124,7 +147,8 @@ class Fights:
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS_IN_A_SWEEP:
             deps.log.warning("fighting over a field", object=fought_over, hint=suspect.description)
-        for entry in filter(None, map(deps.primary.store.get, sorted(suspect.owners))):
+        told = sorted(suspect.writers)[:_MOST_WRITERS_TOLD]
+        for entry in filter(None, map(deps.primary.store.get, told)):
             about = deps.codec.api_version, deps.codec.kind, entry.key, entry.uid
             event = Event(deps.name, *about, "Warning", "FieldFight", suspect.description)
             deps.cluster.recorder.record(event, None)

@@ -171,16 +171,14 @@ class Source:
             return
         if old and is_open:
             self.runner.on_update(old, new)
-        declaration, delay = self._declaration, self._delay_for(delta, self._primary)
+        declaration, fought_over = self._declaration, self._fought_over(delta, self._primary)
         if not self._is_own_bookkeeping(delta) and self._matches_predicates(
             delta, declaration.when, declaration.codec, metadata_only=False
         ):
             # Our own delete counts as a change, so that `finalize` runs even after a TerminalError.
             is_news = new.deleting and not (old and old.deleting) and self._is_own_write(delta)
             cause = Cause.DELETE if new.deleting else delta.cause
-            if delay:
-                self._hold_off(delta.key, cause, new, delay)
-            else:
+            if not (fought_over and self._holds_off(delta.key, cause, fought_over)):
                 self._wake(delta.key, cause, None if is_news else _origin_of(delta))
         elif is_open and (newest := self._primary.store.get(delta.key)):
             self.runner.reclassify(newest)
@@ -189,22 +187,21 @@ class Source:
         if delta.old and delta.new is None:
             self.deps.rewritten.pop(delta.old.uid, None)
         is_initial, is_bookkeeping = delta.cause is Cause.INITIAL, self._is_own_bookkeeping(delta)
-        delay = self._delay_for(delta, informer)
+        fought_over = self._fought_over(delta, informer)
         if (is_initial and not self._open) or (is_bookkeeping and not watch.to):
             return
         if not self._matches_predicates(delta, watch.when, watch.codec, watch.metadata_only):
             return
         # Both the old and the new state count: a child can change its owner.
         states, origin = list(filter(None, (delta.old, delta.new))), _origin_of(delta)
-        if watch.to and not delay:
-            self.fan_out.add(watch, delta.key, states, Reason(origin, is_initial, is_bookkeeping))
+        if watch.to:
+            reason = Reason(origin, is_initial, is_bookkeeping, fought_over)
+            self.fan_out.add(watch, delta.key, states, reason)
             return
         for key in dict.fromkeys(key for entry in states for key in self._map(entry, watch)):
-            if delay:
-                self._hold_off(key, Cause.WATCH if watch.to else Cause.CHILD, states[-1], delay)
-            elif is_initial:  # From a namespace that opened late, about an object elsewhere.
+            if is_initial:  # From a namespace that opened late, about an object elsewhere.
                 self._request(key, Cause.INITIAL, Lane.BACKGROUND)
-            else:
+            elif not (fought_over and self._holds_off(key, Cause.CHILD, fought_over)):
                 self._wake(key, Cause.CHILD, origin)
 
     def _wake_watcher(self, key: Any, watched: Key, reason: Reason, is_fan_out: bool) -> None:
@@ -219,24 +216,33 @@ class Source:
                 return
         if reason.is_initial:
             self._request(key, Cause.INITIAL, Lane.BACKGROUND)
-        else:
+        elif not (reason.fought_over and self._holds_off(key, Cause.WATCH, reason.fought_over)):
             self._wake(key, Cause.WATCH, reason.origin, 0.0, is_fan_out)
 
-    def _delay_for(self, delta: Delta, informer: SharedInformer) -> float:
-        """How long the pass for an event must wait, because it is part of a fight over a field."""
+    def _fought_over(self, delta: Delta, informer: SharedInformer) -> str:
+        """The object's UID, if the event is part of a fight over one of its fields."""
         old, new, writes = delta.old, delta.new, self.fights.writes
         if not (old and new) or old.deleting != new.deleting:
-            return 0.0
-        if is_ours := self._is_own_write(delta):
+            return ""
+        if job := _origin_of(delta) if self._is_own_write(delta) else None:
             writes[new.uid] += 1
         if writes.get(new.uid, 0) < WRITES_FOR_A_SUSPECT:
-            return 0.0
-        return self.fights.judge(informer, old, new, is_ours=is_ours)
+            return ""
+        writer = self._object_of(job) if job else None
+        return new.uid if self.fights.judge(informer, old, new, writer) else ""
 
-    def _hold_off(self, key: Key, cause: Cause, fought_over: Entry, delay: float) -> None:
-        if isinstance(key, Key):
-            self.fights.held_off(fought_over.uid, key)
-        self._wake(key, cause, None, delay)
+    def _holds_off(self, key: Key, cause: Cause, fought_over: str) -> bool:
+        """Asks for a later pass, if a pass now would fight back."""
+        if delay := self._fight_delay(fought_over, key):
+            self._wake(key, cause, None, delay)
+        return delay > 0
+
+    def _fight_delay(self, fought_over: str, key: Key) -> float:
+        return self.fights.delay(fought_over, key)
+
+    def _object_of(self, job: ActiveJob[Any]) -> Key:
+        request: Request = job.key
+        return request.key
 
     def _is_own_write(self, delta: Delta) -> bool:
         origin = delta.echo_of.origin if delta.echo_of else None

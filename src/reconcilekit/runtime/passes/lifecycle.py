@@ -33,7 +33,7 @@ from reconcilekit.runtime.passes.failures import (
 )
 from reconcilekit.runtime.passes.turns import TaskTurns, Turns
 from reconcilekit.scheduling.key_queue import ActiveJob
-from reconcilekit.scheduling.policy import Outcome, Poll, Requeue, current_lane
+from reconcilekit.scheduling.policy import Lane, Outcome, Poll, Requeue, current_lane
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.telemetry.logs import Logger
 
@@ -232,14 +232,7 @@ class PassLifecycle:
         try:
             for observer in self.observers:
                 observer.pass_started(active)
-            # A change that runs alone has nobody to take turns with.
-            is_alone = active.job.is_urgent and len(self.slots.running) == 1
-            turns = (
-                None
-                if is_alone
-                else self.turns.of(active.group, active.job.is_urgent, active.held_loop)
-            )
-            await stepped(steps.run(work, active), turns)
+            await stepped(steps.run(work, active), self._turns_of(active))
         except BaseException as error:
             active.fail(failure_from(error))
         finally:
@@ -264,6 +257,13 @@ class PassLifecycle:
         self.failures.pop((subject, request), None)
         for observer in self.observers:
             observer.forgotten(request)
+
+    def _turns_of(self, active: ActivePass) -> TaskTurns:
+        job = active.job
+        if job.is_urgent and len(self.slots.running) == 1:
+            return TaskTurns(active.held_loop)
+        is_change = job.lane is Lane.CHANGE
+        return self.turns.of(active.group, job.is_urgent, active.held_loop, is_change=is_change)
 
     def _set_results(self, active: ActivePass) -> None:
         outcomes = active.outcomes
@@ -330,7 +330,7 @@ def stepped(coroutine: Coroutine[Any, Any, T], turns: TaskTurns | None) -> Gener
             finally:
                 error = None
                 if turns:
-                    turns.ran(began)
+                    turns.ran(began, time.monotonic())
             try:
                 if cancellations >= _CANCELLATIONS_AT_ONCE and awaited is not None:
                     with anyio.CancelScope(shield=True):

@@ -3,36 +3,47 @@
 import asyncio
 import collections
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+import anyio
 import attrs
 
 from reconcilekit.scheduling.loop_share import LONG_STEP_SECONDS, LoopShare
 
 _Line = dict[str, collections.deque["asyncio.Future[None]"]]
 
+# Then the backlog gets one turn.
+_CHANGES_IN_A_ROW = 9
+
 
 class Turns:
-    """The tasks that wait for the event loop. The urgent go first, and groups take turns."""
+    """The tasks that wait for the event loop.
+
+    The urgent go first, then other changes, and then the backlog. In each line, groups take turns.
+    """
 
     def __init__(self) -> None:
         self.share = LoopShare()
         self._loop = asyncio.get_running_loop()
-        self._lines: tuple[_Line, _Line] = {}, {}
+        self._urgent: _Line = {}
+        self._changes: _Line = {}
+        self._backlog: _Line = {}
+        self._changes_in_a_row = 0
         self._next_look: asyncio.Handle | None = None
 
     def of(
-        self, group: str, is_urgent: bool, on_long_step: Callable[[float], None] | None = None
+        self,
+        group: str,
+        is_urgent: bool,
+        on_long_step: Callable[[float], None] | None = None,
+        *,
+        is_change: bool = False,
     ) -> "TaskTurns":
         """For one task, which calls `end` on it."""
         self.share.urgent_passes += is_urgent
-        return TaskTurns(self, group, is_urgent, on_long_step)
-
-    def join(self, group: str, is_urgent: bool) -> "asyncio.Future[None]":
-        turn = self._loop.create_future()
-        self._lines[is_urgent].setdefault(group, collections.deque()).append(turn)
-        return turn
+        line = self._urgent if is_urgent else self._changes if is_change else self._backlog
+        return _SharedTurns(on_long_step, self, line, group, is_urgent)
 
     def look_soon(self) -> None:
         if self._next_look:
@@ -41,19 +52,27 @@ class Turns:
 
     def _look(self) -> None:
         """Lets out one task in a turn of the loop, since its step may use up the slice."""
-        share, (rest, urgent) = self.share, self._lines
+        share, urgent = self.share, self._urgent
         wait = share.turned(time.monotonic(), urgent_waits=bool(urgent))
         # While urgent ones wait, the rest are paused unless their turn is overdue.
-        if rest and not share.is_paused(False):
-            _release_next(rest)
+        if (self._changes or self._backlog) and not share.is_paused(False):
+            _release_next(self._next_of_the_rest())
         elif urgent and not share.is_paused(True):
             _release_next(urgent)
+        is_paused = share.is_paused(False) or share.is_paused(True)
         if wait:
             self._next_look = self._loop.call_later(wait, self._look)
-        elif rest or urgent or share.is_paused(False) or share.is_paused(True):
+        elif urgent or self._changes or self._backlog or is_paused:
             self._next_look = self._loop.call_soon(self._look)
         else:
             self._next_look = None
+
+    def _next_of_the_rest(self) -> _Line:
+        if self._changes and (self._changes_in_a_row < _CHANGES_IN_A_ROW or not self._backlog):
+            self._changes_in_a_row += 1
+            return self._changes
+        self._changes_in_a_row = 0
+        return self._backlog
 
 
 def _release_next(line: _Line) -> None:
@@ -68,25 +87,44 @@ def _release_next(line: _Line) -> None:
 
 @attrs.define(eq=False, weakref_slot=False)
 class TaskTurns:
-    """One task's use of the event loop."""
+    """One task's use of the event loop. This base never waits: it is for a task that runs alone."""
 
-    _turns: Turns
-    _group: str
-    _is_urgent: bool
     _on_long_step: Callable[[float], None] | None
 
     def wait(self) -> Iterable[Any]:
         """What to `yield from` before a step."""
-        if self._turns.share.is_paused(self._is_urgent):
-            return self._turns.join(self._group, self._is_urgent)
         return ()
 
-    def ran(self, began: float) -> None:
-        ended = time.monotonic()
-        if self._turns.share.ran(self._is_urgent, began, ended):
-            self._turns.look_soon()
+    def ran(self, began: float, ended: float) -> None:
         if ended - began >= LONG_STEP_SECONDS and self._on_long_step:
             self._on_long_step(ended - began)
 
+    def end(self) -> None: ...
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class _SharedTurns(TaskTurns):
+    """The turns of a task that shares the loop with others."""
+
+    _turns: Turns
+    _line: _Line
+    _group: str
+    _is_urgent: bool
+
+    def wait(self) -> Iterable[Any]:
+        return self._in_line() if self._turns.share.is_paused(self._is_urgent) else ()
+
+    def ran(self, began: float, ended: float) -> None:
+        if self._turns.share.ran(self._is_urgent, began, ended):
+            self._turns.look_soon()
+        super().ran(began, ended)
+
     def end(self) -> None:
         self._turns.share.urgent_passes -= self._is_urgent
+
+    def _in_line(self) -> Generator[Any, None, None]:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._line.setdefault(self._group, collections.deque()).append(turn)
+        # The task's own wait is over. Cancelling it now would lose the item or lock that it got.
+        with anyio.CancelScope(shield=True):
+            yield from turn
