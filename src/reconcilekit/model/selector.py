@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 
-from reconcilekit.model.encoding import to_json
+from reconcilekit.model.encoding import extra_of, to_json
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.lookup import attributes_of, value_at
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import V1LabelSelector
 
-SelectorLike: TypeAlias = "str | Mapping[str, str] | V1LabelSelector | None"
 
+class LabelSelector(Protocol):
+    """An imported class for a label selector."""
+
+    @property
+    def match_labels(self) -> Mapping[str, str] | None: ...
+
+
+SelectorLike: TypeAlias = "str | Mapping[str, str] | V1LabelSelector | LabelSelector | None"
+
+_SPEC_FIELDS = frozenset({"matchLabels", "matchExpressions"})
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 LABEL_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}")
@@ -80,15 +90,16 @@ class Selector:
 
     @staticmethod
     def parse(value: "SelectorLike | Selector") -> "Selector":
-        """Reads kubectl's syntax, labels that must all be equal, or a spec's V1LabelSelector."""
+        """Reads kubectl's syntax, labels that must all be equal, or a spec's label selector."""
         if value is None or isinstance(value, Selector):
             return value or Selector()
         if isinstance(value, str):
             return Selector(frozenset(_Parser(value).terms()))
         if isinstance(value, Mapping):
             return Selector(frozenset(_equality(key, text) for key, text in value.items()))
-        if type(value).__name__ == "V1LabelSelector":
-            return _label_selector(value.match_labels, to_json(value.match_expressions))
+        if _is_label_selector(value):
+            expressions = to_json(value_at(value, "matchExpressions"))
+            return _label_selector(value_at(value, "matchLabels"), expressions)
         raise SetupError(
             f"A selector cannot be a {type(value).__name__}. "
             "Give text such as 'app=web,tier in (a,b)', a dict of labels, or a V1LabelSelector."
@@ -123,7 +134,7 @@ class Selector:
         return f"Selector.parse({str(self)!r})"
 
 
-def as_selector(value: "V1LabelSelector | Mapping[str, Any] | None", /) -> str:
+def as_selector(value: "V1LabelSelector | LabelSelector | Mapping[str, Any] | None", /) -> str:
     """A spec's label selector as text for `selector=`, as Go's `LabelSelectorAsSelector` reads it.
 
     `None` selects nothing, and an empty selector everything. A dict is the wire form, with
@@ -131,15 +142,21 @@ def as_selector(value: "V1LabelSelector | Mapping[str, Any] | None", /) -> str:
     """
     if value is None:
         return _NOTHING
-    if type(value).__name__ == "V1LabelSelector":
+    if _is_label_selector(value):
         return str(Selector.parse(value))
     # Ignoring a key that is misspelt would select too much.
-    if not isinstance(value, Mapping) or value.keys() - {"matchLabels", "matchExpressions"}:
+    if not isinstance(value, Mapping) or value.keys() - _SPEC_FIELDS:
         raise SetupError(
             "as_selector takes None, a V1LabelSelector, or a dict with no keys but matchLabels "
             "and matchExpressions. Give plain labels as {'matchLabels': labels}."
         )
     return str(_label_selector(value.get("matchLabels"), to_json(value.get("matchExpressions"))))
+
+
+def _is_label_selector(value: Any) -> bool:
+    """Not of a class with further fields, since ignoring those would select too much."""
+    fields = attributes_of(value.__class__).keys()
+    return bool(fields) and fields <= _SPEC_FIELDS and not extra_of(value)
 
 
 def _label_selector(labels: Any, expressions: Any) -> Selector:
