@@ -54,6 +54,8 @@ def having(base=Pruning, **attributes):
         ("finaliser", "example.com/a", "finalizer"),
         ("index", (INDEX,), "indexes"),
         ("indices", (INDEX,), "indexes"),
+        ("whne", rk.generation_changed, "when"),
+        ("When", (rk.labels_changed, lambda old, new: True), "when"),
         ("prune", (V1ConfigMap,), "prunes"),
         ("takeover", ("kubectl",), "takes_over"),
         ("permission", rk.Permission(V1Secret, verbs=["get"]), "permissions"),

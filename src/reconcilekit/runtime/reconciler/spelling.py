@@ -61,7 +61,7 @@ _SUITS: dict[str, Test] = {
     "prunes": _one_or_more(_is_kind_or_watch),
     "watches": _one_or_more(_is_kind_or_watch),
     "indexes": _one_or_more(_is(Index)),
-    "when": _one_or_more(inspect.isfunction),
+    "when": _one_or_more(lambda value: callable(value) and not isinstance(value, type)),
     "finalizer": _one_or_more(lambda value: isinstance(value, str) and "/" in value),
     "takes_over": _one_or_more(_is(str)),
     "permissions": _one_or_more(_is(Permission)),
