@@ -46,6 +46,13 @@ def test_in_a_list_the_first_file_to_name_something_supplies_all_of_it(tmp_path,
     assert settings.cluster.certificate_authority == str(tmp_path / "two/ca.crt")
 
 
+def test_a_repeated_kind_is_read_as_kubectl_reads_it(control_plane, tmp_path):
+    path = tmp_path / "config"
+    path.write_text(control_plane.kubectl("config", "view", "--raw") + "kind: Config\n")
+    assert control_plane.kubectl("config", "current-context", f"--kubeconfig={path}")
+    assert load_config(path).cluster.server == control_plane.url
+
+
 def test_a_file_that_kubectl_wrote_gives_the_same_cluster_and_user(control_plane, tmp_path):
     path = tmp_path / "config"
     for command in (

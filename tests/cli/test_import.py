@@ -13,6 +13,8 @@ import yaml
 from anyio.to_thread import run_sync as in_thread
 
 import reconcilekit as rk
+from reconcilekit.model.fields import wire_name
+from reconcilekit.model.selector import Selector
 from tests.support.schemas import CONDITION, FREE, TEXT, crd_of, imported, record, run_import
 
 SPEC = record(secretName=TEXT, isCA={"type": "boolean", "default": False})
@@ -69,10 +71,46 @@ def test_like_shapes_share_a_class(module_of):
     }
 
 
+def test_a_shared_class_is_not_named_after_one_of_its_uses_or_parts(module_of):
+    names, wrapper = record(a=TEXT, b=TEXT, c=TEXT), record(check=record(ca=TEXT))
+    spec = record(excluded=names, permitted=names, old=wrapper, new=wrapper)
+    kinds = module_of(crd_of(record(spec=spec)))
+    assert inspect.get_annotations(kinds.ThingSpec)["permitted"] == kinds.ExcludedOrPermitted | None
+    assert inspect.get_annotations(kinds.NewOrOld) == {"check": kinds.Check | None}
+
+
+def test_the_order_of_keys_in_a_file_changes_nothing():
+    same = record(z=TEXT, y=TEXT, x=TEXT)
+    crd = crd_of(record(spec=record(one=same, two=same, six=same)))
+    in_order = run_import("-", stdin=json.dumps(crd, sort_keys=True)).stdout
+    assert run_import("-", stdin=crd).stdout == in_order != ""
+
+
+def test_an_imported_label_selector_selects(module_of):
+    labels = {"type": "object", "additionalProperties": TEXT}
+    term = record(key=TEXT, operator=TEXT, values={"type": "array", "items": TEXT})
+    spec = record(
+        pods=record(matchLabels=labels, matchExpressions={"type": "array", "items": term}),
+        simple=record(matchLabels=labels),
+        wider=record(matchLabels=labels, matchNames={"type": "array", "items": TEXT}),
+        open=record(matchLabels=labels) | {FREE: True},
+    )
+    web, terms = {"matchLabels": {"app": "web"}}, [{"key": "old", "operator": "DoesNotExist"}]
+    wire = {"pods": web | {"matchExpressions": terms}, "simple": web, "wider": web}
+    cls = module_of(crd_of(record(spec=spec))).ThingSpec
+    spec = rk.from_dict(cls, wire | {"open": web | {"matchNames": ["a"]}})
+    assert rk.as_selector(spec.pods) == str(Selector.parse(spec.pods)) == "app=web,!old"
+    assert rk.as_selector(spec.simple) == "app=web"
+    for has_more in spec.wider, spec.open:
+        with pytest.raises(rk.SetupError, match="selector"):
+            rk.as_selector(has_more)
+
+
 def test_awkward_names_get_attributes(module_of):
     names = ["from", "str", "is_ca", "isCa", "podIPs", "3d", "x-y", "self", "café"]
     kinds = module_of(crd_of(record(spec=record(**dict.fromkeys(names, TEXT)))))
-    assert list(attrs.fields_dict(kinds.ThingSpec)) == [
+    by_wire_name = {wire_name(one): one.name for one in attrs.fields(kinds.ThingSpec)}
+    assert [by_wire_name[name] for name in names] == [
         "from_",
         "str_",
         "is_ca_2",
@@ -144,7 +182,9 @@ GOOD = yaml.safe_dump(THING)
         ("&a [*a]", "nested too deeply"),
         (GOOD + yaml.safe_dump(OTHER), "--- may be missing"),
         (GOOD.replace("k8s.io/v1", "k8s.io/v1beta1"), "apiextensions.k8s.io/v1, the only"),
-        (GOOD.replace("type: string", "type: text"), "'text'"),
+        (GOOD.replace("type: string", "type: text"), "v1.spec.secretName: Invalid enum value"),
+        (json.dumps(crd_of(record(a={"type": "array", "items": record(b=5)}))), "v1.a.*.b: "),
+        ("{{- if .Values.crds }}\n" + GOOD + "{{- end }}", "Helm template, render it"),
         (GOOD.replace("type: string", "title: a"), "v1.spec.secretName has no type"),
         (GOOD.replace("kind: Thing", "kind: A B"), "valid name at `spec.names.kind`"),
         (GOOD.partition("  versions:")[0], "`versions`"),
@@ -161,6 +201,12 @@ def test_a_bad_file_gives_one_clear_line(tmp_path, text, cause):
     assert (result.exit_code, result.stdout) == (1, "")
     assert cause in line
     assert str(file) in line
+
+
+def test_a_folder_of_folders_is_not_called_empty(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (tmp_path / "bases/crd.yaml").write_text(GOOD)
+    assert "subfolders are not read" in run_import(tmp_path).stderr
 
 
 def test_an_empty_json_file_is_called_empty(tmp_path):
@@ -180,11 +226,18 @@ def test_no_other_command_loads_the_importer():
 
 
 async def test_built_in_kinds_come_from_the_cluster(tmp_path, control_plane, client, namespace):
-    names = ("svc", "deployments.apps", "CustomResourceDefinition", "hpa", "endpointslices")
+    names = ("svc", "deployments.v1.apps", "CustomResourceDefinition", "hpa", "endpointslices")
     where = f"--kubeconfig={control_plane.kubeconfig}"
+    # This shape would be called LabelSelector too.
+    selector = record(matchLabels=record(), matchExpressions=record())
+    file = tmp_path / "crd.json"
+    file.write_text(json.dumps(crd_of(record(spec=record(a=selector, b=selector)))))
     kinds = await in_thread(
-        imported, tmp_path / "builtin.py", where, *(f"--kind={name}" for name in names)
+        imported, tmp_path / "builtin.py", file, where, *(f"--kind={name}" for name in names)
     )
+    assert inspect.get_annotations(kinds.DeploymentSpec)["selector"] == "LabelSelector"
+    older = inspect.get_annotations(kinds.HorizontalPodAutoscalerV1)
+    assert older["spec"] == "HorizontalPodAutoscalerSpecV1 | None"
     assert rk.to_dict(kinds.HorizontalPodAutoscaler())["apiVersion"] == "autoscaling/v2"
     assert rk.to_dict(kinds.HorizontalPodAutoscalerV1())["apiVersion"] == "autoscaling/v1"
 
@@ -232,3 +285,5 @@ async def test_a_cluster_gives_the_same_classes_as_the_file(tmp_path, control_pl
     result = await in_thread(run_import, where, f"--kind=nothing.{group}")
     [line] = result.stderr.splitlines()
     assert "serves no kind named 'nothing." in line
+    result = await in_thread(run_import, where, f"--kind=thing.v3.{group}")
+    assert "serves no kind named 'thing.v3." in result.stderr

@@ -87,3 +87,10 @@ def test_models_stay_models():
     assert set_condition(conditions, "Other", False, reason="Down")
     assert conditions[0].last_transition_time == LONG_AGO
     assert type(find_condition(conditions, "Other")) is V1DeploymentCondition
+
+
+def test_a_typed_object_in_place_of_its_list_is_told_so():
+    with pytest.raises(TypeError, match=r"obj\.status\.conditions"):
+        set_condition(object(), "Ready", True, reason="Up")
+    with pytest.raises(TypeError, match=r"obj\.status\.conditions"):
+        find_condition(object(), "Ready")

@@ -94,3 +94,12 @@ def test_extra_fields_need_a_dict():
 
     with pytest.raises(rk.SetupError, match=r"Spec\.rest has extra=True"):
         rk.from_dict(Spec, {})
+
+
+@pytest.mark.parametrize(
+    ("first", "way_out"),
+    [(Box(spec=BoxSpec(1)), "class first"), ({}, "class first"), (rk.Untyped, "Untyped.of")],
+)
+def test_from_dict_says_what_it_takes_first(first, way_out):
+    with pytest.raises(rk.SetupError, match=way_out):
+        rk.from_dict(first, HEADER)

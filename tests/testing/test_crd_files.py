@@ -85,6 +85,11 @@ async def test_a_refusal_names_the_file(tmp_path, control_plane):
     file.write_text(json.dumps(crd_of(record(spec={"type": "array"}), group="bad.example.com")))
     with pytest.raises(rk.SetupError, match=r"refused .*bad\.json: .*items"):
         await control_plane.install(crds=file)
+    file.write_text(json.dumps(crd_of(record()) | {"spec": {"group": "example.com"}}))
+    with pytest.raises(rk.SetupError, match="versions") as refusal:
+        await control_plane.install(crds=file)
+    assert "STDIN" not in str(refusal.value)
+    assert "--validate" not in str(refusal.value)
     with pytest.raises(rk.SetupError, match=r"Cannot read .*gone\.yaml"):
         ControlPlane(crds=[tmp_path / "gone.yaml"])
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.yamltext import load_documents
+from reconcilekit.model.yamltext import load_manifests
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -37,7 +37,7 @@ def files_at(path: Path) -> list[Path]:
 def documents_in(file: Path) -> list[Any]:
     data = file.read_bytes()
     if file.suffix.lower() != ".json" or not data.strip():
-        return load_documents(data, source=str(file))
+        return load_manifests(data, source=str(file))
     try:
         # Not as YAML, which forbids the tabs that JSON is often indented with.
         return [json.loads(data)]
@@ -52,7 +52,12 @@ def read_crds(paths: Paths) -> list[CrdFile]:
     found: list[CrdFile] = []
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         try:
-            found += crds_among({str(f): documents_in(f) for f in files_at(path)}, str(path))
+            if not (files := files_at(path)):
+                raise SetupError(
+                    f"{path} has no {', '.join(SUFFIXES)} file, and subfolders are not read. "
+                    "Name the folder that the CRDs are in."
+                )
+            found += crds_among({str(file): documents_in(file) for file in files}, str(path))
         except OSError as error:
             raise SetupError(
                 f"Cannot read {error.filename}: {error.strerror}. Name a file or folder of CRDs."

@@ -82,6 +82,11 @@ def find_condition(
     items: Any = conditions
     if isinstance(conditions, Mapping):
         items = (_checked_object(conditions).get("status") or {}).get("conditions")
+    if not isinstance(items, Iterable | None):
+        raise TypeError(
+            f"A {items.__class__.__name__} is no list of conditions. "
+            "Pass the list, such as obj.status.conditions."
+        )
     return next((one for one in items or () if _get(one, "type") == type), None)
 
 

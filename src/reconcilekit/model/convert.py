@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_origin
 
 from reconcilekit.model.builtin import builtin_kind
 from reconcilekit.model.codec import codec_for, decode_error
@@ -35,6 +35,12 @@ def from_dict(cls: type[T], data: Mapping[str, Any], /) -> T:
 
     Raises `DecodeError` if the data does not fit the class, or names another apiVersion or kind.
     """
+    if not (isinstance(cls, type) or get_origin(cls)):
+        raise SetupError(
+            f"from_dict takes a class first, not a {type(cls).__name__}: from_dict(Type, data)."
+        )
+    if cls is Untyped:
+        raise SetupError("from_dict needs to know the kind. Pass Untyped.of(api_version, kind).")
     if not isinstance(data, Mapping):
         raise DecodeError(f"from_dict takes a dict, not a {type(data).__name__}. Parse it first.")
     copy = to_json(data, nulls=True)

@@ -14,6 +14,7 @@ _NOT_TEXT = {
     "int": r"[-+]?0o[0-7]+",
     "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
 }
+_HELM_ACTION = re.compile(rb"\{\{-? *(if|with|range|include|toYaml|\.Values|\.Release)\b")
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
@@ -25,14 +26,6 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     def __init__(self, data: bytes | str) -> None:
         yaml.CSafeLoader.__init__(self, data)
         yaml.composer.Composer.__init__(self)
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """Refuses two objects without a line of `---`, where the second would replace the first."""
-        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
-        for key in [key for key, _ in pairs if key.value == "kind"][1:]:
-            problem = "a second `kind` in one document, so a line of --- may be missing above it"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_document(node)
 
     def construct_number(self, node: yaml.ScalarNode) -> object:
         if ":" in node.value:  # PyYAML would read it in base 60.
@@ -63,10 +56,35 @@ for _tag, _pattern in _NOT_TEXT.items():
 _Loader.bool_values = {**_Loader.bool_values, "y": True, "n": False}
 
 
+class _ManifestLoader(_Loader):
+    """Refuses two objects without a line of `---`, where the second would replace the first."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        for key in [key for key, _ in pairs if key.value == "kind"][1:]:
+            problem = "a second `kind` in one document, so a line of --- may be missing above it"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_document(node)
+
+
+def load_manifests(data: bytes, *, source: str) -> list[Any]:
+    """Like `load_documents`, for a file of objects."""
+    try:
+        return _load(data, _ManifestLoader, source)
+    except SetupError as error:
+        if _HELM_ACTION.search(data):
+            raise SetupError(f"{error} If it is a Helm template, render it first.") from None
+        raise
+
+
 def load_documents(data: bytes | str, *, source: str) -> list[Any]:
     """The documents in `data` that are not empty. `source` names it in errors."""
+    return _load(data, _Loader, source)
+
+
+def _load(data: bytes | str, loader: type[_Loader], source: str) -> list[Any]:
     try:
-        return [doc for doc in yaml.load_all(data, _Loader) if doc is not None]
+        return [doc for doc in yaml.load_all(data, loader) if doc is not None]
     except yaml.MarkedYAMLError as error:
         # Not str(error): that quotes the line, which may hold a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -158,7 +158,7 @@ def _how_to_install(cls: type, *, is_reconciled: bool) -> str:
         return f"Install its CRD with: reconcilekit crds {_source_of(cls)} | kubectl apply -f -"
     return (
         "Install the CRD of the project that defines it, in a release that has this version. "
-        "`reconcilekit dev` takes that file with --crds."
+        "`reconcilekit dev` takes that file with --crds, and `rk_run` with crds=."
     )
 
 

@@ -1,6 +1,7 @@
 """Installs CRDs on the local control plane, and never one from a class over somebody else's."""
 
 import json
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,8 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 # The API server refuses a CRD in a protected group that has no such annotation.
 _UNAPPROVED = {"api-approved.kubernetes.io": "unapproved, a stand-in on a local control plane"}
 _TIMEOUT = 60
+# They are about a command that the user did not run.
+_KUBECTLS_WORDS = re.compile(r'error: error validating "STDIN": |; if you choose to ignore .*')
 
 
 def _last_for_each_name(classes: Iterable[type]) -> list[Crd]:
@@ -60,7 +63,7 @@ class CrdInstaller:
                 if due:
                     self.install_manifests(list(due.values()))
             except KubectlError as error:
-                refusal = " ".join(str(error).split())
+                refusal = _KUBECTLS_WORDS.sub("", " ".join(str(error).split()))
                 raise SetupError(f"The API server refused {file.source}: {refusal}") from None
             self._from_files |= {name: (crd, self._revisions[name]) for name, crd in due.items()}
 

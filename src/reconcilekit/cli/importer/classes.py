@@ -40,6 +40,7 @@ class Class:
     name: str = ""
     given_name: str = ""
     """What a cluster's OpenAPI calls it."""
+    given_version: str = ""
     uses: list[Use] = attrs.Factory(list)
 
 
@@ -83,7 +84,8 @@ class ClassBuilder:
         # No attribute can stand for a field without a name.
         is_open |= properties.pop("", None) is not None
         cls.is_open = bool(is_open or schema.preserves or schema.additional_properties)
-        for name, part in properties.items():
+        # Sorted as a cluster serves them, so that no name depends on the order in a file.
+        for name, part in sorted(properties.items()):
             hint = self._hint(part, Use(cls, name))
             is_required = name in (schema.required or ()) and not self._can_be_absent(part, hint)
             # A new object has no status, whatever the schema says.
@@ -139,7 +141,8 @@ class ClassBuilder:
         return (self._share(key, cls, use._replace(description=schema.description or "")),)
 
     def _named_hint(self, target: str, use: Use) -> Hint:
-        schema, name = self._named.get(target, Schema()), target.rpartition(".")[2]
+        package, _, name = target.rpartition(".")
+        schema, version = self._named.get(target, Schema()), package.rpartition(".")[2]
         if name == "Quantity":
             return ("str",)
         if name == "RawExtension":
@@ -148,7 +151,7 @@ class ClassBuilder:
             return self._hint(schema, use)
         if target not in self._shared:
             # Known before its fields are, since they may refer back to it.
-            cls = self._shared[target] = Class(given_name=name)
+            cls = self._shared[target] = Class(given_name=name, given_version=version)
             cls.uses.append(use._replace(description=schema.description or ""))
             self._fill(cls, schema, is_open=False)
             self.classes.append(cls)

@@ -59,10 +59,15 @@ class _Cluster:
         self._replies: dict[str, Any] = {}
 
     async def kinds_named(self, name: str) -> list[Kind]:
-        """`name` is a kind, plural or short name, and may end in a dot and the group."""
+        """`name` is a kind, plural or short name, perhaps with `.group` or `.version.group`."""
         word, dot, group = name.lower().partition(".")
-        served = await self._served(group if dot else None)
-        found = [one.resource for one in served if word in one.names]
+        found = await self._named(word, group if dot else None)
+        if not found and "." in group:
+            # As for kubectl. All served versions are imported, whichever is named.
+            version, _, group = group.partition(".")
+            found = await self._named(word, group)
+            if not any(one.api_version.rpartition("/")[2] == version for one in found):
+                found = []
         # As for kubectl, `events` are those of the core group.
         found = [one for one in found if not one.group] or found
         if not found:
@@ -77,6 +82,9 @@ class _Cluster:
         except (NotFound, Forbidden):
             return [await self._from_openapi(one, is_main=one is found[0]) for one in found]
         return kinds_of(crd, self._connection.server)
+
+    async def _named(self, word: str, only_group: str | None) -> list[ApiResource]:
+        return [one.resource for one in await self._served(only_group) if word in one.names]
 
     async def _served(self, only_group: str | None) -> list[_Served]:
         """A group's versions come in the order of the server's preference."""

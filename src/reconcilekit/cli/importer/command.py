@@ -12,7 +12,7 @@ from reconcilekit.cli.importer.kinds import Kind, kinds_of
 from reconcilekit.cli.importer.names import name_classes
 from reconcilekit.cli.importer.source import module_source
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.yamltext import load_documents
+from reconcilekit.model.yamltext import load_manifests
 
 _STDIN = "Standard input"
 
@@ -22,7 +22,7 @@ def module_for(
 ) -> str:
     files = read_crds([path for path in paths if path != "-"])
     if "-" in paths:
-        documents = load_documents(sys.stdin.buffer.read(), source=_STDIN)
+        documents = load_manifests(sys.stdin.buffer.read(), source=_STDIN)
         files += crds_among({_STDIN: documents}, _STDIN)
     try:
         kinds = [

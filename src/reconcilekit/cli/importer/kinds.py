@@ -68,7 +68,7 @@ class Kind:
 class _Validation(msgspec.Struct):
     """A `CustomResourceValidation`."""
 
-    root: Schema = msgspec.field(name="openAPIV3Schema")
+    root: dict[str, Any] = msgspec.field(name="openAPIV3Schema")
 
 
 class _Version(msgspec.Struct):
@@ -106,13 +106,11 @@ def kinds_of(crd: dict[str, Any], source: str) -> list[Kind]:
     broken = f"{source}: the CRD {crd['metadata']['name']!r} is broken"
     try:
         spec = msgspec.convert(crd, _Crd).spec
+        schemas = [_schema_of(version.schema.root, version.name) for version in spec.versions]
     except msgspec.ValidationError as error:
         problem = re.sub(r"`str` matching regex .* - at", "a valid name - at", str(error))
         problem = problem.replace(" - at `$.", " at `")
         raise SetupError(f"{broken}: {problem}. Correct it, or get the file again.") from None
-    for version in spec.versions:
-        if problem := _problem_in(version.schema.root, version.name):
-            raise SetupError(f"{broken}: {problem}. Correct it, or get the file again.")
     return [
         Kind(
             group=spec.group,
@@ -121,12 +119,36 @@ def kinds_of(crd: dict[str, Any], source: str) -> list[Kind]:
             plural=spec.names.plural,
             namespaced=spec.scope == "Namespaced",
             is_main=version.storage,
-            schema=version.schema.root,
+            schema=schema,
             source=source,
         )
-        for version in spec.versions
+        for version, schema in zip(spec.versions, schemas, strict=True)
         if version.served
     ]
+
+
+def _schema_of(wire: dict[str, Any], path: str) -> Schema:
+    try:
+        schema = msgspec.convert(wire, Schema)
+    except msgspec.ValidationError:
+        raise msgspec.ValidationError(_misfit_in(wire, path)) from None
+    if problem := _problem_in(schema, path):
+        raise msgspec.ValidationError(problem)
+    return schema
+
+
+def _misfit_in(wire: Any, path: str) -> str:
+    """Finds the innermost part that is no schema, since msgspec does not name a map's keys."""
+    try:
+        msgspec.convert(wire, Schema)
+    except msgspec.ValidationError as error:
+        fields = wire if isinstance(wire, dict) else {}
+        named = fields["properties"] if isinstance(fields.get("properties"), dict) else {}
+        items = [fields.get("items"), fields.get("additionalProperties")]
+        parts = [*named.items(), *(("*", one) for one in items if isinstance(one, dict))]
+        misfits = (_misfit_in(part, f"{path}.{repr(name)[1:-1]}") for name, part in parts)
+        return next(filter(None, misfits), f"{path}: {error}")
+    return ""
 
 
 def _problem_in(schema: Schema, path: str) -> str:

@@ -75,12 +75,15 @@ def name_classes(classes: Sequence[Class]) -> None:
             options = [prefix + own, short.get(owner, prefix) + own]
             options = [] if prefix.endswith(own) else options
             options = [one for one in options if len(one) <= _LONGEST_CLASS_NAME]
+            if cls.given_version:
+                options.append(own + _pascal_case(cls.given_version))
             is_shared = len({use.owner for use in cls.uses}) > 1
             is_short = cls.given_name or (not owner.kind and (wanted_by[own] == 1 or is_shared))
             cls.name = _first_free([own, *options] if is_short else [*options, own], taken)
         return cls.name
 
-    for cls in sorted(short, key=lambda cls: -len(cls.uses)):
+    # Kubernetes' own names come before those that are made up here.
+    for cls in sorted(short, key=lambda cls: (not cls.given_name, -len(cls.uses))):
         name_of(cls)
 
 
@@ -92,10 +95,16 @@ def _short_name(cls: Class) -> str:
     if known := _WELL_KNOWN.get(frozenset(fields)):
         is_secret = any("key of the secret" in field.description for field in cls.fields)
         return "Secret" * is_secret + known
-    if len(names) > 1 and 0 < len(fields) <= 2 and len(joined := " ".join(fields)) <= 12:
+    # One that holds a class would take that class's name.
+    is_flat = all(isinstance(piece, str) for field in cls.fields for piece in field.hint)
+    is_tiny = is_flat and 0 < len(fields) <= 2 and len(joined := " ".join(fields)) <= 12
+    if len(names) > 1 and is_tiny:
         return _pascal_case(joined) + "Ref" * (fields == ["name"])
     if len(names) > 1 and (ending := _common_ending(names)):
         return _pascal_case(ending)
+    # Either name alone would mislead, as in `permitted: Excluded`.
+    if sorted(names.values()) == [1, 1] and len(either := "Or".join(names)) <= 24:
+        return either
     # In a tie, the shorter is more likely to be the name of the type.
     return max(names, key=lambda name: (names[name], -len(name)))
 
