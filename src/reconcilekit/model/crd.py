@@ -32,10 +32,14 @@ def crd_for(cls: type, warn: Warn = lambda _: None) -> dict[str, Any]:
     schema = _root_schema(cls, definition, warn)
     version: dict[str, Any] = {
         "name": definition.version,
-        "served": True,
+        "served": definition.served,
         "storage": True,
         "schema": {"openAPIV3Schema": schema},
     }
+    if definition.deprecated:
+        version["deprecated"] = True
+        if isinstance(definition.deprecated, str):
+            version["deprecationWarning"] = definition.deprecated
     if "status" in schema["properties"]:
         version["subresources"] = {"status": {}}
     if definition.scale:
@@ -72,20 +76,65 @@ def crd_for(cls: type, warn: Warn = lambda _: None) -> dict[str, Any]:
 
 
 def crds_for(classes: Iterable[type], warn: Warn = lambda _: None) -> list[dict[str, Any]]:
-    """Each CRD once. Raises `SetupError` if two classes disagree about one."""
+    """Each CRD once, with all its versions. Raises `SetupError` if two classes disagree."""
+    return [_crd_of_kind(kind, warn) for kind in by_crd_name(classes).values()]
+
+
+def by_crd_name(classes: Iterable[type]) -> dict[str, list[type]]:
+    kinds: dict[str, list[type]] = {}
+    for cls in dict.fromkeys(classes):
+        kinds.setdefault(require_definition(cls).crd_name, []).append(cls)
+    return kinds
+
+
+def storage_class(classes: Iterable[type]) -> type | None:
+    """Of the classes of one CRD, that with `storage=True`. Without one, they are not versions."""
+    stored = {
+        one.version: cls for cls in classes if (one := require_definition(cls)).storage
+    }
+    if len(stored) > 1:
+        names = " and ".join(cls.__name__ for cls in stored.values())
+        raise SetupError(f"{names} have storage=True, but a kind is stored in one version.")
+    return next(iter(stored.values()), None)
+
+
+def schema_of(cls: type) -> Schema:
+    return _root_schema(cls, require_definition(cls), lambda _: None)
+
+
+def _crd_of_kind(classes: list[type], warn: Warn) -> dict[str, Any]:
+    stored = storage_class(classes)
     crds: dict[str, dict[str, Any]] = {}
     sources: dict[str, type] = {}
     for cls in classes:
         crd = crd_for(cls, warn)
-        name = crd["metadata"]["name"]
-        if crds.setdefault(name, crd) != crd:
+        version = require_definition(cls).version if stored else ""
+        if crds.setdefault(version, crd) != crd:
             raise SetupError(
-                f"{sources[name].__name__} and {cls.__name__} both define the CRD {name}, and one "
-                "would overwrite the other. Keep one, give them different groups or plurals, or "
-                "add external=True to one that only views the kind."
+                f"{sources[version].__name__} and {cls.__name__} both define the CRD "
+                f"{crd['metadata']['name']}, and one would overwrite the other. Keep one, give "
+                "them different groups or plurals, or add external=True to one that only views "
+                "the kind. If they are different versions of it, give one storage=True."
             )
-        sources[name] = cls
-    return list(crds.values())
+        sources[version] = cls
+    if stored is None:
+        return crds[""]
+    # What a CRD says once for all versions comes from the storage version.
+    whole, versions = crds[require_definition(stored).version], []
+    for version, crd in sorted(crds.items()):
+        check_same_kind(sources[version], stored)
+        versions.append(crd["spec"]["versions"][0] | {"storage": crd is whole})
+    return whole | {"spec": whole["spec"] | {"versions": versions}}
+
+
+def check_same_kind(one: type, other: type) -> None:
+    for option in ("group", "kind", "plural", "namespaced"):
+        ours, theirs = (getattr(require_definition(cls), option) for cls in (one, other))
+        if ours != theirs:
+            raise SetupError(
+                f"{one.__name__} and {other.__name__} cannot be versions of one kind: one has "
+                f"{option}={ours!r}, and the other {theirs!r}. Give both the same {option}=."
+            )
 
 
 def is_too_large_for_client_side_apply(crd: dict[str, Any]) -> bool:

@@ -67,6 +67,9 @@ class Definition:
     selectable_fields: tuple[str, ...]
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
+    served: bool
+    storage: bool
+    deprecated: bool | str
 
     @property
     def crd_name(self) -> str:
@@ -109,6 +112,9 @@ def resource(
     selectable_fields: Sequence[str] = (),
     labels: Mapping[str, str] | None = None,
     annotations: Mapping[str, str] | None = None,
+    served: bool = True,
+    storage: bool = False,
+    deprecated: bool | str = False,
 ) -> Callable[[type[R]], type[R]]:
     """Makes a subclass of `Resource` a keyword-only attrs class, and names its kind.
 
@@ -120,6 +126,9 @@ def resource(
 
     With `strict`, embedded built-in models and conditions have Kubernetes' own required fields,
     list types and integer widths, as in controller-gen. `labels` and `annotations` are the CRD's.
+
+    Classes of one kind are the versions of one CRD, if one of them has `storage=True`. Clients of
+    a version that is `deprecated` get a warning, which is this text if it is one.
     """
 
     def decorate(cls: type[R]) -> type[R]:
@@ -154,7 +163,11 @@ def resource(
             selectable_fields=tuple(selectable_fields),
             labels=dict(labels or {}),
             annotations=dict(annotations or {}),
+            served=served,
+            storage=storage,
+            deprecated=deprecated,
         )
+        _check_version(cls, definition)
         _check_names(cls, definition)
         cls = _define(cls)
         _check_fields(cls)
@@ -199,6 +212,16 @@ def _check_names(cls: type, definition: Definition) -> None:
     for what, value, pattern, advice in checks:
         if not re.fullmatch(pattern, value):
             raise SetupError(f"{cls.__name__}: {value!r} is not a valid {what}. Use {advice}.")
+
+
+def _check_version(cls: type, definition: Definition) -> None:
+    for option, given in {"served": definition.served, "storage": definition.storage}.items():
+        if not isinstance(given, bool):
+            raise SetupError(f"{cls.__name__}: {option}= takes True or False, not {given!r}.")
+    warning = definition.deprecated
+    is_line = isinstance(warning, str) and warning.isprintable() and len(warning.encode()) <= 256
+    if not (is_line or isinstance(warning, bool)):
+        raise SetupError(f"{cls.__name__}: deprecated= takes True, or one line of up to 256 bytes.")
 
 
 def _check_fields(cls: type) -> None:
