@@ -2,8 +2,8 @@
 
 Only the names in the `__all__` of `reconcilekit` and `reconcilekit.testing` are public, with those
 of their members that have no leading underscore. Every other module may change in any release.
-So may the constructors of the classes that only the library makes: `Batch`, `Cache`, `Change`,
-`Client`, `Context`, `Job`, `testing.Fault` and `testing.Operator`.
+So may the constructors of the classes that only the library makes: `Admission`, `Batch`,
+`Cache`, `Change`, `Client`, `Context`, `Job`, `testing.Fault` and `testing.Operator`.
 """
 
 from reconcilekit.api.client import Client
@@ -50,6 +50,7 @@ from reconcilekit.runtime.reconciler.watch import (
     generation_changed,
     labels_changed,
 )
+from reconcilekit.runtime.webhooks.base import Admission, Denied, Webhook
 from reconcilekit.scheduling.fairness import Fairness, by_label, by_namespace
 from reconcilekit.scheduling.key_queue import Job
 from reconcilekit.scheduling.policy import (
@@ -69,6 +70,7 @@ from reconcilekit.scheduling.policy import (
 from reconcilekit.scheduling.scheduler import Scheduler, Workqueue
 
 __all__ = [
+    "Admission",
     "AlreadyExists",
     "ApiError",
     "Assigner",
@@ -86,6 +88,7 @@ __all__ = [
     "Context",
     "Debounce",
     "DecodeError",
+    "Denied",
     "Fairness",
     "Forbidden",
     "Index",
@@ -125,6 +128,7 @@ __all__ = [
     "Unreachable",
     "Untyped",
     "Watch",
+    "Webhook",
     "Workqueue",
     "annotations_changed",
     "as_selector",

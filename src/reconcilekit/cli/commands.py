@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from reconcilekit.cli.debug import shards, top, why
-from reconcilekit.cli.flags import coordination_flags, manager_flags
+from reconcilekit.cli.flags import coordination_flags, manager_flags, webhook_flags
 from reconcilekit.cli.loading import load, load_for_printing, manager_of, resource_classes_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import dump_documents
@@ -43,6 +43,7 @@ _target = click.argument("target", metavar="FILE_OR_MODULE")
 @_target
 @manager_flags
 @coordination_flags
+@webhook_flags
 @click.option("--identity", metavar="NAME", help="This replica's name. Default: the hostname.")
 @click.option(
     "--kubeconfig",

@@ -59,6 +59,22 @@ manager_flags = _together(
 )
 
 
+# For `run`.
+webhook_flags = _together(
+    click.option(
+        "--webhook-address", metavar="HOST:PORT", help="Serve webhooks there. Default: :9443."
+    ),
+    click.option(
+        "--webhook-cert-dir", metavar="FOLDER", help="Serve them with its tls.crt and tls.key."
+    ),
+    click.option(
+        "--webhook-service",
+        metavar="NAMESPACE/NAME",
+        help="Or make certificates for this Service, and share them in a Secret.",
+    ),
+)
+
+
 # For `run` and `manifests`.
 coordination_flags = _together(
     click.option("--leader-election", metavar="NAME", help="Work only while holding this Lease."),

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -29,6 +29,10 @@ from reconcilekit.runtime.settings import Settings
 from reconcilekit.runtime.sharding.barrier import CacheBarrier
 from reconcilekit.runtime.sharding.handover import Handover
 
+if TYPE_CHECKING:
+    from reconcilekit.model.conversion import Conversion
+    from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
+
 
 @attrs.define(kw_only=True)
 class ManagerSpec:
@@ -40,14 +44,21 @@ class ManagerSpec:
     controllers: list[ControllerSpec] = attrs.Factory(list)
     observers: list[Callable[[str], Observer]] = attrs.Factory(list)
     """Each makes an observer for the controller that it is given the name of."""
+    webhooks: "list[WebhookDeclaration]" = attrs.Factory(list)
+    conversions: "list[Conversion]" = attrs.Factory(list)
+
+    @property
+    def has_webhooks(self) -> bool:
+        return bool(self.webhooks or self.conversions)
 
     @property
     def declarations(self) -> list[Declaration]:
         return [one.declaration for one in self.controllers]
 
     def types(self) -> list[type[Any]]:
-        """All that its reconcilers reconcile, own, watch or name in `permissions`."""
+        """All that its reconcilers and webhooks handle, own, cache or name in `permissions`."""
         codecs = [codec for one in self.declarations for codec in one.named_codecs()]
+        codecs += [codec for one in self.webhooks for codec in one.named_codecs()]
         return list(dict.fromkeys(codec.cls for codec in codecs))
 
     def sharding_for(self, settings: Settings) -> Sharding | None:
@@ -120,7 +131,7 @@ def choose_by_mode(
         for one in declarations
         if mode == "normal" or (one.name in namespaced) == (mode == "namespace")
     ]
-    if not chosen:
+    if declarations and not chosen:
         wanted = "namespaced" if mode == "namespace" else "cluster-scoped"
         raise SetupError(
             f"Mode `{mode}` has nothing to run: no reconciler is for a {wanted} kind. "

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import anyio
@@ -23,6 +23,7 @@ from reconcilekit.runtime.process.main import Companion, run_process
 from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.reconciler.declaration import declaration_of
 from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
+from reconcilekit.runtime.webhooks.base import Webhook
 from reconcilekit.scheduling.fairness import Fairness
 from reconcilekit.scheduling.policy import (
     Backoff,
@@ -122,6 +123,40 @@ class Manager:
         )
         self._runtime.spec.controllers.append(spec)
 
+    def add_webhook(self, webhook: Webhook[Any], /) -> None:
+        """Adds an admission webhook. Every replica serves it, a standby too."""
+        from reconcilekit.runtime.webhooks.declaration import webhook_declaration_of
+
+        if self._runtime.has_begun:
+            raise SetupError("This Manager has started. Add every webhook before running it.")
+        declaration = webhook_declaration_of(webhook)
+        if any(declaration.name == other.name for other in self._runtime.spec.webhooks):
+            raise SetupError(
+                f"Two webhooks are named {declaration.name!r}. "
+                f'Give {type(webhook).__name__} one of its own: name = "...".'
+            )
+        self._runtime.spec.webhooks.append(declaration)
+
+    def add_conversion(
+        self,
+        spoke: type[Any],
+        hub: type[Any],
+        /,
+        *,
+        up: Callable[[dict[str, Any]], None],
+        down: Callable[[dict[str, Any]], None],
+    ) -> None:
+        """Serves `spoke` as another version of `hub`.
+
+        `up` edits the wire form of a `spoke` in place into that of a `hub`, and `down` edits it
+        back. What they leave alone carries over.
+        """
+        from reconcilekit.model.conversion import Conversion
+
+        if self._runtime.has_begun:
+            raise SetupError("This Manager has started. Add every conversion before running it.")
+        self._runtime.spec.conversions.append(Conversion(spoke, hub, up, down))
+
     def run(self) -> NoReturn:
         """Is the whole process: reads `RECONCILEKIT_*`, sets up logs and signals, and exits."""
         run_with_flags(self, Settings())
@@ -182,7 +217,7 @@ class Manager:
 
 
 def new_runtime(spec: ManagerSpec) -> ManagerRuntime:
-    runtime = ManagerRuntime(spec, servers=[_http_server])
+    runtime = ManagerRuntime(spec, servers=[_http_server, _webhook_server])
     runtime.metrics.registry.register(Gauges(runtime))
     return runtime
 
@@ -217,14 +252,14 @@ def run_with_flags(
 async def _serve(runtime: ManagerRuntime, settings: Settings) -> None:
     if runtime.has_begun:
         raise SetupError("A Manager runs only once. Make a new one.")
-    if not runtime.spec.controllers:
+    if not (runtime.spec.controllers or runtime.spec.has_webhooks):
         raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
     await runtime.run(settings)
 
 
 def _http_server(
     runtime: ManagerRuntime, settings: Settings
-) -> contextlib.AbstractAsyncContextManager[None]:
+) -> contextlib.AbstractAsyncContextManager[object]:
     if not settings.http:
         return contextlib.nullcontext()
     # Here, so that only a process that listens pays for importing a web server.
@@ -234,3 +269,13 @@ def _http_server(
     return serving_http(
         settings.http, routes_of(runtime, open_debug=settings.debug_access == "any")
     )
+
+
+def _webhook_server(
+    runtime: ManagerRuntime, settings: Settings
+) -> contextlib.AbstractAsyncContextManager[object]:
+    if not runtime.spec.has_webhooks:
+        return contextlib.nullcontext()
+    from reconcilekit.runtime.webhooks.server import serving_webhooks
+
+    return serving_webhooks(runtime, settings)

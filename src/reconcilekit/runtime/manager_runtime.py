@@ -11,6 +11,7 @@ from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.concurrency import Notifier, background_tasks
 from reconcilekit.model.errors import SetupError
+from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.builder import (
     ManagerSpec,
     build_handover,
@@ -28,7 +29,7 @@ from reconcilekit.runtime.sharding.handover import Handover
 from reconcilekit.runtime.watchdog import Watchdog
 from reconcilekit.telemetry.logs import STDERR, get_logger
 
-Server = Callable[["ManagerRuntime", Settings], contextlib.AbstractAsyncContextManager[None]]
+Server = Callable[["ManagerRuntime", Settings], contextlib.AbstractAsyncContextManager[object]]
 """Serves for the length of a block: from before the caches sync, and on a standby too."""
 
 # How much of the shutdown's grace may go on serving slots while their next holders load them.
@@ -51,6 +52,11 @@ class ManagerRuntime:
         self.has_begun = self.has_started = self.has_ended = self._is_stopping = False
         self.identity = ""
         self.began = time.monotonic()
+        self.stopped_at: float | None = None
+        self.webhook_port: int | None = None
+        """Set once the webhook server listens."""
+        self.is_webhook_probed = False
+        """Whether anything routes by `/readyz/webhooks`, so that draining is worth the wait."""
         self._servers = servers
 
     async def run(self, settings: Settings) -> None:
@@ -96,7 +102,7 @@ class ManagerRuntime:
                         await controller.remove_cluster(name)
 
     def stop(self) -> None:
-        self._is_stopping = True
+        self._is_stopping, self.stopped_at = True, self.stopped_at or time.monotonic()
         self.changed.fire()
         self.slots.changed.fire()
 
@@ -125,6 +131,14 @@ class ManagerRuntime:
         if self.handover:
             checks["lease"] = None if self.handover.is_in_touch() else "no fresh heartbeat"
         return checks
+
+    def webhook_readiness(self) -> dict[str, str | None]:
+        """It leaves out the caches, which may need a conversion in order to fill."""
+        self.is_webhook_probed = True
+        return {
+            "webhooks": None if self.webhook_port else "not listening yet",
+            "shutdown": "stopping" if self._is_stopping else None,
+        }
 
     def is_idle(self) -> bool:
         return (
@@ -166,6 +180,8 @@ class ManagerRuntime:
             )
             controllers.append(controller_class(spec)(spec, lifecycle))
             await controllers[-1].add_cluster(home)
+        for codec in (codec for one in self.spec.webhooks for codec in one.cached):
+            await home.informers.get(codec, Selector(), metadata_only=False)
         self.controllers += controllers
 
     async def _run_controllers(self, home: Cluster, settings: Settings) -> None:

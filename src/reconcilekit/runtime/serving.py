@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ssl
 from collections.abc import AsyncIterator, Iterable
 
 import anyio
+import attrs
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -18,6 +20,20 @@ IDLE_SECONDS = 30.0
 # In one turn of the loop. A probe takes a few turns, and must not be the oldest by then.
 _ACCEPTS_AT_ONCE = 16
 _BACKLOG = 1024
+
+
+@attrs.frozen
+class Tls:
+    """How to serve the API server, which opens a connection for each review that it has in hand."""
+
+    context: ssl.SSLContext
+    most_connections: int = 512
+    """Those that are still in their handshake count."""
+    handshake_seconds: float = 10.0
+    idle_seconds: float = 120.0
+    """Go drops a connection after 90 s. If we were first, a review could cross with the close."""
+    answer_seconds: float = 30.0
+    """The longest that the API server waits, and so the longest that a shutdown does."""
 
 
 class _Connection(asyncio.Protocol):
@@ -36,6 +52,10 @@ class _Connection(asyncio.Protocol):
         """Whether the client waits for us, and not we for the client."""
         return self._request is not None and self._request.content.is_eof()
 
+    @property
+    def _idle_seconds(self) -> float:
+        return IDLE_SECONDS
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self._transport = transport
@@ -50,7 +70,7 @@ class _Connection(asyncio.Protocol):
         self._request = request
         if self._forget():
             self._connections[self._transport] = self  # The longest idle come first.
-            self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.abort)
+            self._timer = asyncio.get_running_loop().call_later(self._idle_seconds, self.abort)
 
     def abort(self) -> None:
         self._forget()
@@ -78,8 +98,80 @@ class _Connection(asyncio.Protocol):
         return self._connections.pop(self._transport, None) is not None
 
 
+class _TlsConnection(_Connection):
+    """Does its own handshake, since asyncio would tell of a connection only after that."""
+
+    def __init__(
+        self, inner: asyncio.Protocol, connections: dict[object, _Connection], tls: Tls
+    ) -> None:
+        super().__init__(inner, connections)
+        self._tls = tls
+        self._handshake: asyncio.Task[None] | None = None
+        self._early: list[bytes] | None = []
+        """What came with the end of the handshake. `None` once aiohttp has the connection."""
+
+    @property
+    def is_busy(self) -> bool:
+        is_sending = self._early is None and self._transport.get_write_buffer_size() > 0
+        return super().is_busy or is_sending
+
+    @property
+    def _idle_seconds(self) -> float:
+        return self._tls.idle_seconds if self._early is None else self._tls.handshake_seconds
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._transport = transport
+        if len(self._connections) >= self._tls.most_connections:
+            idle = next((each for each in self._connections.values() if not each.is_busy), self)
+            idle.abort()
+            if idle is self:
+                return
+        transport.pause_reading()
+        self._connections[transport] = self
+        self.serve(None)
+        self._handshake = asyncio.create_task(self._shake_hands())
+
+    async def _shake_hands(self) -> None:
+        secure = None
+        with contextlib.suppress(OSError):
+            secure = await asyncio.get_running_loop().start_tls(
+                self._transport, self, self._tls.context, server_side=True
+            )
+        self._handshake = None
+        if secure is None or not self._forget():
+            self.abort()
+            return
+        early, self._early, self._transport = self._early, None, secure
+        self._connections[secure] = self
+        self.serve(None)
+        self._inner.connection_made(secure)
+        if early:
+            self._inner.data_received(b"".join(early))
+
+    def abort(self) -> None:
+        if self._handshake:
+            self._handshake.cancel()
+        super().abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._early is None:
+            super().connection_lost(exc)
+        else:
+            self._forget()
+
+    def data_received(self, data: bytes) -> None:
+        if self._early is None:
+            self._inner.data_received(data)
+        else:
+            self._early.append(data)
+
+
 @contextlib.asynccontextmanager
-async def serving_http(address: str, routes: Iterable[web.RouteDef]) -> AsyncIterator[None]:
+async def serving_http(
+    address: str, routes: Iterable[web.RouteDef], *, tls: Tls | None = None
+) -> AsyncIterator[int]:
+    """Gives the port."""
     connections: dict[object, _Connection] = {}
 
     @web.middleware
@@ -95,31 +187,45 @@ async def serving_http(address: str, routes: Iterable[web.RouteDef]) -> AsyncIte
     application = web.Application(middlewares=[note_request])
     application.add_routes(routes)
     runner = web.AppRunner(
-        application, access_log=None, shutdown_timeout=1, handler_cancellation=True
+        application,
+        access_log=None,
+        shutdown_timeout=tls.answer_seconds if tls else 1,
+        handler_cancellation=True,
     )
     await runner.setup()
     try:
-        listener = await _listen(address, runner, connections)
+        listener = await _listen(address, runner, connections, tls)
         with contextlib.closing(listener):
-            get_logger().info("listening", port=listener.sockets[0].getsockname()[1])
-            yield
+            port = listener.sockets[0].getsockname()[1]
+            get_logger().info("serving webhooks" if tls else "listening", port=port)
+            yield port
     finally:
+        # No request gets further from here on, so only those that have arrived are waited for.
+        for idle in [each for each in connections.values() if tls and not each.is_busy]:
+            idle.abort()
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
 
 
 async def _listen(
-    address: str, runner: web.AppRunner, connections: dict[object, _Connection]
+    address: str, runner: web.AppRunner, connections: dict[object, _Connection], tls: Tls | None
 ) -> asyncio.Server:
     server, (host, port) = runner.server, address_of(address)
     assert server is not None
+
+    def accept() -> _Connection:
+        if tls:
+            return _TlsConnection(server(), connections, tls)
+        return _Connection(server(), connections)
+
     try:
         listener = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(server(), connections), host, port, backlog=_ACCEPTS_AT_ONCE
+            accept, host, port, backlog=_ACCEPTS_AT_ONCE
         )
     except OSError as error:
+        flag = "--webhook-address" if tls else "--http"
         raise SetupError(
-            f"Cannot listen on {address}: {error.strerror}. Choose another with --http."
+            f"Cannot listen on {address}: {error.strerror}. Choose another with {flag}."
         ) from None
     # asyncio has one number for both. Those that wait in the kernel take none of our files.
     for each in listener.sockets:

@@ -1,5 +1,6 @@
 """Where a Manager runs, as set by code, variables or flags."""
 
+import re
 import socket
 import urllib.parse
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ Mode = Literal["normal", "cluster", "namespace"]
 MODES = get_args(Mode)
 DebugAccess = Literal["loopback", "any"]
 DEBUG_ACCESS = get_args(DebugAccess)
+WEBHOOK_ADDRESS = ":9443"
+_SERVICE = re.compile("/".join([r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"] * 2))
 _LEASE_SECONDS = range(2, 3601)
 
 
@@ -42,6 +45,9 @@ class Settings:
     kubeconfig: Kubeconfig | None = attrs.field(default=None, repr=False)
     context: str | None = None
     log_level: str | None = None
+    webhook_address: str | None = None
+    webhook_cert_dir: str | None = None
+    webhook_service: str | None = None
 
     def __attrs_post_init__(self) -> None:
         checked_namespaces(self.named_namespaces or None)
@@ -56,6 +62,7 @@ class Settings:
         if self.http:
             address_of(self.http)
         self._check_coordination()
+        self._check_webhooks()
 
     @property
     def named_namespaces(self) -> list[str]:
@@ -71,6 +78,15 @@ class Settings:
             # Choosing one turns the other off.
             given = {"leader_election": "", "shard_group": "", **given}
         return attrs.evolve(weaker, **given)
+
+    def _check_webhooks(self) -> None:
+        if self.webhook_address:
+            address_of(self.webhook_address)
+        if self.webhook_service and not _SERVICE.fullmatch(self.webhook_service):
+            raise SetupError(
+                f"{self.webhook_service!r} names no Service. Give NAMESPACE/NAME, such as "
+                "backups-system/backups-webhook."
+            )
 
     def _check_coordination(self) -> None:
         if self.leader_election and self.shard_group:

@@ -21,6 +21,9 @@ def routes_of(runtime: ManagerRuntime, *, open_debug: bool) -> list[web.RouteDef
     async def readyz(_: web.Request) -> web.Response:
         return _verdict(runtime.readiness())
 
+    async def webhooks_ready(_: web.Request) -> web.Response:
+        return _verdict(runtime.webhook_readiness())
+
     async def metrics(request: web.Request) -> web.Response:
         # On the loop, not in a thread, because the gauges read the queues.
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
@@ -46,6 +49,7 @@ def routes_of(runtime: ManagerRuntime, *, open_debug: bool) -> list[web.RouteDef
     return [
         web.get("/healthz", healthz),
         web.get("/readyz", readyz),
+        *([web.get("/readyz/webhooks", webhooks_ready)] if runtime.spec.has_webhooks else []),
         web.get("/metrics", metrics),
         web.get("/debug/top", top),
         web.get("/debug/why", why),

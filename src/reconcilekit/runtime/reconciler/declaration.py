@@ -109,7 +109,7 @@ def _unbound(reconciler: object, name: str) -> Any:
 def _reconciled_type(reconciler: BaseReconciler[Any]) -> type[Any]:
     cls = type(reconciler)
     # A generic subclass can be given its type as it is made: Copier[V1Secret]().
-    found = _type_argument(getattr(reconciler, "__orig_class__", cls))
+    found = type_argument(getattr(reconciler, "__orig_class__", cls), BaseReconciler)
     if not isinstance(found, type):
         raise SetupError(
             f"{cls.__name__} does not say what it reconciles. "
@@ -118,16 +118,16 @@ def _reconciled_type(reconciler: BaseReconciler[Any]) -> type[Any]:
     return found
 
 
-def _type_argument(alias: Any) -> Any:
-    """What `alias` gives, through any generic bases, as the argument of BaseReconciler."""
+def type_argument(alias: Any, generic: type) -> Any:
+    """What `alias` gives, through any generic bases, as the argument of `generic`."""
     cls = typing.get_origin(alias) or alias
-    if cls is BaseReconciler:
+    if cls is generic:
         return next(iter(typing.get_args(alias)), None)
     given = dict(zip(getattr(cls, "__parameters__", ()), typing.get_args(alias), strict=False))
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = typing.get_origin(base) or base
-        inherits = isinstance(origin, type) and issubclass(origin, BaseReconciler)
-        if inherits and (found := _type_argument(base)):
+        inherits = isinstance(origin, type) and issubclass(origin, generic)
+        if inherits and (found := type_argument(base, generic)):
             return given.get(found, found)
     return None
 

@@ -1,0 +1,149 @@
+"""One AdmissionReview: what was asked, what the handler has said so far, and the reply."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import attrs
+import msgspec
+
+from reconcilekit.api.client import Client
+from reconcilekit.model.codec import Codec
+from reconcilekit.model.errors import DecodeError, encodable
+from reconcilekit.model.key import Key
+from reconcilekit.telemetry.logs import Logger, get_logger, printable
+
+_NULL = msgspec.Raw(b"null")
+
+
+class _User(msgspec.Struct):
+    username: str = ""
+    groups: list[str] = []
+    extra: dict[str, list[str]] = {}
+
+
+class _Kind(msgspec.Struct):
+    version: str
+    kind: str
+    group: str = ""
+
+
+class Request(msgspec.Struct, rename="camel"):
+    """The objects stay JSON until they are needed."""
+
+    uid: str
+    kind: _Kind
+    operation: Literal["CREATE", "UPDATE", "DELETE"]
+    name: str = ""
+    namespace: str = ""
+    user_info: _User = msgspec.field(default_factory=_User)
+    object: msgspec.Raw = _NULL
+    old_object: msgspec.Raw = _NULL
+    dry_run: bool = False
+
+
+class _Envelope(msgspec.Struct, rename="camel"):
+    api_version: Literal["admission.k8s.io/v1"]
+    kind: Literal["AdmissionReview"]
+    request: Request
+
+
+_ENVELOPE = msgspec.json.Decoder(_Envelope)
+
+
+def request_in(body: bytes, codec: Codec[Any]) -> Request:
+    """Raises `DecodeError` for all but a review of this kind."""
+    try:
+        request = _ENVELOPE.decode(body).request
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise DecodeError("The body is no AdmissionReview of admission.k8s.io/v1.") from None
+    api_version = f"{request.kind.group}/{request.kind.version}".removeprefix("/")
+    if (api_version, request.kind.kind) != (codec.api_version, codec.kind):
+        raise DecodeError(
+            f"This path reviews only {codec.kind} ({codec.api_version}). "
+            "Correct the rules of the webhook configuration."
+        )
+    has_objects = [
+        bytes(memoryview(one)[:1]) == b"{" for one in (request.object, request.old_object)
+    ]
+    if has_objects != [request.operation != "DELETE", request.operation != "CREATE"]:
+        raise DecodeError(f"`object` and `oldObject` do not suit a {request.operation}.")
+    return request
+
+
+@attrs.define(eq=False, repr=False)
+class Review:
+    """What stands behind an `rk.Admission`."""
+
+    webhook: str
+    codec: Codec[Any]
+    request: Request
+    _new_client: Callable[[Request], Client]
+    warnings: list[str] = attrs.Factory(list)
+    denials: list[tuple[str | None, str]] = attrs.Factory(list)
+    """The field and the message of each."""
+    patch: list[dict[str, Any]] = attrs.Factory(list)
+
+    @property
+    def log(self) -> Logger:
+        request = self.request
+        key = str(Key(request.namespace, request.name))
+        return get_logger().bind(webhook=self.webhook, key=key, operation=request.operation)
+
+    def client(self) -> Client:
+        return self._new_client(self.request)
+
+    def old(self) -> Any:
+        if self.request.operation == "CREATE":
+            return None
+        body = bytes(self.request.old_object)
+        try:
+            return self.codec.decode(body)
+        except DecodeError:
+            # It is stored already, and must stay open to repair and deletion.
+            return self.codec.salvaging().decode(body)
+
+    def verdict(self) -> bytes:
+        if self.denials:
+            return self._reply(allowed=False, status=self._denial())
+        if self.patch:
+            patch = msgspec.json.encode(self.patch)  # As bytes, it is sent in base64.
+            return self._reply(allowed=True, patchType="JSONPatch", patch=patch)
+        return self._reply(allowed=True)
+
+    def failure(self, message: str, *, is_ignored: bool) -> bytes:
+        """A denial that was made before the failure stands."""
+        if self.denials:
+            return self.verdict()
+        if is_ignored:
+            self.warnings.append(f"The webhook {self.webhook} was skipped. {message}")
+            return self._reply(allowed=True)
+        status = {"code": 500, "reason": "InternalError", "message": message}
+        return self._reply(allowed=False, status=status)
+
+    def _denial(self) -> dict[str, Any]:
+        denials = [(_line(str(field or "")), _line(text)) for field, text in self.denials]
+        message = "; ".join(f"{field}: {text}" if field else text for field, text in denials)
+        if not any(field for field, _ in denials):
+            return {"code": 403, "reason": "Forbidden", "message": message}
+        # Of an Invalid, kubectl prints only the causes, and other clients only the message.
+        kind = self.request.kind
+        causes = [
+            {"reason": "FieldValueInvalid", "field": field or kind.kind, "message": text}
+            for field, text in denials
+        ]
+        details = {"group": kind.group, "kind": kind.kind, "name": self.request.name}
+        details_and_causes = {**details, "causes": causes}
+        return {"code": 422, "reason": "Invalid", "message": message, "details": details_and_causes}
+
+    def _reply(self, **response: Any) -> bytes:
+        response["uid"] = self.request.uid
+        if self.warnings:
+            response["warnings"] = list(map(_line, self.warnings))
+        return msgspec.json.encode(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+        )
+
+
+def _line(text: str) -> str:
+    """The API server drops a warning that has a control character."""
+    return printable(encodable(" ".join(text.splitlines()).replace("\t", " ")))

@@ -1,0 +1,143 @@
+"""Calls a webhook's methods, so that whatever they do costs only that one review."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from reconcilekit.api.errors import Forbidden, NotFound, Unauthorized, Unreachable
+from reconcilekit.model.errors import DecodeError, as_exception, text_of
+from reconcilekit.model.patch import is_same
+from reconcilekit.runtime.webhooks.base import Admission, Denied
+from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
+from reconcilekit.runtime.webhooks.patches import edited, json_patch
+from reconcilekit.runtime.webhooks.review import Review
+
+Step = Callable[[WebhookDeclaration, Review], Awaitable[None]]
+
+# The text of any other error may quote the object, or a Secret that the handler has read.
+_QUOTE_NO_VALUES = (DecodeError, Forbidden, NotFound, Unauthorized, Unreachable)
+
+
+async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
+    if review.request.operation not in declaration.mutate_operations:
+        return
+    codec, body, mark = declaration.codec, bytes(review.request.object), declaration.unmutated_mark
+    try:
+        obj = codec.decode(body)
+    except DecodeError as error:
+        # The server's own validation comes next, and says it better. Ours refuses what it lets by.
+        sent = msgspec.json.decode(body)
+        review.patch += json_patch(sent, _with_annotation(sent, mark, str(error)))
+        return
+    before = codec.encode(obj)
+    await _call(declaration.webhook.mutate, obj, review)
+    after, is_marked = codec.encode(obj), mark.encode() in body
+    if is_marked or not is_same(before, after):
+        sent = msgspec.json.decode(body)
+        result = edited(codec, before, after, sent)
+        review.patch += json_patch(sent, _with_annotation(result, mark) if is_marked else result)
+
+
+async def validate(declaration: WebhookDeclaration, review: Review) -> None:
+    if review.request.operation not in declaration.validate_operations:
+        return
+    if review.request.operation == "DELETE":
+        obj = review.old()
+    else:
+        body, mark = bytes(review.request.object), declaration.unmutated_mark
+        try:
+            obj = declaration.codec.decode(body)
+        except DecodeError as error:
+            raise Denied(str(error)) from None
+        # A later mutator has made it fit.
+        if mark.encode() in body and (why := _annotations(msgspec.json.decode(body)).get(mark)):
+            raise Denied(why)
+    await _call(declaration.webhook.validate, obj, review)
+
+
+async def _call(method: Callable[..., Awaitable[object]], obj: object, review: Review) -> None:
+    # To ignore a `return False` would admit what was meant to be refused.
+    if await method(obj, Admission(review)) is not None:
+        raise DecodeError(
+            "A webhook's method must return None. Edit the object in place, or raise rk.Denied."
+        )
+
+
+def _annotations(document: dict[str, Any]) -> dict[str, str]:
+    return (document.get("metadata") or {}).get("annotations") or {}
+
+
+def _with_annotation(document: dict[str, Any], name: str, value: str = "") -> dict[str, Any]:
+    """Without a value, it is removed."""
+    annotations = {**_annotations(document), name: value}
+    if not value:
+        del annotations[name]
+    return {
+        **document,
+        "metadata": {**(document.get("metadata") or {}), "annotations": annotations},
+    }
+
+
+class Reviewer:
+    """Runs each review in a task of its own, which it can give up on."""
+
+    def __init__(self, on_panic: Callable[[], None]) -> None:
+        self._on_panic = on_panic
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def answer(
+        self, step: Step, declaration: WebhookDeclaration, review: Review, seconds: float
+    ) -> bytes:
+        """Returns within `seconds`, even if the handler ignores its cancellation."""
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[Exception | None] = loop.create_future()
+        late = TimeoutError()
+
+        def end(error: Exception | None) -> None:
+            if not outcome.done():
+                outcome.set_result(error)
+
+        async def run() -> None:
+            try:
+                await step(declaration, review)
+            except BaseException as error:
+                end(as_exception(error))
+            else:
+                end(None)
+
+        task, timer = loop.create_task(run()), loop.call_later(seconds, end, late)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            error = await outcome
+        finally:
+            timer.cancel()
+            task.cancel()
+        if error is None:
+            return review.verdict()
+        if isinstance(error, Denied):
+            review.denials.append((error.field, text_of(error)))
+            return review.verdict()
+        if error is late:
+            problem = f"took more than {seconds:g} s"
+            review.log.error(f"`{step.__name__}` {problem}, and was cancelled")
+        else:
+            problem = f"raised {type(error).__name__}"
+            self._on_panic()
+            review.log.error(f"`{step.__name__}` failed", **_without_values(error))
+        message = f"Its `{step.__name__}` {problem}. See the operator's log."
+        return review.failure(message, is_ignored=declaration.failure_policy == "Ignore")
+
+
+def _without_values(error: Exception) -> dict[str, Any]:
+    text = f": {text_of(error)}" if isinstance(error, _QUOTE_NO_VALUES) else ""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in frames
+        if frame.f_code.co_filename != __file__
+    ]
+    return {"error": type(error).__name__ + text, "at": places[-20:]}
