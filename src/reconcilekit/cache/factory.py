@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -18,6 +18,9 @@ from reconcilekit.model.codec import Codec
 from reconcilekit.model.resource import plural_of
 from reconcilekit.model.selector import Selector
 
+if TYPE_CHECKING:
+    from reconcilekit.cache.storage_view import StorageView
+
 # How long the start waits to learn where an optional kind is served. Its watch asks again.
 DISCOVERY_SECONDS = 5.0
 
@@ -30,6 +33,8 @@ class InformerFactory:
         """Fires whenever a reflector has listed, begun to watch or failed."""
         self.by_kind: dict[tuple[str, str], list[SharedInformer]] = {}
         """By apiVersion and kind."""
+        self.views: dict[tuple[str, str], StorageView] = {}
+        """For the versions that are made from the stored one, by apiVersion and kind."""
         self._client = client
 
     def __iter__(self) -> Iterator[SharedInformer]:
@@ -55,6 +60,8 @@ class InformerFactory:
                     informer.require()
                 return informer
         list_watch = ListWatch(self._client, *kind, selector, metadata_only, optional, narrowing)
+        if not narrowing.fields:  # A field has its name in one version.
+            list_watch.view = self.views.get(kind)
         informer = SharedInformer(list_watch, resource, self.progress)
         self.by_kind.setdefault(kind, []).append(informer)
         return informer

@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
@@ -20,6 +21,9 @@ from reconcilekit.cache.narrowing import Narrowing
 from reconcilekit.model.selector import Selector
 from reconcilekit.scheduling.policy import Backoff, backoff_delay
 from reconcilekit.telemetry.logs import get_logger
+
+if TYPE_CHECKING:
+    from reconcilekit.cache.storage_view import StorageView
 
 # The server ends each watch after this long, and the client gives up just after. That bounds how
 # long a connection can be dead without our knowing.
@@ -52,6 +56,8 @@ class ListWatch:
     is_optional: bool = False
     """Whether the kind counts as empty while the cluster does not serve it."""
     narrowing: Narrowing = attrs.Factory(Narrowing)
+    view: "StorageView | None" = None
+    """If given, the storage version is read, and converted here."""
     errors: int = 0
 
 
@@ -246,6 +252,8 @@ class Reflector:
             await consume(events)
         if (resource := self._resource) is None:
             return
+        if view := self._spec.view:
+            resource = await view.source(self._spec.client.discovery, resource)
         if self.is_absent or anyio.current_time() >= self._relist_at:
             self._relist_at = math.inf
             self.relist()
@@ -299,7 +307,7 @@ class Reflector:
                 if not self._needs_items():
                     yield attrs.evolve(page, items=[])
                     break
-                yield page
+                yield await spec.view.page(page) if spec.view else page
                 self._expect_answer()
         self._stop_expecting()
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -335,7 +343,7 @@ class Reflector:
                     # start a pass whose write the next list would take for somebody else's.
                     if self._running.cancel_called or self._watching.cancel_called:
                         return
-                    yield events
+                    yield spec.view.events(events) if spec.view else events
                     if len(events) > _EVENTS_WITHOUT_PAUSE:
                         await anyio.lowlevel.checkpoint()
             finally:
@@ -375,6 +383,8 @@ class Reflector:
             return
         if isinstance(error, NotFound):
             self._spec.client.discovery.forget(self._spec.api_version)
+            if self._spec.view:
+                self._spec.client.discovery.forget(self._spec.view.stored)
         if self._needs_list(error):
             self.relist()
         is_routine = isinstance(error, Gone) or (error.status == 404 and self._spec.is_optional)

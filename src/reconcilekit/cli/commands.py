@@ -191,6 +191,23 @@ def manifests(
 
 
 @main.command()
+@_target
+@click.option("--dry-run", is_flag=True, help="Have every write checked, and store nothing.")
+@click.option("--kubeconfig", metavar="FILE", envvar="RECONCILEKIT_KUBECONFIG", help="As in `run`.")
+@click.option("--context", metavar="NAME", envvar="RECONCILEKIT_CONTEXT", help="As in `run`.")
+def migrate(target: str, **flags: Any) -> None:
+    """Rewrite stored objects in the storage version, so that older versions can be dropped.
+
+    The operator must be running, to convert them. It is safe to interrupt this and run it again.
+    """
+    import asyncio
+
+    from reconcilekit.cli.migrate import migrate
+
+    asyncio.run(migrate(load(target), lambda line: click.echo(printable(line)), **flags))
+
+
+@main.command()
 @click.argument("name")
 @click.option("--group", default="example.com", show_default=True, help="The kind's API group.")
 @click.option(

@@ -36,6 +36,8 @@ _read_metadata = ReaderBuilder().reader(ObjectMeta, "metadata")
 # Not JSON, in which NaN looks like None.
 _fingerprint = msgspec.msgpack.Encoder(enc_hook=functools.partial(to_json, nulls=True)).encode
 _UNSET: Any = object()
+UNCONVERTIBLE = "\0unconvertible"
+"""The field in which a cache says why it holds only the metadata of an object."""
 _codecs: dict[type, "Codec[Any]"] = {}
 
 
@@ -84,6 +86,8 @@ class Codec(Generic[T]):
         if CUT_MARK in body:
             raise DecodeError(f"The object is nested over {SAFE_DEPTH} levels deep. Flatten it.")
         data = _parse(_OBJECT, body)
+        if UNCONVERTIBLE in data:
+            raise DecodeError(data[UNCONVERTIBLE])
         return self.read(data), data.get("status")
 
     def read(self, data: dict[str, Any]) -> T:

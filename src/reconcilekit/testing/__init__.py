@@ -5,5 +5,6 @@ from reconcilekit.testing.errors import KubectlError
 from reconcilekit.testing.operator import Operator
 from reconcilekit.testing.proxy.fault_proxy import FaultProxy
 from reconcilekit.testing.proxy.faults import Fault
+from reconcilekit.testing.round_trips import check_round_trips
 
-__all__ = ["ControlPlane", "Fault", "FaultProxy", "KubectlError", "Operator"]
+__all__ = ["ControlPlane", "Fault", "FaultProxy", "KubectlError", "Operator", "check_round_trips"]
