@@ -104,8 +104,8 @@ class _Migration:
         self.say(f"{name}: rewrote {self.written} of {self.seen} objects. All are in {version}.")
         if managers := await self._managers_of_other_versions(resource):
             raise SetupError(
-                f"{', '.join(sorted(managers))} wrote in another version meanwhile, and apply would "
-                f"fail once that is dropped. Move them to {version}, and run this again."
+                f"{', '.join(sorted(managers))} wrote in another version meanwhile, and apply "
+                f"would fail once that is dropped. Move them to {version}, and run this again."
             )
 
     async def _crd(self) -> Wire:
@@ -117,7 +117,9 @@ class _Migration:
             raise SetupError(f"The cluster has no such CRD. {advice}") from None
         live = next(one for one in crd["spec"]["versions"] if one["storage"])
         if live["name"] != definition.version:
-            raise SetupError(f"The cluster stores {live['name']}, not {definition.version}. {advice}")
+            raise SetupError(
+                f"The cluster stores {live['name']}, not {definition.version}. {advice}"
+            )
         if not live["served"]:
             raise SetupError(f"{live['name']} is not served. Give it served=True.")
         return crd

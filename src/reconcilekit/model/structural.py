@@ -1,4 +1,4 @@
-"""What the API server does with a CRD's schema, for data that it takes from a converter on trust."""
+"""What the API server does with a CRD's schema, for data that it takes on trust."""
 
 import operator
 import re

@@ -56,10 +56,11 @@ class ManagerSpec:
         return [one.declaration for one in self.controllers]
 
     def types(self) -> list[type[Any]]:
-        """All that its reconcilers and webhooks handle, own, cache or name in `permissions`."""
+        """All that its reconcilers and webhooks handle, own, cache, convert or have leave for."""
         codecs = [codec for one in self.declarations for codec in one.named_codecs()]
         codecs += [codec for one in self.webhooks for codec in one.named_codecs()]
-        return list(dict.fromkeys(codec.cls for codec in codecs))
+        versions = [cls for one in self.conversions for cls in (one.spoke, one.hub)]
+        return list(dict.fromkeys([*(codec.cls for codec in codecs), *versions]))
 
     def sharding_for(self, settings: Settings) -> Sharding | None:
         """A flag can name another group than the code does, or none."""

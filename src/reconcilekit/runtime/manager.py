@@ -151,11 +151,15 @@ class Manager:
         `up` edits the wire form of a `spoke` in place into that of a `hub`, and `down` edits it
         back. What they leave alone carries over.
         """
-        from reconcilekit.model.conversion import Conversion
+        from reconcilekit.model.conversion import Conversion, check_conversion
+        from reconcilekit.runtime.webhooks.convertible import with_conversion_checks
 
         if self._runtime.has_begun:
             raise SetupError("This Manager has started. Add every conversion before running it.")
-        self._runtime.spec.conversions.append(Conversion(spoke, hub, up, down))
+        spec, conversion = self._runtime.spec, Conversion(spoke, hub, up, down)
+        check_conversion(conversion, spec.conversions)
+        spec.conversions.append(conversion)
+        spec.webhooks = with_conversion_checks(spec.webhooks, spec.conversions)
 
     def run(self) -> NoReturn:
         """Is the whole process: reads `RECONCILEKIT_*`, sets up logs and signals, and exits."""

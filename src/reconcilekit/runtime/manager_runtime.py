@@ -155,6 +155,10 @@ class ManagerRuntime:
     async def _connected(self, name: str, settings: Settings) -> AsyncIterator[Cluster]:
         try:
             async with Cluster.open(name, settings) as self.clusters[name]:
+                if self.spec.conversions:
+                    from reconcilekit.cache.storage_view import storage_views
+
+                    self.clusters[name].informers.views = storage_views(self.spec.conversions)
                 yield self.clusters[name]
         finally:
             self.clusters.pop(name, None)

@@ -11,7 +11,7 @@ import attrs
 
 from reconcilekit.api.files import CrdFile
 from reconcilekit.model.builtin import builtin_scopes
-from reconcilekit.model.crd import crd_for
+from reconcilekit.model.crd import by_crd_name, crds_for, storage_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Definition, require_definition
 from reconcilekit.testing.errors import KubectlError
@@ -30,7 +30,9 @@ _KUBECTLS_WORDS = re.compile(r'error: error validating "STDIN": |; if you choose
 
 
 def _last_for_each_name(classes: Iterable[type]) -> list[Crd]:
-    return list({crd["metadata"]["name"]: crd for crd in map(crd_for, classes)}.values())
+    """A kind with a storage class gets all its versions."""
+    kinds = by_crd_name(classes).values()
+    return crds_for(cls for kind in kinds for cls in (kind if storage_class(kind) else kind[-1:]))
 
 
 @attrs.define

@@ -1,10 +1,84 @@
 """Answers a ConversionReview."""
 
 from collections.abc import Sequence
+from typing import Any, Literal
+
+import anyio.lowlevel
+import msgspec
 
 from reconcilekit.model.conversion import Conversion
+from reconcilekit.model.versions import ConversionError, Versions, Wire, name_of, versions_by_kind
+from reconcilekit.telemetry.logs import get_logger
+
+_OBJECTS_WITHOUT_PAUSE = 16
 
 
-def review(conversions: Sequence[Conversion], body: bytes) -> bytes:
+class _Metadata(msgspec.Struct):
+    """The parts that a conversion reads."""
+
+    annotations: dict[str, str] | None = None
+    labels: dict[str, str] | None = None
+
+
+class _Header(msgspec.Struct, rename="camel"):
+    """What even a partial object has."""
+
+    api_version: str
+    kind: str
+    metadata: _Metadata | None = None
+
+
+class _Request(msgspec.Struct):
+    """The objects stay JSON until their turn."""
+
+    uid: str
+    desired: str = msgspec.field(name="desiredAPIVersion")
+    objects: list[msgspec.Raw] = []
+
+
+class _Envelope(msgspec.Struct, rename="camel"):
+    """A ConversionReview, as the API server sends it."""
+
+    api_version: Literal["apiextensions.k8s.io/v1"]
+    kind: Literal["ConversionReview"]
+    request: _Request
+
+
+async def review(conversions: Sequence[Conversion], body: bytes) -> bytes:
     """Raises `ValueError` if `body` is no ConversionReview."""
-    raise NotImplementedError
+    request = _decoded(body, _Envelope).request
+    kinds, converted = versions_by_kind(conversions), list[msgspec.Raw]()
+    try:
+        for item in request.objects:
+            _decoded(item, _Header)
+            wire = _converted(kinds, _decoded(item, dict), request.desired)
+            converted.append(msgspec.Raw(msgspec.json.encode(wire)))
+            if len(converted) % _OBJECTS_WITHOUT_PAUSE == 0:
+                await anyio.lowlevel.checkpoint()
+    except ConversionError as error:
+        get_logger().error("a conversion failed", error=str(error), exc_info=error.__cause__)
+        return _reply(uid=request.uid, result={"status": "Failure", "message": str(error)})
+    return _reply(uid=request.uid, result={"status": "Success"}, convertedObjects=converted)
+
+
+def _converted(kinds: dict[tuple[str, str], Versions], wire: Wire, api_version: str) -> Wire:
+    versions = kinds.get((wire["apiVersion"].partition("/")[0], wire["kind"]))
+    if versions is None:
+        raise ConversionError(
+            f"{name_of(wire)} is of a kind that this operator does not convert. "
+            "Call manager.add_conversion, or apply this release's CRD."
+        )
+    return versions.convert(wire, api_version)
+
+
+def _decoded(body: bytes | msgspec.Raw, shape: type) -> Any:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, RecursionError):
+        raise ValueError("It is no ConversionReview.") from None
+
+
+def _reply(**response: Any) -> bytes:
+    return msgspec.json.encode(
+        {"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}
+    )

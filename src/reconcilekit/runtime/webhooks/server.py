@@ -117,7 +117,7 @@ class _Routes:
 
     async def _convert(self, _: web.Request, body: bytes) -> bytes:
         try:
-            return converting.review(self._runtime.spec.conversions, body)
+            return await converting.review(self._runtime.spec.conversions, body)
         except ValueError:
             raise DecodeError(
                 "The body is no ConversionReview of apiextensions.k8s.io/v1."

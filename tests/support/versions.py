@@ -1,0 +1,106 @@
+"""A kind in three versions, each of which holds something that the others cannot."""
+
+import attrs
+
+import reconcilekit as rk
+
+GROUP = "versions.example.com"
+V1, V2, V3 = (f"{GROUP}/v{number}" for number in (1, 2, 3))
+STASH = "reconcilekit/conversion-data"
+
+
+@attrs.define(kw_only=True)
+class VolumeStatus:
+    seen: str = ""
+
+
+@attrs.define(kw_only=True)
+class MountV1:
+    name: str
+    path: str | None = None
+
+
+@attrs.define(kw_only=True)
+class SpecV1:
+    size: int
+    zone: str | None = None
+    legacy: str | None = None
+    mounts: list[MountV1] | None = rk.field(default=None, list_type="map", list_map_keys=["name"])
+
+
+@rk.resource(group=GROUP, version="v1", kind="Volume", deprecated="Use v2 of Volume.")
+class VolumeV1(rk.Resource):
+    spec: SpecV1
+    status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+
+@attrs.define(kw_only=True)
+class Mount(MountV1):
+    read_only: bool | None = None
+
+
+@attrs.define(kw_only=True)
+class Spec:
+    capacity: int
+    zones: list[str] | None = None
+    replicas: int | None = rk.field(default=None, minimum=1, maximum=5)
+    notes: str | None = None
+    mounts: list[Mount] | None = rk.field(default=None, list_type="map", list_map_keys=["name"])
+
+
+@rk.resource(group=GROUP, version="v2", storage=True)
+class Volume(rk.Resource):
+    spec: Spec
+    status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+
+@attrs.define(kw_only=True)
+class SpecV3:
+    capacity: int
+    tier: str | None = None
+
+
+@rk.resource(group=GROUP, version="v3", kind="Volume")
+class VolumeV3(rk.Resource):
+    spec: SpecV3
+    status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+
+def up(wire):
+    spec = wire.get("spec", {})
+    if "size" in spec:
+        spec["capacity"] = spec.pop("size")
+    if "zone" in spec:
+        spec["zones"] = [spec.pop("zone")]
+
+
+def down(wire):
+    spec = wire.get("spec", {})
+    if "capacity" in spec:
+        spec["size"] = spec.pop("capacity")
+    if zones := spec.pop("zones", None):
+        spec["zone"] = zones[0]
+
+
+def unchanged(wire):
+    pass
+
+
+def picky_down(wire):
+    if wire.get("spec", {}).get("capacity") == 13:
+        raise ValueError("unlucky")
+    down(wire)
+
+
+def new_manager(up=up, down=down):
+    manager = rk.Manager()
+    manager.add_conversion(VolumeV1, Volume, up=up, down=down)
+    manager.add_conversion(VolumeV3, Volume, up=unchanged, down=unchanged)
+    return manager
+
+
+def volume(api_version, name="data", /, **spec):
+    return {"apiVersion": api_version, "kind": "Volume", "metadata": {"name": name}, "spec": spec}
+
+
+manager = new_manager()
