@@ -8,10 +8,11 @@ import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import anyio.to_thread
 import attrs
 import click
 import yaml
@@ -21,11 +22,13 @@ from reconcilekit.cli.manifests import generate_crds
 from reconcilekit.cli.samples import Sample, read_samples
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
-from reconcilekit.runtime.manager import Manager, run_with_flags, spec_of
+from reconcilekit.runtime.manager import Manager, run_with_flags, runtime_of, spec_of
+from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
 from reconcilekit.testing.control_plane import servers_of
+from reconcilekit.testing.loopback import wire
 from reconcilekit.testing.servers import CONTEXT, free_port
 
 _CRD = "CustomResourceDefinition"
@@ -65,17 +68,33 @@ def run_dev(
             crds.install_classes(resource_classes_of(module), generate=generate_crds)
         except KubectlError as error:
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
-        apply_samples(plane, samples, namespaces=namespaces)
+        apply = functools.partial(apply_samples, plane, samples, namespaces=namespaces)
+        if spec_of(manager).has_webhooks:
+            flags = wire(plane, runtime_of(manager)).over(flags)
+            runtime_of(manager).add_server(functools.partial(_once_reviewed, apply))
+        else:
+            apply()
         exports = _exports(plane, http)
         click.echo(f"For kubectl, `why` and `top`, in another terminal:\n  {exports}", err=True)
 
         if not exit_when_settled:
             run_with_flags(manager, flags)
-        failures = _run_until_settled(manager, flags)
-        click.echo(printable(_describe_samples(plane, samples)), nl=False)
+        describe = functools.partial(_describe_samples, plane, samples)
+        failures, description = _run_until_settled(manager, flags, describe)
+        click.echo(printable(description), nl=False)
     if failures:
         lines = [f"  {name} {key}: {error}" for (name, key), error in failures.items()]
         raise click.ClickException(printable("\n".join(["Still failing:", *sorted(lines)])))
+
+
+@contextlib.asynccontextmanager
+async def _once_reviewed(
+    apply: Callable[[], None], runtime: ManagerRuntime, _: Settings
+) -> AsyncIterator[None]:
+    """Applies the samples when the webhooks answer, and before the caches are filled."""
+    if runtime.stopped_at is None:
+        await anyio.to_thread.run_sync(apply)
+    yield
 
 
 def _point_process_at(plane: ControlPlane) -> None:
@@ -94,15 +113,18 @@ def _exports(plane: ControlPlane, http: str) -> str:
     return f'export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH" RECONCILEKIT_HTTP={address}'
 
 
-def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key], str]:
-    """Returns the error of each object that is still failing."""
-    failures = None
+def _run_until_settled(
+    manager: Manager, flags: Settings, describe: Callable[[], str]
+) -> tuple[dict[tuple[str, Key], str], str]:
+    """Returns the error of each object that is still failing, and the description."""
+    outcome = None
 
     async def stop_when_settled() -> None:
-        nonlocal failures
+        nonlocal outcome
         with contextlib.suppress(RuntimeError):  # it stopped first, and tells why itself
             await manager.wait_settled()
-            failures = manager.failures()
+            # Before it stops, since reading an object may need a conversion.
+            outcome = manager.failures(), await anyio.to_thread.run_sync(describe)
             manager.stop()
 
     try:
@@ -110,9 +132,9 @@ def _run_until_settled(manager: Manager, flags: Settings) -> dict[tuple[str, Key
     except SystemExit as end:
         if end.code:
             raise
-    if failures is None:
+    if outcome is None:
         sys.exit("Stopped before the work had settled.")
-    return failures
+    return outcome
 
 
 def apply_samples(

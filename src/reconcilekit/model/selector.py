@@ -117,6 +117,18 @@ class Selector:
             if not term.accepts(None)
         ]
 
+    def as_label_selector(self) -> dict[str, Any]:
+        """The wire form of a `V1LabelSelector`, which has no < or >."""
+        operators = {ours: theirs for theirs, ours in _SPEC_OPERATORS.items()}
+        if unfit := [term for term in self.terms if term.operator not in operators]:
+            raise SetupError(f"A webhook cannot select by {min(unfit)}. Use `in`, not < or >.")
+        expressions = [
+            {"key": key, "operator": operators[operator]}
+            | ({"values": [*values]} if values else {})
+            for key, operator, values in sorted(self.terms)
+        ]
+        return {"matchExpressions": expressions} if expressions else {}
+
     def implies(self, other: "Selector") -> bool:
         """True only if `other` matches all that this does. False may also mean "cannot tell"."""
         return all(any(mine.implies(term) for mine in self.terms) for term in other.terms)

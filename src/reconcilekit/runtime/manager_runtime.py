@@ -57,7 +57,11 @@ class ManagerRuntime:
         """Set once the webhook server listens."""
         self.is_webhook_probed = False
         """Whether anything routes by `/readyz/webhooks`, so that draining is worth the wait."""
-        self._servers = servers
+        self._servers = list(servers)
+
+    def add_server(self, server: Server) -> None:
+        """It starts after the others, and stops before them."""
+        self._servers.append(server)
 
     async def run(self, settings: Settings) -> None:
         self.has_begun, self.identity = True, settings.replica_name

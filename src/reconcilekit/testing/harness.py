@@ -67,7 +67,7 @@ class Harness:
         if all_namespaces and namespaces is not None:
             raise SetupError("Give rk_run either namespaces= or all_namespaces=True.")
         watched = () if all_namespaces else checked_namespaces(namespaces) or (self._namespace,)
-        with _fresh_runtime(manager, self._overrides(watched, kubeconfig)):
+        with _fresh_runtime(self._plane, manager, self._overrides(watched, kubeconfig)):
             async with self.connect() as client, _serving(manager, timeout=timeout):
                 yield Operator(manager, client)
 
@@ -85,7 +85,7 @@ class Harness:
         controller = attrs.evolve(_controller_for(manager, codec), only=key)
         single = _SinglePass(manager)
         with _fresh_runtime(
-            manager, overrides, controllers=[controller], observers=[lambda _: single]
+            self._plane, manager, overrides, controllers=[controller], observers=[lambda _: single]
         ):
             async with _serving(manager, timeout=timeout):
                 with anyio.move_on_after(timeout) as wait:
@@ -136,7 +136,9 @@ def _controller_for(manager: Manager, codec: Codec[Any]) -> ControllerSpec:
 
 
 @contextlib.contextmanager
-def _fresh_runtime(manager: Manager, overrides: Settings, **changes: Any) -> Iterator[None]:
+def _fresh_runtime(
+    plane: ControlPlane, manager: Manager, overrides: Settings, **changes: Any
+) -> Iterator[None]:
     """Gives the Manager a new runtime for the block, so that many tests can run the same one.
 
     A copy of the Manager would not do: the operator's code may use the original's client.
@@ -146,8 +148,13 @@ def _fresh_runtime(manager: Manager, overrides: Settings, **changes: Any) -> Ite
         raise SetupError("This Manager is already running. Make another for a second replica.")
     grace = min(own.spec.shutdown_grace, _LONGEST_GRACE_SECONDS)
     settings = overrides.over(own.spec.settings)
-    spec = attrs.evolve(own.spec, settings=settings, shutdown_grace=grace, **changes)
-    runtime = new_runtime(spec)
+    runtime = new_runtime(
+        attrs.evolve(own.spec, settings=settings, shutdown_grace=grace, **changes)
+    )
+    if own.spec.has_webhooks:
+        from reconcilekit.testing.loopback import wire
+
+        runtime.spec.settings = wire(plane, runtime).over(settings)
     registry = runtime.metrics.registry
     registry.register(_UsersMetrics(own.metrics.registry, registry))
     with running_as(manager, runtime):
