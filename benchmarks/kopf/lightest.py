@@ -10,7 +10,7 @@ Body = dict[str, Any]
 Handler = Callable[[Body, Body], Awaitable[None]]
 
 
-def run(group: str, handle: Handler) -> None:
+def run(group: str, handle: Handler, *, webhook_server: object = None) -> None:
     """`handle` gets an object's body, and a patch to fill in."""
     exit_with_driver()
     kopf = import_kopf()
@@ -21,7 +21,9 @@ def run(group: str, handle: Handler) -> None:
         body = bodies[event["object"]["metadata"]["uid"]] = event["object"]
         await handle(body, patch)
 
-    kopf.run(settings=lightest_settings(), standalone=True, clusterwide=True)
+    settings = lightest_settings()
+    settings.admission.server = webhook_server
+    kopf.run(settings=settings, standalone=True, clusterwide=True)
 
 
 def import_kopf() -> Any:
