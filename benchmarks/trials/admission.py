@@ -60,16 +60,17 @@ class AdmissionTrial(CostTrial):
     async def webhooks_configured(self) -> AsyncIterator[None]:
         """Both contenders get the same configurations, and the same sort of certificate."""
         authority = Authority()
+        pem = authority.certificate
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self._review = json.dumps(self._review_of(await self._create(edit=0))).encode()
         for step, adjective in _STEPS.items():
             path = f"/apis/admissionregistration.k8s.io/v1/{adjective}webhookconfigurations"
-            await self.cluster.request("POST", path, self._configuration(step, authority.pem))
-        trust = aiohttp.TCPConnector(ssl=ssl.create_default_context(cadata=authority.pem), limit=0)
+            await self.cluster.request("POST", path, self._configuration(step, pem))
+        trust = aiohttp.TCPConnector(ssl=ssl.create_default_context(cadata=pem), limit=0)
         with tempfile.TemporaryDirectory() as self._folder:
-            for name, pem in zip(("tls.crt", "tls.key"), authority.issue_server(), strict=True):
-                Path(self._folder, name).write_text(pem)  # noqa: ASYNC240
+            for name, text in zip(("tls.crt", "tls.key"), authority.issue_server(), strict=True):
+                Path(self._folder, name).write_text(text)  # noqa: ASYNC240
             async with aiohttp.ClientSession(connector=trust) as self._session:
                 # Until the API server has loaded them, it stores without asking.
                 with contextlib.suppress(TrialFailed):

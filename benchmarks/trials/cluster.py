@@ -89,7 +89,7 @@ class Cluster:
             if sample.labels["resource"] in plurals and sample.labels["verb"] in _WRITE_VERBS
         )
 
-    async def sum_metric(self, name: str, **labels: str) -> float:
+    async def sum_metric(self, name: str, /, **labels: str) -> float:
         """One of the API server's metrics, over its series with these labels."""
         async with self._session.get("/metrics", raise_for_status=True) as response:
             lines = (await response.text()).splitlines()

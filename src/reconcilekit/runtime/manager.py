@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -42,6 +43,8 @@ class Manager:
     replica works at a time; with `sharding`, all do. `http` is a `HOST:PORT` for probes, metrics
     and the debug routes, and `debug_access` says whom those last answer.
     `shutdown_grace` is how many seconds running passes get to finish before they are cancelled.
+    Webhooks are served at `webhook_address`, by default `:9443`, with the `tls.crt` and `tls.key`
+    in `webhook_cert_dir`, or else with certificates made for `webhook_service`, a `NAMESPACE/NAME`.
     """
 
     def __init__(
@@ -61,6 +64,9 @@ class Manager:
         kubeconfig: Kubeconfig | None = None,
         context: str | None = None,
         shutdown_grace: float = 20.0,
+        webhook_address: str | None = None,
+        webhook_cert_dir: str | os.PathLike[str] | None = None,
+        webhook_service: str | None = None,
     ) -> None:
         not_negative("Manager(shutdown_grace=)", shutdown_grace)
         optional(instance_of(Sharding))("Manager(sharding=)", sharding)
@@ -78,6 +84,9 @@ class Manager:
             debug_access=debug_access,
             kubeconfig=kubeconfig,
             context=context,
+            webhook_address=webhook_address,
+            webhook_cert_dir=os.fspath(webhook_cert_dir) if webhook_cert_dir else None,
+            webhook_service=webhook_service,
         )
         spec = ManagerSpec(settings=settings, sharding=sharding, shutdown_grace=shutdown_grace)
         self._runtime = new_runtime(spec)

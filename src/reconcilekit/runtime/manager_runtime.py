@@ -243,7 +243,7 @@ class ManagerRuntime:
 
     async def _abort_start_on_stop(self, everything: anyio.CancelScope) -> None:
         await self.changed.until(lambda: self._is_stopping)
-        if self.controllers and self._all_started():
+        if self.has_started or (self.controllers and self._all_started()):
             return
         # One is stuck in its lifespan, perhaps, while others have passes running.
         if any(controller.has_started for controller in self.controllers):

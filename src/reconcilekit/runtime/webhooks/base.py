@@ -18,10 +18,12 @@ T = TypeVar("T")
 class Denied(Exception):
     """Refuses a write. Whoever made it is shown `message`, and `field`, such as `"spec.size"`."""
 
+    field: str | None = None
+    """The path of the field that is at fault, if one is."""
+
     def __init__(self, message: str, /, *, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
-        """The path of the field that is at fault, if one is."""
 
 
 class Admission(Generic[T]):

@@ -12,6 +12,8 @@ from reconcilekit.model.errors import DecodeError, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.telemetry.logs import Logger, get_logger, printable
 
+Result = Literal["allowed", "denied", "error", "timeout"]
+
 _NULL = msgspec.Raw(b"null")
 
 
@@ -81,7 +83,8 @@ class Review:
     warnings: list[str] = attrs.Factory(list)
     denials: list[tuple[str | None, str]] = attrs.Factory(list)
     """The field and the message of each."""
-    patch: list[dict[str, Any]] = attrs.Factory(list)
+    patch: bytes = b""
+    """A JSON patch. As bytes, it is sent in base64."""
 
     @property
     def log(self) -> Logger:
@@ -106,8 +109,7 @@ class Review:
         if self.denials:
             return self._reply(allowed=False, status=self._denial())
         if self.patch:
-            patch = msgspec.json.encode(self.patch)  # As bytes, it is sent in base64.
-            return self._reply(allowed=True, patchType="JSONPatch", patch=patch)
+            return self._reply(allowed=True, patchType="JSONPatch", patch=self.patch)
         return self._reply(allowed=True)
 
     def failure(self, message: str, *, is_ignored: bool) -> bytes:

@@ -2,23 +2,25 @@
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import msgspec
 
 from reconcilekit.api.errors import Forbidden, NotFound, Unauthorized, Unreachable
-from reconcilekit.model.errors import DecodeError, as_exception, text_of
+from reconcilekit.model.errors import DecodeError, text_of
 from reconcilekit.model.patch import is_same
 from reconcilekit.runtime.webhooks.base import Admission, Denied
 from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 from reconcilekit.runtime.webhooks.patches import edited, json_patch
-from reconcilekit.runtime.webhooks.review import Review
+from reconcilekit.runtime.webhooks.review import Result, Review
 
 Step = Callable[[WebhookDeclaration, Review], Awaitable[None]]
 
 # The text of any other error may quote the object, or a Secret that the handler has read.
 _QUOTE_NO_VALUES = (DecodeError, Forbidden, NotFound, Unauthorized, Unreachable)
+_MOST_FRAMES = 20
 
 
 async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
@@ -30,7 +32,7 @@ async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
     except DecodeError as error:
         # The server's own validation comes next, and says it better. Ours refuses what it lets by.
         sent = msgspec.json.decode(body)
-        review.patch += json_patch(sent, _with_annotation(sent, mark, str(error)))
+        review.patch = _patch(sent, _with_annotation(sent, mark, str(error)))
         return
     before = codec.encode(obj)
     await _call(declaration.webhook.mutate, obj, review)
@@ -38,7 +40,7 @@ async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
     if is_marked or not is_same(before, after):
         sent = msgspec.json.decode(body)
         result = edited(codec, before, after, sent)
-        review.patch += json_patch(sent, _with_annotation(result, mark) if is_marked else result)
+        review.patch = _patch(sent, _with_annotation(result, mark) if is_marked else result)
 
 
 async def validate(declaration: WebhookDeclaration, review: Review) -> None:
@@ -66,6 +68,11 @@ async def _call(method: Callable[..., Awaitable[object]], obj: object, review: R
         )
 
 
+def _patch(sent: dict[str, Any], result: dict[str, Any]) -> bytes:
+    operations = list(json_patch(sent, result))
+    return msgspec.json.encode(operations) if operations else b""
+
+
 def _annotations(document: dict[str, Any]) -> dict[str, str]:
     return (document.get("metadata") or {}).get("annotations") or {}
 
@@ -84,27 +91,28 @@ def _with_annotation(document: dict[str, Any], name: str, value: str = "") -> di
 class Reviewer:
     """Runs each review in a task of its own, which it can give up on."""
 
-    def __init__(self, on_panic: Callable[[], None]) -> None:
-        self._on_panic = on_panic
+    def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def answer(
         self, step: Step, declaration: WebhookDeclaration, review: Review, seconds: float
-    ) -> bytes:
+    ) -> tuple[Result, bytes]:
         """Returns within `seconds`, even if the handler ignores its cancellation."""
         loop = asyncio.get_running_loop()
-        outcome: asyncio.Future[Exception | None] = loop.create_future()
+        outcome: asyncio.Future[BaseException | None] = loop.create_future()
         late = TimeoutError()
 
-        def end(error: Exception | None) -> None:
+        def end(error: BaseException | None) -> None:
             if not outcome.done():
                 outcome.set_result(error)
 
         async def run() -> None:
             try:
                 await step(declaration, review)
+            except KeyboardInterrupt:
+                raise
             except BaseException as error:
-                end(as_exception(error))
+                end(error)
             else:
                 end(None)
 
@@ -112,32 +120,49 @@ class Reviewer:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
-            error = await outcome
+            raised = await outcome
         finally:
             timer.cancel()
             task.cancel()
+        errors = list(_leaves(raised)) if raised else []
+        review.denials += [(one.field, text_of(one)) for one in errors if isinstance(one, Denied)]
+        error = next((one for one in errors if not isinstance(one, Denied)), None)
         if error is None:
-            return review.verdict()
-        if isinstance(error, Denied):
-            review.denials.append((error.field, text_of(error)))
-            return review.verdict()
+            return "denied" if review.denials else "allowed", review.verdict()
         if error is late:
             problem = f"took more than {seconds:g} s"
-            review.log.error(f"`{step.__name__}` {problem}, and was cancelled")
+            where = _places(_awaited_by(task.get_coro()))
+            review.log.error(f"`{step.__name__}` {problem}, and was cancelled", at=where)
         else:
             problem = f"raised {type(error).__name__}"
-            self._on_panic()
-            review.log.error(f"`{step.__name__}` failed", **_without_values(error))
+            text = f": {text_of(error)}" if isinstance(error, _QUOTE_NO_VALUES) else ""
+            where = _places(traceback.walk_tb(error.__traceback__))
+            review.log.error(
+                f"`{step.__name__}` failed", error=type(error).__name__ + text, at=where
+            )
         message = f"Its `{step.__name__}` {problem}. See the operator's log."
-        return review.failure(message, is_ignored=declaration.failure_policy == "Ignore")
+        reply = review.failure(message, is_ignored=declaration.failure_policy == "Ignore")
+        return "timeout" if error is late else "error", reply
 
 
-def _without_values(error: Exception) -> dict[str, Any]:
-    text = f": {text_of(error)}" if isinstance(error, _QUOTE_NO_VALUES) else ""
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    """A task group wraps what its tasks raise, and a denial among them must still count."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error
+
+
+def _awaited_by(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame, frame.f_lineno
+        coroutine = coroutine.cr_await
+
+
+def _places(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
+    return [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in frames
         if frame.f_code.co_filename != __file__
-    ]
-    return {"error": type(error).__name__ + text, "at": places[-20:]}
+    ][-_MOST_FRAMES:]

@@ -1,7 +1,6 @@
 """The HTTPS server that the API server sends its reviews to."""
 
 import contextlib
-import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -70,15 +69,15 @@ class _Routes:
     def __init__(self, runtime: ManagerRuntime, live: RestClient) -> None:
         self._runtime, self._live = runtime, live
         self._metrics = WebhookMetrics()
-        self._reviewer = Reviewer(self._metrics.panicked)
+        self._reviewer = Reviewer()
         runtime.metrics.registry.register(self._metrics)
 
     def all(self) -> list[web.RouteDef]:
         spec, routes = self._runtime.spec, []
         for one in spec.webhooks:
             if one.has_mutate:
-                routes.append(self._route(one.mutate_path, self._admitter(mutate, one)))
-            routes.append(self._route(one.validate_path, self._admitter(validate, one)))
+                routes.append(self._admission_route(one.mutate_path, mutate, one))
+            routes.append(self._admission_route(one.validate_path, validate, one))
         if spec.conversions:
             routes.append(self._route("/convert", self._convert, MOST_CONVERSION_BYTES))
         return routes
@@ -104,16 +103,20 @@ class _Routes:
 
         return web.post(path, handle)
 
-    def _admitter(self, step: Step, declaration: WebhookDeclaration) -> Answer:
-        return functools.partial(self._admit, step, declaration)
-
-    async def _admit(
-        self, step: Step, declaration: WebhookDeclaration, request: web.Request, body: bytes
-    ) -> bytes:
+    def _admission_route(
+        self, path: str, step: Step, declaration: WebhookDeclaration
+    ) -> web.RouteDef:
         codec = declaration.codec
-        review = Review(declaration.name, codec, request_in(body, codec), self._client)
-        seconds = _patience(request.rel_url.raw_query_string, declaration.timeout)
-        return await self._reviewer.answer(step, declaration, review, seconds)
+        self._metrics.add_admission_path(path)
+
+        async def admit(request: web.Request, body: bytes) -> bytes:
+            review = Review(declaration.name, codec, request_in(body, codec), self._client)
+            seconds = _patience(request.rel_url.raw_query_string, declaration.timeout)
+            result, reply = await self._reviewer.answer(step, declaration, review, seconds)
+            self._metrics.reviewed(path, result)
+            return reply
+
+        return self._route(path, admit)
 
     async def _convert(self, _: web.Request, body: bytes) -> bytes:
         try:
@@ -130,6 +133,8 @@ class _Routes:
 async def _respond(request: web.Request, answer: Answer, most_bytes: int) -> web.Response:
     if request.content_type != "application/json":
         return web.Response(status=415, text="A review is sent as application/json.")
+    if "Content-Encoding" in request.headers:
+        return web.Response(status=415, text="A review is sent without Content-Encoding.")
     body = bytearray()
     if (request.content_length or 0) <= most_bytes:
         while len(body) <= most_bytes and (chunk := await request.content.readany()):
