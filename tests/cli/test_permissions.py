@@ -106,5 +106,5 @@ def test_delete_is_granted_only_for_what_is_pruned_or_owned_anywhere():
     owns = V1Secret, V1Service, rk.Watch(V1Node, anywhere=True)
     manager = rk.Manager()
     manager.add(Noting(owns=owns, prunes=(V1Secret,), finalizer="example.com/nodes"))
-    needs = needs_of(spec_of(manager).declarations, Settings(), home="default")
+    needs = needs_of(spec_of(manager).declarations, spec_of(manager), Settings(), home="default")
     assert {need.resource for need in needs if need.verb == "delete"} == {"secrets", "nodes"}

@@ -16,16 +16,20 @@ from tests.support.waiting import eventually
 
 async def install(plane, client, manifests, kubeconfig):
     """Returns the pod's container, and writes its account to the file `kubeconfig`."""
+    documents = list(yaml.safe_load_all(manifests))
+    for service in (one for one in documents if one["kind"] == "Service"):
+        # Or the API server would dial a cluster IP, which is some other machine's address.
+        assert service["spec"].get("externalName") == "localhost"
     # A namespace that enforces "restricted" also warns of a pod template that breaks it.
     plane.kubectl("apply", "--warnings-as-errors", "-f-", input=manifests)
-    *others, workload = yaml.safe_load_all(manifests)
+    (workload,) = (one for one in documents if "template" in one.get("spec", {}))
     pod = workload["spec"]["template"]["spec"]
     account = workload["metadata"]["namespace"], pod["serviceAccountName"]
     await client.create(
         {"apiVersion": "v1", "kind": "Pod", "spec": pod}
         | {"metadata": {"name": "admitted", "namespace": account[0]}}
     )
-    for one in others:
+    for one in documents:
         if "rules" in one:
             await wait_granted(client, account, one["rules"][-1], one["metadata"].get("namespace"))
         elif one["kind"] == "CustomResourceDefinition":

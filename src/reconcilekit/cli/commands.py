@@ -64,7 +64,7 @@ def run(target: str, **flags: Any) -> None:
 @_target
 def crds(target: str) -> None:
     """Print the CRDs of the operator's resource classes as YAML."""
-    from reconcilekit.cli.manifests import crds_of
+    from reconcilekit.cli.manifests import crds_of, warn_of_lost_conversions
 
     module = load_for_printing(target)
     if not resource_classes_of(module):
@@ -74,6 +74,7 @@ def crds(target: str) -> None:
             f"{target} has no CRD of its own: each of its resource classes is external. "
             "Install their CRDs from the projects that define them."
         )
+    warn_of_lost_conversions(module)
     sys.stdout.buffer.write(dump_documents(found))
 
 
@@ -161,6 +162,11 @@ def import_(
     "--replicas", type=click.IntRange(min=1), help="Default: 2 with election or sharding, else 1."
 )
 @click.option("--no-crds", is_flag=True, help="Leave the CRDs out.")
+@click.option(
+    "--webhook-certificate",
+    metavar="NAME",
+    help="A cert-manager Certificate, and its Secret, for the webhooks. Default: make our own.",
+)
 @manager_flags
 @coordination_flags
 def manifests(
@@ -170,6 +176,7 @@ def manifests(
     install_namespace: str | None,
     replicas: int | None,
     no_crds: bool,
+    webhook_certificate: str | None,
     **flags: Any,
 ) -> None:
     """Print the CRDs, RBAC and Deployment that run the operator, as YAML.
@@ -186,6 +193,7 @@ def manifests(
         install_namespace=install_namespace,
         replicas=replicas,
         crds=not no_crds,
+        certificate=webhook_certificate,
     )
     sys.stdout.buffer.write(dump_documents(found))
 

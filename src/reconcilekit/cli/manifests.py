@@ -17,15 +17,18 @@ from reconcilekit.cli.loading import (
     resource_classes_of,
 )
 from reconcilekit.cli.rbac import guessed_targets, needs_of, rbac_for
+from reconcilekit.cli.webhooks import WebhookManifests
 from reconcilekit.cli.workload import Installation, Manifest, workload_for
 from reconcilekit.model.crd import crds_for, is_too_large_for_client_side_apply
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Definition, require_definition
 from reconcilekit.runtime.builder import choose_by_mode
-from reconcilekit.runtime.manager import spec_of
+from reconcilekit.runtime.manager import Manager, spec_of
 from reconcilekit.runtime.reconciler.declaration import Declaration
 from reconcilekit.runtime.reconciler.permissions import target_of
 from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.webhooks.configurations import converted_crds
+from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 
 _HTTP = ":8080"
 
@@ -39,29 +42,40 @@ def manifests_of(
     install_namespace: str | None,
     replicas: int | None,
     crds: bool,
+    certificate: str | None = None,
 ) -> list[Manifest]:
     """What `manifests` prints. It reads no variable, since this shell's are not the pod's."""
     name = _name_from(target) if name is None else name
     namespace = f"{name}-system" if install_namespace is None else install_namespace
-    installation = Installation(name=name, namespace=namespace, image=image)
+    installation = Installation(
+        name=name, namespace=namespace, image=image, certificate=certificate
+    )
     module = load_for_printing(target)
     spec = spec_of(manager_of(module, target))
-    if not spec.controllers:
+    if not (spec.controllers or spec.has_webhooks):
         raise SetupError(f"{target} has nothing to run. Call manager.add(YourReconciler()).")
-    settings = attrs.evolve(flags, http=flags.http or _HTTP).over(spec.settings)
+    webhooks = WebhookManifests(installation, spec)
+    flags = webhooks.settings().over(attrs.evolve(flags, http=flags.http or _HTTP))
+    settings = flags.over(spec.settings)
     _check_overrides(spec.settings, settings)
     namespaced = {
         one.name for one in spec.declarations if target_of(one.codec).namespaced is not False
     }
     chosen = choose_by_mode(spec.declarations, settings, namespaced=namespaced)
     workload = workload_for(installation, spec, settings, replicas=replicas)
-    _warn_of_pitfalls(chosen, settings)
+    _warn_of_pitfalls([*chosen, *spec.webhooks], settings)
+    if not crds:
+        warn_of_lost_conversions(module)
     return [
-        *(crds_of(module) if crds else ()),
+        *map(webhooks.with_conversion, crds_of(module) if crds else ()),
         # Never one that the user named: `kubectl delete -f` would take all else in it too.
         *([_own_namespace(installation)] if install_namespace is None else ()),
-        *rbac_for(installation, needs_of(chosen, settings, home=namespace)),
+        *rbac_for(installation, needs_of(chosen, spec, settings, home=namespace)),
+        # After the RBAC, so that `kubectl delete -f` leaves no pod able to make the Secret again.
+        *webhooks.service_and_secret(),
         workload,
+        # Last, so that they hold up none of the above.
+        *webhooks.configurations(settings),
     ]
 
 
@@ -89,7 +103,20 @@ def _check_overrides(coded: Settings, final: Settings) -> None:
         )
 
 
-def _warn_of_pitfalls(declarations: Sequence[Declaration], settings: Settings) -> None:
+def warn_of_lost_conversions(module: ModuleType) -> None:
+    """Only `manifests` knows the Service that a CRD must name."""
+    manager = getattr(module, "manager", None)
+    for name in converted_crds(spec_of(manager)) if isinstance(manager, Manager) else ():
+        click.echo(
+            f"Warning: the CRD {name} must call this operator to convert its versions, or fields "
+            "are lost. Install it as `reconcilekit manifests` prints it, without --no-crds.",
+            err=True,
+        )
+
+
+def _warn_of_pitfalls(
+    declarations: Sequence[Declaration | WebhookDeclaration], settings: Settings
+) -> None:
     for target in guessed_targets(declarations):
         click.echo(
             f"Warning: an untyped kind was taken to be {target}, and namespaced. If that is "

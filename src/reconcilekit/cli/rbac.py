@@ -11,9 +11,13 @@ from reconcilekit.model.builtin import is_model
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.fields import wire_name
 from reconcilekit.model.resource import definition_of
+from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.reconciler.declaration import Declaration
-from reconcilekit.runtime.reconciler.permissions import VERBS, Target, target_of
+from reconcilekit.runtime.reconciler.permissions import VERBS, Grant, Target, target_of
 from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
+from reconcilekit.runtime.webhooks.endpoint import Service
+from reconcilekit.runtime.webhooks.injection import injectables_of
 
 EVERYWHERE = ""
 
@@ -21,6 +25,7 @@ _READ = ("get", "list", "watch")
 _EVENTS = Target("events.k8s.io", "events", True)
 _LEASES = Target("coordination.k8s.io", "leases", True)
 _NAMESPACES = Target("", "namespaces", False)
+_SECRETS = Target("", "secrets", True)
 _GROUP = "rbac.authorization.k8s.io"
 
 
@@ -34,18 +39,23 @@ class Need(NamedTuple):
     verb: str
 
 
-def needs_of(declarations: Sequence[Declaration], settings: Settings, *, home: str) -> set[Need]:
+def needs_of(
+    declarations: Sequence[Declaration], spec: ManagerSpec, settings: Settings, *, home: str
+) -> set[Need]:
     """All it needs, less what a wider need covers. `home` is the namespace of its pods."""
     # A selector alone can come to match any namespace.
     watched = settings.named_namespaces or [EVERYWHERE]
     needs = {need for one in declarations for need in _of_controller(one, watched)}
+    needs.update(_of_webhooks(spec, watched))
+    if settings.webhook_service:
+        needs.update(_of_certificates(spec, Service.parse(settings.webhook_service)))
     needs.update(_of_coordination(settings, [settings.lease_namespace or home]))
     if settings.namespace_selector:
         needs.update(_on(_NAMESPACES, ("list", "watch"), watched))
     return {need for need in needs if not _wider(need) & needs}
 
 
-def guessed_targets(declarations: Sequence[Declaration]) -> list[Target]:
+def guessed_targets(declarations: Sequence[Declaration | WebhookDeclaration]) -> list[Target]:
     """The untyped kinds whose plural and scope only a cluster knows."""
     targets = [target_of(codec) for one in declarations for codec in one.named_codecs()]
     return sorted({target for target in targets if target.namespaced is None})
@@ -66,7 +76,26 @@ def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator
     # Events about cluster-scoped objects are kept in `default`.
     of_events = ["default"] if own.namespaced is False else watched
     yield from _on(_EVENTS, ("create", "patch"), of_events)
-    for grant in declaration.permissions:
+    yield from _of_grants(declaration.permissions, watched)
+
+
+def _of_webhooks(spec: ManagerSpec, watched: Sequence[str]) -> Iterator[Need]:
+    for one in spec.webhooks:
+        for codec in one.cached:
+            yield from _on(target_of(codec), _READ, watched)
+        yield from _of_grants(one.permissions, watched)
+
+
+def _of_certificates(spec: ManagerSpec, service: Service) -> Iterator[Need]:
+    verbs = ("get", "watch", "patch")
+    yield from _on(_SECRETS, (*verbs, "create"), [service.namespace], names=[service.secret])
+    for one in injectables_of(spec, service):
+        target = Target(one.resource.api_version.partition("/")[0], one.resource.plural, False)
+        yield from _on(target, verbs, [EVERYWHERE], names=[one.name])
+
+
+def _of_grants(grants: Iterable[Grant], watched: Sequence[str]) -> Iterator[Need]:
+    for grant in grants:
         is_placed = grant.cluster_wide or grant.namespace
         place = [grant.namespace or EVERYWHERE] if is_placed else watched
         yield from _on(grant.target, grant.verbs, place, grant.subresource, grant.names)

@@ -21,6 +21,7 @@ _NAME = re.compile(r"[a-z]([-a-z0-9]{0,50}[a-z0-9])?")
 # After the grace: saving the cancelled passes' statuses, posting Events and giving up the Lease.
 _SECONDS_TO_WIND_UP = 15
 _NOT_FOR_PODS = ("kubeconfig", "context", "identity")
+CERTIFICATE_FOLDER = "/etc/webhook-certificate"
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +31,8 @@ class Installation:
     name: str
     namespace: str
     image: str
+    certificate: str | None = None
+    """The Secret to mount for its webhooks, if it does not make its own certificates."""
 
     def __attrs_post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -60,7 +63,8 @@ class Installation:
 def workload_for(
     installation: Installation, spec: ManagerSpec, settings: Settings, *, replicas: int | None
 ) -> Manifest:
-    is_coordinated = bool(settings.leader_election or settings.shard_group)
+    # Webhooks alone need no coordination.
+    is_coordinated = bool(settings.leader_election or settings.shard_group or not spec.controllers)
     replicas = replicas or (2 if is_coordinated else 1)
     if replicas > 1 and not is_coordinated:
         raise SetupError(
@@ -68,6 +72,8 @@ def workload_for(
             "Add --leader-election NAME or --shard-group NAME, or leave --replicas out."
         )
     pod = _pod(installation, settings, spec.shutdown_grace)
+    if spec.has_webhooks:
+        _add_webhooks(pod, installation, settings)
     strategy: dict[str, Any] = {"type": "Recreate"}
     if is_coordinated:
         pod["topologySpreadConstraints"] = [_spread_over_nodes(installation)]
@@ -123,6 +129,19 @@ def _container(installation: Installation, settings: Settings) -> dict[str, Any]
         },
         "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
     }
+
+
+def _add_webhooks(pod: dict[str, Any], installation: Installation, settings: Settings) -> None:
+    (container,), (_, port) = pod["containers"], address_of(str(settings.webhook_address))
+    if port == address_of(str(settings.http))[1]:
+        raise SetupError(f"The webhooks have port {port}. Give --http another, such as :8080.")
+    container["ports"].append({"name": "webhooks", "containerPort": port})
+    # The Service must send reviews before the caches are filled, since a list can need conversion.
+    container["readinessProbe"] = _probe("/readyz/webhooks", period=2, failures=6)
+    if secret := installation.certificate:
+        pod["volumes"].append({"name": "certificate", "secret": {"secretName": secret}})
+        mount = {"name": "certificate", "mountPath": CERTIFICATE_FOLDER, "readOnly": True}
+        container["volumeMounts"].append(mount)
 
 
 def _variables(settings: Settings) -> Iterator[dict[str, Any]]:

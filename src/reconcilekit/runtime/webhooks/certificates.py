@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
+from prometheus_client import CollectorRegistry, Counter
 
 from reconcilekit.api.rest import connect
 from reconcilekit.concurrency import background_tasks
@@ -54,7 +55,7 @@ class _Switch:
 async def serving_tls(runtime: ManagerRuntime, settings: Settings) -> AsyncIterator[ssl.SSLContext]:
     switch = _Switch()
     if settings.webhook_cert_dir:
-        mounted = _Mounted(Path(settings.webhook_cert_dir), switch)
+        mounted = _Mounted(Path(settings.webhook_cert_dir), switch, runtime.metrics.registry)
         mounted.load()
         async with background_tasks() as tasks:
             tasks.start_soon(mounted.run)
@@ -89,19 +90,29 @@ async def serving_tls(runtime: ManagerRuntime, settings: Settings) -> AsyncItera
 class _Mounted:
     """The files that cert-manager, or anybody else, keeps in a folder."""
 
-    def __init__(self, folder: Path, switch: _Switch) -> None:
+    def __init__(self, folder: Path, switch: _Switch, registry: CollectorRegistry) -> None:
         self._folder = folder
         self._switch = switch
         self._loaded: list[bytes] = []
+        self._reads = Counter(
+            "certwatcher_read_certificate_total",
+            "Reads of the mounted certificate.",
+            registry=registry,
+        )
+        self._errors = Counter(
+            "certwatcher_read_certificate_errors_total", "Those that failed.", registry=registry
+        )
 
     def load(self) -> bool:
         """Returns whether they had changed. It compares contents, since a kubelet swaps links."""
         certificate, key = self._folder / "tls.crt", self._folder / "tls.key"
+        self._reads.inc()
         try:
             if (contents := [certificate.read_bytes(), key.read_bytes()]) == self._loaded:
                 return False
             self._switch.load(certificate, key)
         except OSError as error:
+            self._errors.inc()
             raise SetupError(
                 f"Cannot load the webhooks' certificate from {self._folder}: {error}. It must hold "
                 "tls.crt and its unencrypted key tls.key, as PEM."

@@ -58,6 +58,8 @@ def _needed_to_start(target: Target, own: Service) -> str | None:
         )
     if str(target) == "configmaps":  # Every pod mounts this one with its token.
         return f"{at_home} && {_named('kube-root-ca.crt')}"
+    if str(target) == "coordination.k8s.io/leases":  # Those of the scheduler and of the nodes.
+        return "request.namespace in ['kube-system', 'kube-node-lease']"
     if str(target) == "namespaces":
         return _named(own.namespace)
     if target.group == _RBAC:

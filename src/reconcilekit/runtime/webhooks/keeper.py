@@ -33,7 +33,7 @@ clock: Callable[[], float] = time.time
 
 _SECRETS = ApiResource("v1", "Secret", "secrets", True, False)
 # Watches tell of every change, so this is only for the steps that time brings.
-_CHECK_SECONDS = 300.0
+CHECK_SECONDS = 300.0
 _PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 30.0
 _WATCH_SECONDS = 600
@@ -87,7 +87,7 @@ class Keeper:
                     get_logger().error("cannot keep the webhooks' certificates", error=str(error))
                     wait = pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 else:
-                    wait, pause = _CHECK_SECONDS, _PAUSE_SECONDS
+                    wait, pause = CHECK_SECONDS, _PAUSE_SECONDS
                 await anyio.sleep(_PAUSE_SECONDS)  # Somebody may be undoing each injection.
                 with anyio.move_on_after(wait):
                     await self._changed.wait()
@@ -107,6 +107,8 @@ class Keeper:
         secret = await self._read_secret()
         encoded = (secret.get("data") or {}).get(KEY, "")
         stored = decode_state(base64.b64decode(encoded), str(self._secret))
+        if encoded and stored is None:
+            get_logger().warning("replacing damaged certificates", secret=str(self._secret))
         if stored is not None:
             is_injected = not (errors or self._patches(found, stored))
             state = self._rotation.advance(stored, clock(), is_injected=is_injected)
