@@ -89,9 +89,7 @@ def by_crd_name(classes: Iterable[type]) -> dict[str, list[type]]:
 
 def storage_class(classes: Iterable[type]) -> type | None:
     """Of the classes of one CRD, that with `storage=True`. Without one, they are not versions."""
-    stored = {
-        one.version: cls for cls in classes if (one := require_definition(cls)).storage
-    }
+    stored = {one.version: cls for cls in classes if (one := require_definition(cls)).storage}
     if len(stored) > 1:
         names = " and ".join(cls.__name__ for cls in stored.values())
         raise SetupError(f"{names} have storage=True, but a kind is stored in one version.")

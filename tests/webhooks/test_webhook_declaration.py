@@ -1,0 +1,70 @@
+"""A webhook that cannot work is refused when it is added."""
+
+import subprocess
+import sys
+
+import pytest
+
+import reconcilekit as rk
+from reconcilekit.runtime.settings import from_environment
+from tests.support.reviews import allow, manager_with, webhook
+
+
+async def takes_too_few(obj):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"validate": lambda obj, request: None}, "Write: async def validate"),
+        ({"mutate": takes_too_few}, "Write: async def mutate"),
+        ({"name": "Has/Slash"}, "lower-case letters"),
+        ({"operations": "CREATE"}, "needs its comma"),
+        ({"operations": ()}, "Choose from"),
+        ({"operations": ("PATCH",)}, "Choose from"),
+        ({"operations": ("DELETE",), "mutate": allow}, "would never be called"),
+        ({"failure_policy": "ignore"}, "'Fail' or 'Ignore'"),
+        ({"timeout": 31}, "from 1 to 30"),
+        ({"timeout": 0.5}, "from 1 to 30"),
+        ({"selector": "size>3"}, "cannot select with < or >"),
+        ({"caches": (int,)}, "not a kind of Kubernetes object"),
+        ({"permissions": ("get",)}, "tuple of Permission"),
+    ],
+)
+def test_a_bad_declaration_names_the_way_out(members, words):
+    with pytest.raises(rk.SetupError, match=words):
+        manager_with(webhook(**{"validate": allow} | members))
+
+
+@pytest.mark.parametrize(
+    ("webhooks", "words"),
+    [
+        ([webhook()], "reviews nothing"),
+        ([type(webhook(validate=allow))], "Pass an instance"),
+        ([rk.Webhook()], "does not say what it reviews"),
+        ([webhook(mutate=allow, operations=("CREATE", "DELETE"))], "cannot be mutated"),
+        ([webhook(validate=allow), webhook(mutate=allow)], "Two webhooks are named 'vault'"),
+    ],
+)
+def test_what_is_no_webhook_of_its_own_is_refused(webhooks, words):
+    with pytest.raises(rk.SetupError, match=words):
+        manager_with(*webhooks)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [("webhook_address", "no HOST:PORT"), ("webhook_service", "NAMESPACE/NAME")],
+)
+def test_a_bad_setting_is_refused_in_code_and_in_a_variable(setting, words):
+    with pytest.raises(rk.SetupError, match=words):
+        rk.Manager(**{setting: "9443"})
+    variable = f"RECONCILEKIT_{setting.upper()}"
+    with pytest.raises(rk.SetupError, match=f"{variable}: .*{words}"):
+        from_environment({variable: "9443"})
+
+
+def test_an_operator_without_webhooks_imports_only_their_base_classes():
+    code = "import sys, reconcilekit as rk; rk.Manager(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [one for one in modules if ".webhooks." in one] == ["reconcilekit.runtime.webhooks.base"]
