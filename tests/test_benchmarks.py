@@ -25,7 +25,7 @@ from benchmarks.report.table import render
 from benchmarks.report.verdicts import judge, judge_all
 from benchmarks.runner import Runner, stages
 from benchmarks.scenario import LATENCY, Ceiling, Figures, Result, Scenario, Target
-from benchmarks.scenarios import SCENARIOS, cost, dispatch, scale_out, split, usual
+from benchmarks.scenarios import SCENARIOS, admission, cost, dispatch, scale_out, split, usual
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.trials.cluster import Cluster
 from benchmarks.trials.services import ServiceTrial
@@ -74,7 +74,7 @@ def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path
     ]
     for each in record["trials"]:
         assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
-        if each["contender"] != RECONCILEKIT and each["scenario"] != "cost":
+        if each["contender"] != RECONCILEKIT and each["scenario"] not in ("admission", "cost"):
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
 
@@ -86,12 +86,14 @@ def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path
         }
         for name in (RECONCILEKIT, KOPF)
     )
-    assert list(kopf) == ["cost", "noisy", "polling", "restart"]
+    assert list(kopf) == ["admission", "cost", "noisy", "polling", "restart"]
     assert ours["cost"][cost.STAMP_PASSES] == [1]
     assert kopf["cost"][cost.STAMP_PASSES][0] > 1
     for measured in (ours["cost"], kopf["cost"]):
         assert measured[cost.STAMP_CPU][0] >= measured[cost.STAMP_LEAD][0] > 0
         assert measured[cost.UPDATE_CPU][0] > 0
+    for measured in (ours["admission"], kopf["admission"]):
+        assert min(measured[admission.REVIEW_CPU] + measured[admission.REVIEW_P99]) > 0
 
     redrawn = tmp_path / "redrawn.svg"
     assert CliRunner().invoke(chart.main, [str(path), f"--output={redrawn}"]).exit_code == 0

@@ -21,9 +21,11 @@ from markdown_it import MarkdownIt
 import reconcilekit as rk
 from reconcilekit.cli.manifests import crds_of
 from reconcilekit.model.yamltext import load_documents
+from reconcilekit.runtime.manager import runtime_of
 from reconcilekit.testing import ControlPlane
 from reconcilekit.testing.control_plane import servers_of
 from reconcilekit.testing.crds import install_crds
+from reconcilekit.testing.loopback import wire
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -160,6 +162,9 @@ def run_page(page, kubectl_path):
             install_crds(kubectl, crds)
         for obj in objects_on(page):
             kubectl("apply", "-f-", input=json.dumps(obj))
+        if (runtime := runtime_of(manager)).spec.has_webhooks:
+            plane = types.SimpleNamespace(kubeconfig=Path(os.environ["KUBECONFIG"]))
+            runtime.spec.settings = wire(plane, runtime).over(runtime.spec.settings)
         asyncio.run(settle(manager))
 
 

@@ -17,10 +17,12 @@ from aiohttp import test_utils, web
 import reconcilekit as rk
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.testing.binaries import fetch_packages
+from reconcilekit.testing.certificates import Authority
 from reconcilekit.testing.sandbox import Sandbox
 from reconcilekit.testing.servers import free_port
 from tests.support.gadgets import QUICK_RETRIES, Gadget, Noting, gadget, running
 from tests.support.looking import Port
+from tests.support.reviews import allow, webhook
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[1]
@@ -148,7 +150,9 @@ async def choices_of(prometheus, variable):
     return {one[label] for one in found}
 
 
-async def test_a_busy_operator_gives_data_to_every_query(binary, control_plane, client, namespace):
+async def test_a_busy_operator_gives_data_to_every_query(
+    binary, control_plane, client, namespace, tmp_path
+):
     await control_plane.install(Gadget)
     targets = {"sharded": Port().address, "elected": Port().address}
     common = {
@@ -160,7 +164,12 @@ async def test_a_busy_operator_gives_data_to_every_query(binary, control_plane, 
     sharded = rk.Manager(http=targets["sharded"], sharding=rk.Sharding(group="shards"), **common)
     fairness = rk.Fairness(by=rk.by_label("tenant"), quotas={"trial": rk.Quota(rate=0.5)})
     sharded.add(Noting(work), fairness=fairness, backoff=QUICK_RETRIES)
-    elected = rk.Manager(http=targets["elected"], leader_election="election", **common)
+    certificate, key = Authority().issue_server()
+    (tmp_path / "tls.crt").write_text(certificate)
+    (tmp_path / "tls.key").write_text(key)
+    serving = {"webhook_address": "127.0.0.1:0", "webhook_cert_dir": tmp_path}
+    elected = rk.Manager(http=targets["elected"], leader_election="election", **common, **serving)
+    elected.add_webhook(webhook(Gadget, validate=allow))
     elected.add(Bundles())
 
     async with (

@@ -70,7 +70,7 @@ class AdmissionTrial(CostTrial):
         trust = aiohttp.TCPConnector(ssl=ssl.create_default_context(cadata=pem), limit=0)
         with tempfile.TemporaryDirectory() as self._folder:
             for name, text in zip(("tls.crt", "tls.key"), authority.issue_server(), strict=True):
-                Path(self._folder, name).write_text(text)  # noqa: ASYNC240
+                Path(self._folder, name).write_text(text)
             async with aiohttp.ClientSession(connector=trust) as self._session:
                 # Until the API server has loaded them, it stores without asking.
                 with contextlib.suppress(TrialFailed):
@@ -122,7 +122,7 @@ class AdmissionTrial(CostTrial):
     async def _timed(
         self, send: Callable[[], Awaitable[None]], beats: Iterable[object]
     ) -> list[float]:
-        """Sends on each beat without waiting for replies, so that a stall meets all that are due."""
+        """Sends on each beat without waiting for replies, so a stall meets all that are due."""
         seconds: list[float] = []
 
         async def time_one() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import sys
 
 import anyio
@@ -15,6 +16,7 @@ from reconcilekit.testing.control_plane import servers_of
 from tests.support.gadgets import config_map
 from tests.support.reviews import GROUP, Retention, Vault, allow, manager_with, vault, webhook
 from tests.support.waiting import eventually
+from tests.test_docs import ROOT, blocks, import_page
 
 ConfigMap = rk.Untyped.of("v1", "ConfigMap")
 
@@ -25,13 +27,13 @@ def _vaults(control_plane):
 
 
 @pytest.fixture
-def kubectl(control_plane, namespace):
+def kubectl(control_plane, namespace, tmp_path):
     """Gives the exit code and stderr."""
 
     async def run(*args, obj=None):
         program = servers_of(control_plane).binaries.kubectl
         where = [f"--kubeconfig={control_plane.kubeconfig}", f"--namespace={namespace}"]
-        cache = f"--cache-dir={control_plane.kubeconfig.parent / 'admission-cache'}"
+        cache = f"--cache-dir={tmp_path}"
         done = await anyio.run_process(
             [program, *where, cache, *args], input=json.dumps(obj).encode(), check=False
         )
@@ -348,3 +350,19 @@ async def test_an_update_of_the_largest_object_is_reviewed(rk_run, rk_client, na
         made = await rk_client.create(config_map(namespace, text="x" * 1_000_000))
         changed = await rk_client.patch(made, {"data": {"text": "y" * 1_000_000}})
     assert changed["data"]["was"] == "1000000"
+
+
+async def test_the_manuals_webhooks_do_what_it_shows(rk_run, rk_client, namespace, kubectl):
+    path = ROOT / "docs/webhooks.md"
+    page = import_page(path)
+    await rk_client.patch(V1Namespace, namespace, {"metadata": {"labels": {"images": "checked"}}})
+    await rk_client.create(config_map(namespace, "allowed-images", app="good"))
+    await page.test_a_backup_cannot_shrink(rk_run, rk_client)
+
+    command, output = next(blocks(path, "console")).strip().splitlines()
+    containers = [{"name": image, "image": image} for image in ("good", "bad")]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "one"}}
+    async with rk_run(page.manager):
+        assert await kubectl(*shlex.split(command)[2:]) == (1, output)
+        error = await refusal(rk_client.create(pod | {"spec": {"containers": containers}}))
+    assert error.fields == ("spec.containers[1].image",)

@@ -242,7 +242,7 @@ async def test_at_a_stop_it_turns_unready_drains_and_finishes_what_it_began(site
 
 async def test_a_review_waits_for_few_steps_of_computing_passes(site, client, namespace):
     async def compute(obj, ctx):
-        time.sleep(0.02)  # noqa: ASYNC251
+        time.sleep(0.02)
         return rk.Requeue()
 
     for number in range(32):
