@@ -14,14 +14,14 @@ from tests.support.rbac import wait_granted
 from tests.support.waiting import eventually
 
 
-async def install(plane, client, manifests, kubeconfig):
+async def install(plane, client, manifests, kubeconfig, *flags):
     """Returns the pod's container, and writes its account to the file `kubeconfig`."""
     documents = list(yaml.safe_load_all(manifests))
     for service in (one for one in documents if one["kind"] == "Service"):
         # Or the API server would dial a cluster IP, which is some other machine's address.
         assert service["spec"].get("externalName") == "localhost"
     # A namespace that enforces "restricted" also warns of a pod template that breaks it.
-    plane.kubectl("apply", "--warnings-as-errors", "-f-", input=manifests)
+    plane.kubectl("apply", "--warnings-as-errors", *flags, "-f-", input=manifests)
     (workload,) = (one for one in documents if "template" in one.get("spec", {}))
     pod = workload["spec"]["template"]["spec"]
     account = workload["metadata"]["namespace"], pod["serviceAccountName"]

@@ -8,13 +8,23 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import aiohttp
 import anyio
 import yaml
+from click.testing import CliRunner
 
+from reconcilekit.cli import main
 from reconcilekit.concurrency import background_tasks
 from tests.support.waiting import eventually
+
+
+def manifests(target, *flags):
+    with mock.patch.object(sys, "path", list(sys.path)):
+        done = CliRunner().invoke(main, ["manifests", target, "--image=operator:1", *flags])
+    assert done.exit_code == 0, done.output
+    return list(yaml.safe_load_all(done.stdout))
 
 
 def over_loopback(documents, port):
@@ -37,6 +47,7 @@ class Pod:
         for variable, port in (("HTTP", "http"), ("WEBHOOK_ADDRESS", "webhooks")):
             assert own[f"RECONCILEKIT_{variable}"] == ports[port]
             own[f"RECONCILEKIT_{variable}"] = "127.0.0.1:0"
+        self.probing = anyio.CancelScope()
         with log.open("w") as file:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "reconcilekit", "run", target],
@@ -57,6 +68,11 @@ class Pod:
                 return response.ok
         return False
 
+    def kill(self):
+        self.probing.cancel()
+        self.is_ready = False
+        self.process.kill()
+
     async def wait_running(self):
         await eventually(lambda: self.answers("/readyz"), timeout=120, every=0.1)
 
@@ -75,9 +91,10 @@ class Service:
         return pod
 
     async def _probe(self, pod):
-        while True:
-            pod.is_ready = await pod.answers(pod.container["readinessProbe"]["httpGet"]["path"])
-            await anyio.sleep(0.2)
+        with pod.probing:
+            while True:
+                pod.is_ready = await pod.answers(pod.container["readinessProbe"]["httpGet"]["path"])
+                await anyio.sleep(0.2)
 
     async def forward(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):

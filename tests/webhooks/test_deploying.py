@@ -7,12 +7,9 @@ import ssl
 
 import anyio
 import pytest
-import yaml
-from click.testing import CliRunner
 from kubernetes_asyncio.client import V1ObjectMeta
 
 import reconcilekit as rk
-from reconcilekit.cli import main
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.crd import crd_for
 from reconcilekit.runtime.webhooks.secret_format import KEY, decode_state
@@ -20,12 +17,24 @@ from reconcilekit.testing import ControlPlane
 from reconcilekit.testing.control_plane import servers_of
 from tests.support import pods
 from tests.support.kettles import GROUP, Kettle, KettleSpec, KettleSpecV1, KettleV1
-from tests.support.service import loopback_service, over_loopback
+from tests.support.service import loopback_service, manifests, over_loopback
 from tests.support.waiting import eventually
 
 OPERATOR = "tests.support.kettles"
 CRD = f"kettles.{GROUP}"
 SHARDED = ("--shard-group=kettles", "--lease-duration=3")
+NO_CONVERSION = '{"spec": {"conversion": null}}'
+VALIDATOR_ALONE = """
+import reconcilekit as rk
+from tests.support.kettles import Kettle
+
+class Validator(rk.Webhook[Kettle]):
+    async def validate(self, kettle, request): ...
+
+manager = rk.Manager()
+manager.add_webhook(Validator())
+"""
+CLIENT_SIDE = "--server-side=false"
 DAY = 86_400
 Secret = rk.Untyped.of("v1", "Secret")
 
@@ -37,12 +46,6 @@ def rk_control_plane():
         yield plane
 
 
-def manifests(*flags, target=OPERATOR):
-    done = CliRunner().invoke(main, ["manifests", target, "--image=a:1", "--name=kettles", *flags])
-    assert done.exit_code == 0, done.output
-    return list(yaml.safe_load_all(done.stdout))
-
-
 @pytest.fixture
 def installed(rk_control_plane, rk_client, tmp_path):
     """Gives the Service, with pods that have just been started. It ends with `kubectl delete`."""
@@ -50,11 +53,14 @@ def installed(rk_control_plane, rk_client, tmp_path):
     kubeconfig = tmp_path / "kubeconfig"
 
     @contextlib.asynccontextmanager
-    async def install(*flags, replicas, **env):
+    async def install(*flags, replicas, way=CLIENT_SIDE, **env):
         async with loopback_service(tmp_path) as service:
             service.home = home
-            text = over_loopback(manifests(f"--install-namespace={home}", *flags), service.port)
-            container = await pods.install(rk_control_plane, rk_client, text, kubeconfig)
+            text = over_loopback(
+                manifests(OPERATOR, "--name=kettles", f"--install-namespace={home}", *flags),
+                service.port,
+            )
+            container = await pods.install(rk_control_plane, rk_client, text, kubeconfig, way)
             service.text = text
             for _ in range(replicas):
                 service.start_pod(OPERATOR, container, KUBECONFIG=str(kubeconfig), **env)
@@ -64,7 +70,9 @@ def installed(rk_control_plane, rk_client, tmp_path):
                 assert "forbidden" not in logs.lower()
                 assert "PRIVATE KEY" not in logs
             finally:
-                await in_thread(kubectl, "delete", "-f-", "--timeout=60s", input=text)
+                await in_thread(
+                    kubectl, "delete", "-f-", "--ignore-not-found", "--timeout=60s", input=text
+                )
         kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations,crd,secrets,services"
         assert kubectl("get", kinds, "--namespace", home, "--output=name") == ""
 
@@ -172,3 +180,42 @@ async def test_three_replicas_rotate_leaf_and_authority_and_no_write_fails(
         bundles = rk_control_plane.kubectl("get", kinds, "--output=jsonpath={..caBundle}").split()
         assert [base64.b64decode(one).decode() for one in bundles] == [last.bundle] * 4
         assert first.authority.certificate not in last.bundle
+
+
+async def test_uninstalling_an_operator_that_is_down_leaves_nothing(
+    installed, rk_control_plane, rk_client
+):
+    servers_of(rk_control_plane).crds.install_manifests([crd_for(Kettle)])
+    await rk_client.create(kettle("left", 1))
+    async with installed(replicas=0):
+        pass
+
+
+async def test_a_crd_that_waits_for_a_dead_conversion_is_freed_as_the_docs_say(
+    installed, rk_control_plane, rk_client
+):
+    servers_of(rk_control_plane).crds.install_manifests([crd_for(KettleV1)])
+    await rk_client.create(KettleV1(metadata=V1ObjectMeta(name="old"), spec=KettleSpecV1()))
+    async with installed(replicas=0):
+        rk_control_plane.kubectl("delete", "crd", CRD, "--wait=false")
+        with pytest.raises(rk.ApiError):
+            await in_thread(
+                rk_control_plane.kubectl, "wait", "--for=delete", f"crd/{CRD}", "--timeout=15s"
+            )
+        rk_control_plane.kubectl("patch", "crd", CRD, "--type=merge", "-p", NO_CONVERSION)
+
+
+@pytest.mark.parametrize("way", [CLIENT_SIDE, "--server-side"])
+async def test_an_upgrade_clears_the_webhooks_that_it_drops(
+    way, installed, rk_control_plane, tmp_path
+):
+    kubectl = rk_control_plane.kubectl
+    (tmp_path / "next.py").write_text(VALIDATOR_ALONE)
+    async with installed(replicas=1, way=way) as service:
+        await service.pods[0].wait_running()
+        service.pods[0].kill()
+        flags = "--name=kettles", f"--install-namespace={service.home}"
+        upgrade = over_loopback(manifests(str(tmp_path / "next.py"), *flags), service.port)
+        kubectl("apply", way, "-f-", input=upgrade)
+        left = kubectl("get", "-f-", "--output=jsonpath={..service.path}", input=upgrade)
+        assert left == "/validate-kettle"

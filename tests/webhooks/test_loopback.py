@@ -1,9 +1,15 @@
 """`rk_run` and `dev` wire webhooks with no setting."""
 
+import json
+import re
+import subprocess
+import sys
+
 import pytest
 from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta
 
 import reconcilekit as rk
+from tests.support import kettles
 
 
 class Stamp(rk.Webhook[V1ConfigMap]):
@@ -37,3 +43,37 @@ async def test_only_the_tests_namespace_is_reviewed(rk_run, rk_client, rk_contro
         assert (await rk_client.create(config_map(other, bad="1"))).data == {"bad": "1"}
     async with rk_run(manager, all_namespaces=True):
         assert (await rk_client.create(config_map(other))).data == {"stamped": "yes"}
+
+
+async def test_conversions_hold_from_the_first_write_of_each_run(rk_run, rk_client):
+    for litres in (1, 2, 3):
+        async with rk_run(kettles.manager) as operator:
+            metadata, spec = V1ObjectMeta(name="old"), kettles.KettleSpecV1(litres=litres)
+            await rk_client.apply(kettles.KettleV1(metadata=metadata, spec=spec))
+            await operator.settle()
+            assert (await rk_client.get(kettles.Kettle, "old")).status.seen == litres
+
+
+def dev(tmp_path, litres):
+    sample = {"apiVersion": f"{kettles.GROUP}/v1", "kind": "Kettle", "metadata": {"name": "old"}}
+    (file := tmp_path / "sample.yaml").write_text(json.dumps(sample | {"spec": {"litres": litres}}))
+    command = ["dev", kettles.__name__, f"--apply={file}", "--exit-when-settled"]
+    return subprocess.run(
+        [sys.executable, "-m", "reconcilekit", *command],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def test_dev_converts_its_samples(tmp_path):
+    done = dev(tmp_path, 7)
+    assert done.returncode == 0, done.stderr
+    assert "seen: 7" in done.stdout
+
+
+def test_dev_names_the_sample_that_a_webhook_denies(tmp_path):
+    done = dev(tmp_path, -1)
+    assert done.returncode == 1
+    assert re.search(r"sample\.yaml.*spec\.volume.*cannot be negative", done.stderr, re.DOTALL)
+    assert "Traceback" not in done.stderr

@@ -47,7 +47,7 @@ def needs_of(
     watched = settings.named_namespaces or [EVERYWHERE]
     needs = {need for one in declarations for need in _of_controller(one, watched)}
     needs.update(_of_webhooks(spec, watched))
-    if settings.webhook_service:
+    if spec.has_webhooks and settings.webhook_service and not settings.webhook_cert_dir:
         needs.update(_of_certificates(spec, Service.parse(settings.webhook_service)))
     needs.update(_of_coordination(settings, [settings.lease_namespace or home]))
     if settings.namespace_selector:

@@ -7,7 +7,7 @@ import attrs
 from reconcilekit.cli.workload import CERTIFICATE_FOLDER, Installation, Manifest
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.builder import ManagerSpec
-from reconcilekit.runtime.settings import WEBHOOK_ADDRESS, Settings
+from reconcilekit.runtime.settings import WEBHOOK_ADDRESS, Settings, address_of
 from reconcilekit.runtime.webhooks.configurations import (
     MUTATING,
     VALIDATING,
@@ -29,6 +29,11 @@ class WebhookManifests:
 
     def __attrs_post_init__(self) -> None:
         if (name := self._installation.certificate) is None:
+            if self._spec.has_webhooks and self._spec.settings.webhook_cert_dir:
+                raise SetupError(
+                    "Nothing would be mounted at the Manager's webhook_cert_dir=. Name a Secret "
+                    "with --webhook-certificate, or remove that argument to have certificates made."
+                )
             return
         if not self._spec.has_webhooks:
             raise SetupError("This operator has no webhooks. Leave --webhook-certificate out.")
@@ -45,9 +50,12 @@ class WebhookManifests:
     def settings(self) -> Settings:
         if not self._spec.has_webhooks:
             return Settings()
+        coded = self._spec.settings.webhook_address
+        port = address_of(coded)[1] if coded else 0
+        address = f":{port}" if port else WEBHOOK_ADDRESS
         if self._installation.certificate:
-            return Settings(webhook_address=WEBHOOK_ADDRESS, webhook_cert_dir=CERTIFICATE_FOLDER)
-        return Settings(webhook_address=WEBHOOK_ADDRESS, webhook_service=str(self._service))
+            return Settings(webhook_address=address, webhook_cert_dir=CERTIFICATE_FOLDER)
+        return Settings(webhook_address=address, webhook_service=str(self._service))
 
     def with_conversion(self, crd: Manifest) -> Manifest:
         if crd["metadata"]["name"] not in converted_crds(self._spec):

@@ -74,12 +74,14 @@ async def serving_tls(runtime: ManagerRuntime, settings: Settings) -> AsyncItera
             'reconcilekit, run: pip install ".[webhooks]". From git: pip install '
             '"reconcilekit[webhooks] @ git+URL". Or mount certificates, with --webhook-cert-dir.'
         )
-    from reconcilekit.runtime.webhooks.injection import injectables_of
+    from reconcilekit.runtime.webhooks.injection import FIELD_MANAGER, injectables_of
     from reconcilekit.runtime.webhooks.keeper import Keeper
 
     service = Service.parse(settings.webhook_service)
     # A connection of its own, since this starts before the cluster's, and waits behind no pass.
-    async with connect(settings.kubeconfig, settings.context) as client:
+    async with connect(
+        settings.kubeconfig, settings.context, field_manager=FIELD_MANAGER
+    ) as client:
         keeper = Keeper(client, service, injectables_of(runtime.spec, service), switch.load_pair)
         await keeper.start()
         async with background_tasks() as tasks:

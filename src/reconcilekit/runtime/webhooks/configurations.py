@@ -95,6 +95,7 @@ def _webhook(stage: _Stage, settings: Settings, endpoint: Endpoint) -> dict[str,
         "apiVersions": [one.codec.api_version.rpartition("/")[2]],
         "resources": [target.plural],
         "operations": list(stage.operations),
+        "scope": "*",  # The default. Left out, it would look like drift to a server-side apply.
     }
     limits = {
         "namespaceSelector": namespaces.as_label_selector(),

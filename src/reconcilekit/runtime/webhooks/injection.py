@@ -9,6 +9,8 @@ from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.webhooks.configurations import CRDS, configured_resources, converted_crds
 from reconcilekit.runtime.webhooks.endpoint import Service
 
+FIELD_MANAGER = "reconcilekit-certificates"
+
 
 class Injectable(NamedTuple):
     """A webhook configuration, or a CRD with a conversion."""
@@ -35,8 +37,18 @@ def injection_patch(obj: dict[str, Any], service: Service, bundle: str) -> list[
         for path, config in _client_configs(obj)
         if service.is_named_by(config) and config.get("caBundle") != encoded
     ]
+    patch = patch or _disowning_patch(obj)
     version = obj["metadata"]["resourceVersion"]
     return patch and [{"op": "add", "path": "/metadata/resourceVersion", "value": version}, *patch]
+
+
+def _disowning_patch(obj: dict[str, Any]) -> list[dict[str, Any]]:
+    """While we own a CRD's bundle, the server refuses an apply that drops its conversion."""
+    entries = obj["metadata"].get("managedFields", [])
+    others = [one for one in entries if one.get("manager") != FIELD_MANAGER]
+    if obj["kind"] != CRDS.kind or others in (entries, []):  # The server ignores an empty list.
+        return []
+    return [{"op": "add", "path": "/metadata/managedFields", "value": others}]
 
 
 def _client_configs(obj: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

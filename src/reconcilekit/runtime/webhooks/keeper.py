@@ -126,7 +126,7 @@ class Keeper:
             try:
                 write = Write(one.resource, Key("", one.name), "patch", patch, JSON_PATCH)
                 await self._client.write(write)
-                get_logger().info("injected the certificate bundle", into=str(one))
+                get_logger().info("updated for the certificate bundle", object=str(one))
             except ApiError as error:
                 errors.append(error)
         if errors:
