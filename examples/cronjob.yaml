@@ -1,9 +1,10 @@
-apiVersion: batch.example.com/v1
+apiVersion: batch.example.com/v2
 kind: CronJob
 metadata:
   name: report
 spec:
-  schedule: "* * * * *"
+  schedule:
+    minute: "*"
   concurrencyPolicy: Replace
   jobTemplate:
     spec:

@@ -8,7 +8,8 @@ import yaml
 from kubernetes_asyncio.client import V1Job
 
 import reconcilekit as rk
-from examples.cronjob import CronJob, CronJobReconciler
+from examples.cronjob import CronJob, CronJobReconciler, manager
+from reconcilekit.testing import check_round_trips
 
 SAMPLE = Path(__file__).parents[1] / "examples/cronjob.yaml"
 START = datetime(2100, 1, 1, tzinfo=UTC)
@@ -85,7 +86,7 @@ async def test_only_the_newest_jobs_of_each_outcome_are_kept(cron):
     ("spec", "reason"),
     [
         ({"suspend": True}, "Suspended"),
-        ({"schedule": "whenever"}, "InvalidSchedule"),
+        ({"schedule": {"minute": "whenever"}}, "InvalidSchedule"),
         ({"startingDeadlineSeconds": 10}, "OnSchedule"),
     ],
 )
@@ -99,3 +100,13 @@ async def test_no_job_starts(cron, spec, reason):
 async def test_a_pod_without_containers_is_refused(cron):
     with pytest.raises(rk.Invalid, match="containers: Required"):
         await cron.create(jobTemplate={"spec": {"template": {"spec": {}}}})
+
+
+async def test_a_schedule_is_read_in_its_time_zone(cron):
+    await cron.create(schedule={"minute": "5", "hour": "9"}, timeZone="Asia/Tokyo")
+    await cron.run_at(6)
+    assert await cron.minutes() == [5]
+
+
+def test_the_versions_convert_without_loss():
+    check_round_trips(manager, examples=20)

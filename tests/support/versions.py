@@ -28,12 +28,6 @@ class SpecV1:
     mounts: list[MountV1] | None = rk.field(default=None, list_type="map", list_map_keys=["name"])
 
 
-@rk.resource(group=GROUP, version="v1", kind="Volume", deprecated="Use v2 of Volume.")
-class VolumeV1(rk.Resource):
-    spec: SpecV1
-    status: VolumeStatus = attrs.Factory(VolumeStatus)
-
-
 @attrs.define(kw_only=True)
 class Mount(MountV1):
     read_only: bool | None = None
@@ -48,22 +42,10 @@ class Spec:
     mounts: list[Mount] | None = rk.field(default=None, list_type="map", list_map_keys=["name"])
 
 
-@rk.resource(group=GROUP, version="v2", storage=True)
-class Volume(rk.Resource):
-    spec: Spec
-    status: VolumeStatus = attrs.Factory(VolumeStatus)
-
-
 @attrs.define(kw_only=True)
 class SpecV3:
     capacity: int
     tier: str | None = None
-
-
-@rk.resource(group=GROUP, version="v3", kind="Volume")
-class VolumeV3(rk.Resource):
-    spec: SpecV3
-    status: VolumeStatus = attrs.Factory(VolumeStatus)
 
 
 def up(wire):
@@ -92,15 +74,42 @@ def picky_down(wire):
     down(wire)
 
 
-def new_manager(up=up, down=down):
+def kinds(group=GROUP, *, storage="v2"):
+    """The classes of v1, v2 and v3. A test that changes the CRD takes a group of its own."""
+
+    def version(name, **options):
+        return rk.resource(
+            group=group, version=name, kind="Volume", storage=storage == name, **options
+        )
+
+    @version("v1", deprecated="Use v2 of Volume.")
+    class VolumeV1(rk.Resource):
+        spec: SpecV1
+        status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+    @version("v2")
+    class Volume(rk.Resource):
+        spec: Spec
+        status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+    @version("v3")
+    class VolumeV3(rk.Resource):
+        spec: SpecV3
+        status: VolumeStatus = attrs.Factory(VolumeStatus)
+
+    return VolumeV1, Volume, VolumeV3
+
+
+VolumeV1, Volume, VolumeV3 = KINDS = kinds()
+
+
+def new_manager(classes=KINDS, *, up=up, down=down):
+    first, hub, third = classes
     manager = rk.Manager()
-    manager.add_conversion(VolumeV1, Volume, up=up, down=down)
-    manager.add_conversion(VolumeV3, Volume, up=unchanged, down=unchanged)
+    manager.add_conversion(first, hub, up=up, down=down)
+    manager.add_conversion(third, hub, up=unchanged, down=unchanged)
     return manager
 
 
 def volume(api_version, name="data", /, **spec):
     return {"apiVersion": api_version, "kind": "Volume", "metadata": {"name": name}, "spec": spec}
-
-
-manager = new_manager()

@@ -15,7 +15,13 @@ from reconcilekit.api.listwatch import Page, WatchEvent
 from reconcilekit.model.codec import UNCONVERTIBLE, codec_for
 from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.crd import storage_class
-from reconcilekit.model.versions import ConversionError, Versions, versions_by_kind
+from reconcilekit.model.nesting import CUT_MARK
+from reconcilekit.model.versions import (
+    ConversionError,
+    Versions,
+    conversion_failure,
+    versions_by_kind,
+)
 from reconcilekit.telemetry.logs import get_logger
 
 _ITEMS_WITHOUT_PAUSE = 16
@@ -56,6 +62,8 @@ class StorageView:
         if wire["apiVersion"] != self.stored:  # Metadata alone, or in the wanted version already.
             return item
         try:
+            if CUT_MARK in bytes(item):
+                raise conversion_failure(wire, self.api_version, "it is nested too deeply")
             wire = self.versions.convert(wire, self.api_version)
         except ConversionError as error:
             get_logger().error("a conversion failed", error=str(error), exc_info=error.__cause__)

@@ -27,6 +27,13 @@ class ConversionError(Exception):
     """An object cannot be converted. The message is complete."""
 
 
+class EditableMetadata(msgspec.Struct):
+    """The API server lets a conversion change nothing else in the metadata."""
+
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+
+
 @functools.cache
 def body_schema(cls: type) -> Schema:
     schema = schema_of(cls)
@@ -58,9 +65,13 @@ class _Hop:
         if isinstance(returned, dict) and "apiVersion" in returned and returned is not edited:
             raise ConversionError(f"{name} returned a new object. Edit the given one in place")
         codec, metadata = codec_for(self.target), dict(wire.get("metadata") or {})
-        for part in ("labels", "annotations"):  # The server lets nothing else change.
+        try:
+            editable = msgspec.convert(result.get("metadata") or {}, EditableMetadata)
+        except msgspec.ValidationError:
+            raise ConversionError(f"{name} must leave labels and annotations as texts") from None
+        for part, found in msgspec.structs.asdict(editable).items():
             metadata.pop(part, None)
-            if found := (result.get("metadata") or {}).get(part):
+            if found:
                 metadata[part] = found
         header = {"apiVersion": codec.api_version, "kind": codec.kind, "metadata": metadata}
         return header | pruned(body_of(result), body_schema(self.target))
@@ -129,7 +140,7 @@ class Versions:
             return functools.reduce(lambda made, hop: hop.plain(made), hops, wire)
         except (ConversionError, RecursionError) as error:
             problem = error if isinstance(error, ConversionError) else "it is nested too deeply"
-            raise _failure(wire, api_version, str(problem)) from error.__cause__
+            raise conversion_failure(wire, api_version, str(problem)) from error.__cause__
 
     def check(self, wire: Wire) -> None:
         """Raises `ConversionError` unless a whole object converts to every other version."""
@@ -186,7 +197,7 @@ def name_of(wire: Wire) -> str:
     return f"{wire.get('kind')} {key}".strip()
 
 
-def _failure(wire: Wire, api_version: str, problem: str) -> ConversionError:
+def conversion_failure(wire: Wire, api_version: str, problem: str) -> ConversionError:
     source, target = (name.rpartition("/")[2] for name in (wire["apiVersion"], api_version))
     return ConversionError(
         f"{name_of(wire)} cannot be converted from {source} to {target}: {problem.rstrip('.')}."

@@ -22,7 +22,7 @@ def check_round_trips(manager: Manager, /, *, examples: int = 100) -> None:
     """Raises AssertionError, with a small object, if a conversion of the Manager's mishandles one.
 
     Objects of each version must convert to each other one, fit its class and come back the same.
-    Partial objects must convert too. It needs hypothesis, and no cluster.
+    `up` and `down` must agree, and take partial objects. It needs hypothesis, and no cluster.
     """
     __tracebackhide__ = True
     if not (kinds := versions_by_kind(spec_of(manager).conversions)):
@@ -71,17 +71,39 @@ def _problem(versions: Versions, wire: Wire, api_version: str, *, partial: bool)
         there = versions.convert(wire, api_version)
         back = versions.convert(there, wire["apiVersion"])
         again = versions.convert(wire, api_version)
+        path_of_drift = _drift(versions, wire, api_version)
     except ConversionError as error:
         return str(error)
     if there != again:
         return f"Two conversions to {target.__name__} differ. Use no clock, chance or state."
     if not partial and (problem := problem_with(there, target)):
         return f"The converted object does not fit {target.__name__}: {problem}"
-    schema = body_schema(versions.classes[wire["apiVersion"]])
-    for loss in losses(body_of(wire), body_of(back), schema):
-        path = "".join(f".{step}" if isinstance(step, str) else "[]" for step in loss.path)
-        return f"A round trip through {target.__name__} changes {path[1:]}."
+    if path := _difference(wire, back, versions):
+        return f"A round trip through {target.__name__} changes {path}."
+    if not partial and path_of_drift:
+        return (
+            f"`up` and `down` disagree about {path_of_drift} of {target.__name__}: what one "
+            "writes there, the other does not read back. An edit of it would be lost or changed."
+        )
     metadata = back["metadata"]
     if metadata.get("labels") or metadata.get("annotations", {}).keys() - {ANNOTATION}:
         return f"A round trip through {target.__name__} leaves a label or an annotation behind."
+    return None
+
+
+def _drift(versions: Versions, wire: Wire, api_version: str) -> str | None:
+    """The stash would hide any mistake in a round trip, so this one is made without it.
+
+    The first conversion may lose what has no room. What it has carried over must then hold still.
+    """
+    once = versions.convert(wire, api_version, stash=False)
+    back = versions.convert(once, wire["apiVersion"], stash=False)
+    return _difference(once, versions.convert(back, api_version, stash=False), versions)
+
+
+def _difference(one: Wire, other: Wire, versions: Versions) -> str | None:
+    """The first path at which two objects of one version differ."""
+    schema = body_schema(versions.classes[one["apiVersion"]])
+    for loss in losses(body_of(one), body_of(other), schema):
+        return "".join(f".{step}" if isinstance(step, str) else "[]" for step in loss.path)[1:]
     return None

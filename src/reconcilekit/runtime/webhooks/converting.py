@@ -7,17 +7,17 @@ import anyio.lowlevel
 import msgspec
 
 from reconcilekit.model.conversion import Conversion
-from reconcilekit.model.versions import ConversionError, Versions, Wire, name_of, versions_by_kind
+from reconcilekit.model.versions import (
+    ConversionError,
+    EditableMetadata,
+    Versions,
+    Wire,
+    name_of,
+    versions_by_kind,
+)
 from reconcilekit.telemetry.logs import get_logger
 
 _OBJECTS_WITHOUT_PAUSE = 16
-
-
-class _Metadata(msgspec.Struct):
-    """The parts that a conversion reads."""
-
-    annotations: dict[str, str] | None = None
-    labels: dict[str, str] | None = None
 
 
 class _Header(msgspec.Struct, rename="camel"):
@@ -25,7 +25,7 @@ class _Header(msgspec.Struct, rename="camel"):
 
     api_version: str
     kind: str
-    metadata: _Metadata | None = None
+    metadata: EditableMetadata | None = None
 
 
 class _Request(msgspec.Struct):
