@@ -15,8 +15,11 @@ import reconcilekit as rk
 from reconcilekit.cli.manifests import manifests_of
 from reconcilekit.cli.shards import read_groups
 from reconcilekit.model.resource import plural_of
+from reconcilekit.model.versions import Versions
+from reconcilekit.runtime.manager import spec_of
 from reconcilekit.runtime.settings import Settings
 from tests.coordination.test_formats import HEARTBEAT, TABLE
+from tests.support import versions
 from tests.support.gadgets import FINALIZER, Fleet, Gadget, Noting, config_map, gadget, running
 from tests.support.waiting import eventually
 
@@ -45,6 +48,20 @@ async def new_manager(control_plane, namespace):
         return manager
 
     return make
+
+
+def test_the_stash_of_a_conversion():
+    convert = Versions(spec_of(versions.new_manager()).conversions).convert
+    mounts = [{"name": "a", "readOnly": True}]
+    new = versions.volume(versions.V2, capacity=1, zones=["a", "b"], mounts=mounts)
+    old = versions.volume(versions.V1, size=1, zone="a", mounts=[{"name": "a"}])
+    old["metadata"]["annotations"] = {
+        "reconcilekit/conversion-data": '{"version":1,"lost":{"versions.example.com/v2":['
+        '{"path":["spec","mounts",["2757634b7f53cf25",0],"readOnly"],"value":true},'
+        '{"path":["spec","zones"],"value":["a","b"],"over":"2757634b7f53cf25"}]}}'
+    }
+    assert convert(new, versions.V1) == old
+    assert convert(old, versions.V2) == new
 
 
 def lease(name, namespace, note="", labels=None, **spec):

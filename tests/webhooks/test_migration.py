@@ -1,6 +1,7 @@
 """`reconcilekit migrate`, and the life of a version from its first object to its removal."""
 
 import json
+import socket
 import sys
 import types
 from pathlib import Path
@@ -173,13 +174,15 @@ async def test_a_migration_that_is_cut_off_or_refused_trims_nothing_and_can_be_r
         await rk_client.create(volume(kind.v1, name, size=1, zone="a"))
     # With no manager to restate, this one is rewritten through its status.
     await rk_client.patch(kind.old, "data-00", {"metadata": {"managedFields": [{}]}})
-    reached, refused = anyio.Event(), {"data-19"}
+    reached, refused, latecomers = anyio.Event(), {"data-19"}, []
 
     class Obstacle(rk.Webhook[kind.new]):
         async def validate(self, obj, request):
             if obj.metadata.name in refused:
                 reached.set()
                 raise rk.Denied("not today")
+            if latecomers:
+                await rk_client.create(latecomers.pop())
 
     kind.manager.add_webhook(Obstacle())
     with pytest.raises(rk.SetupError, match=r"stores v1, not v2\. Apply this release's CRD"):
@@ -196,7 +199,10 @@ async def test_a_migration_that_is_cut_off_or_refused_trims_nothing_and_can_be_r
         assert await kind.stored_versions() == ["v1", "v2"]
 
         refused.clear()
-        assert "rewrote 1 of 20" in await kind.migrate()
+        latecomers.append(volume(kind.v1, "late", size=1))
+        with pytest.raises(rk.SetupError, match="wrote in another version meanwhile"):
+            await kind.migrate()
+        assert "rewrote 1 of 21" in await kind.migrate()
         assert await kind.stored_versions() == ["v2"]
 
     # No converter runs now, so only what is stored in v2 has these fields.
@@ -205,7 +211,9 @@ async def test_a_migration_that_is_cut_off_or_refused_trims_nothing_and_can_be_r
     assert specs == [{"capacity": 1, "zones": ["a"]}] * 20
 
 
-async def test_it_mends_apply_after_a_version_was_dropped_without_it(kind, rk_run, rk_client, apply):
+async def test_it_mends_apply_after_a_version_was_dropped_without_it(
+    kind, rk_run, rk_client, apply
+):
     await apply(volume(kind.v1, size=1, mounts=[{"name": "a"}]))
     async with rk_run(kind.manager):
         await rk_client.patch(kind.new, "data", {"spec": {"replicas": 2}})
@@ -235,6 +243,17 @@ async def test_it_says_what_it_lacks(kind, rk_client):
 
     await rk_client.create(volume(kind.v1, size=1))
     await kind.plane.install(*kind.classes)
-    with pytest.raises(rk.SetupError, match="has no conversion webhook"):
+    with pytest.raises(rk.SetupError, match=r"no conversion webhook, so spec\.\w+ of v1 would"):
         await kind.migrate()
-    assert (await rk_client.get(kind.old, "data")).spec.size == 1
+
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        config = {"url": f"https://127.0.0.1:{unanswered.getsockname()[1]}/convert"}
+        webhook = {"conversionReviewVersions": ["v1"], "clientConfig": config}
+        conversion = {"strategy": "Webhook", "webhook": webhook}
+        await rk_client.patch(Crd, f"volumes.{kind.group}", {"spec": {"conversion": conversion}})
+        with pytest.raises(rk.SetupError, match="operator must be running"):
+            await kind.migrate()
+        off = {"strategy": "None", "webhook": None}
+        await rk_client.patch(Crd, f"volumes.{kind.group}", {"spec": {"conversion": off}})
+    assert await kind.stored_versions() == ["v1", "v2"]

@@ -1,11 +1,13 @@
 """Several versions of a kind, on the real API server."""
 
 import json
+import types
 
 import anyio
 import pytest
 
 import reconcilekit as rk
+from reconcilekit.cli.manifests import crds_of
 from reconcilekit.runtime.manager import spec_of
 from reconcilekit.runtime.webhooks import converting
 from tests.support.versions import (
@@ -50,7 +52,7 @@ async def test_old_and_new_clients_share_an_object_and_lose_nothing(
         old = await rk_client.get(VolumeV1, "data")
         assert (old.spec.size, old.spec.zone) == (1, "a")
         old.spec.size = wanted["capacity"] = 2
-        await rk_client.update(old)
+        await rk_client.replace(old)
         assert (await stored())["spec"] == wanted
         assert "annotations" not in (await stored())["metadata"]
 
@@ -67,7 +69,7 @@ async def test_old_and_new_clients_share_an_object_and_lose_nothing(
         assert (await rk_client.get(VolumeV1, "data")).spec.legacy == "kept"
         assert (await rk_client.get(VolumeV3, "data")).spec.tier == "gold"
 
-        await rk_client.update(await rk_client.get(VolumeV1, "data"))
+        await rk_client.replace(await rk_client.get(VolumeV1, "data"))
         assert await stored() == settled
 
         await apply("old", volume(V1))
@@ -120,7 +122,9 @@ async def test_what_cannot_be_converted_is_refused_and_an_older_such_object_fail
 
         await rk_client.delete(Volume, "good")
         await operator.settle()
-        assert [one.spec.size for one in await manager.client.list(VolumeV1)] == [14]
+        assert [
+            one.spec.size for one in await manager.client.list(VolumeV1, namespace=namespace)
+        ] == [14]
 
 
 async def test_a_new_version_can_be_reconciled_while_the_old_one_is_stored(rk_run, rk_client):
@@ -147,6 +151,19 @@ def test_each_converted_kind_gets_one_check_with_a_name_of_its_own():
     manager.add_conversion(first, hub, up=up, down=down)
     names = [one.name for one in spec_of(manager).webhooks]
     assert names == ["volume-versions", "volume-versions-2"]
+
+
+def test_printing_a_crd_warns_of_a_version_that_nothing_converts(capsys):
+    def warnings(**names):
+        crds_of(types.SimpleNamespace(**names))
+        return capsys.readouterr().err
+
+    @rk.resource(group=GROUP, version="v4", kind="Volume")
+    class Same(Volume): ...
+
+    assert warnings(manager=new_manager()) == warnings(a=Volume, b=Same) == ""
+    assert "VolumeV1, so the API server will lose spec.size" in warnings(a=VolumeV1, b=Volume)
+    assert "Same, so requests that involve it will fail" in warnings(manager=new_manager(), a=Same)
 
 
 async def review(*objects, desired=V1):

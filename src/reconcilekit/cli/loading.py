@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NoReturn
 from unittest import mock
 
+from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import Resource, definition_of
 from reconcilekit.runtime.manager import Manager, spec_of
@@ -73,6 +74,11 @@ def resource_classes_of(module: ModuleType) -> list[type[Resource]]:
     if isinstance(manager := getattr(module, "manager", None), Manager):
         candidates += spec_of(manager).types()
     return list(dict.fromkeys(filter(definition_of, candidates)))
+
+
+def conversions_of(module: ModuleType) -> list[Conversion]:
+    manager = getattr(module, "manager", None)
+    return spec_of(manager).conversions if isinstance(manager, Manager) else []
 
 
 def reconciled_kinds_of(module: ModuleType) -> set[tuple[str, str]]:

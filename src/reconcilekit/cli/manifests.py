@@ -10,6 +10,7 @@ import attrs
 import click
 
 from reconcilekit.cli.loading import (
+    conversions_of,
     load_for_printing,
     locate,
     manager_of,
@@ -17,6 +18,7 @@ from reconcilekit.cli.loading import (
     resource_classes_of,
 )
 from reconcilekit.cli.rbac import guessed_targets, needs_of, rbac_for
+from reconcilekit.cli.versions import warn_of_unconverted_versions
 from reconcilekit.cli.webhooks import WebhookManifests
 from reconcilekit.cli.workload import Installation, Manifest, workload_for
 from reconcilekit.model.crd import crds_for, is_too_large_for_client_side_apply
@@ -147,6 +149,7 @@ def crds_of(module: ModuleType) -> list[dict[str, Any]]:
             "Use `kubectl apply --server-side`, or in Argo CD the option ServerSideApply=true.",
             err=True,
         )
+    warn_of_unconverted_versions(classes, conversions_of(module))
     reconciled = reconciled_kinds_of(module)
     for cls in classes:
         definition = require_definition(cls)

@@ -19,13 +19,14 @@ from reconcilekit.api.errors import ApiError, Conflict, Forbidden, KindNotServed
 from reconcilekit.api.listwatch import list_pages
 from reconcilekit.api.rest import RestClient, connect
 from reconcilekit.api.write import MERGE_PATCH
-from reconcilekit.cli.loading import resource_classes_of
+from reconcilekit.cli.loading import conversions_of, resource_classes_of
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.crd import by_crd_name, storage_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.managed_fields import restated
 from reconcilekit.model.resource import require_definition
+from reconcilekit.model.structural import pruned_path
 from reconcilekit.model.versions import (
     ConversionError,
     Versions,
@@ -57,7 +58,7 @@ async def migrate(
         )
     manager = getattr(module, "manager", None)
     spec = spec_of(manager) if isinstance(manager, Manager) else None
-    kinds = versions_by_kind(spec.conversions if spec else ())
+    kinds = versions_by_kind(conversions_of(module))
     coded = (spec.settings.kubeconfig, spec.settings.context) if spec else (None, None)
     problems = []
     async with connect(kubeconfig or coded[0], context or coded[1]) as client:
@@ -89,6 +90,7 @@ class _Migration:
         definition, codec = require_definition(self.cls), codec_for(self.cls)
         name, version = definition.crd_name, definition.version
         crd = await self._crd()
+        _check_nothing_is_pruned(crd, version)
         resource = await self._once_stored(codec.api_version)
         await self._rewrite_all(resource, everything=crd["status"]["storedVersions"] != [version])
         if self.failures:
@@ -220,6 +222,19 @@ class _Migration:
             )
         )
         return reply
+
+
+def _check_nothing_is_pruned(crd: Wire, version: str) -> None:
+    """Without a webhook the API server only changes `apiVersion`, and drops what does not fit."""
+    if crd["spec"]["conversion"]["strategy"] == "Webhook":
+        return
+    schemas = {one["name"]: one["schema"]["openAPIV3Schema"] for one in crd["spec"]["versions"]}
+    for old in crd["status"]["storedVersions"]:
+        if (path := pruned_path(schemas[old], schemas[version])) is not None:
+            raise SetupError(
+                f"It has no conversion webhook, so {path[1:] or 'fields'} of {old} would be lost. "
+                "Call manager.add_conversion, and apply what `reconcilekit manifests` prints."
+            )
 
 
 def _stale_managers(wire: Wire) -> set[str]:

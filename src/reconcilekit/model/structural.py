@@ -56,6 +56,26 @@ def pruned(value: Any, schema: Schema) -> Any:
     }
 
 
+def pruned_path(schema: Schema, by: Schema, path: str = "") -> str | None:
+    """The path of a field of `schema` that the other schema has no room for, if there is one."""
+    if "type" in by and by["type"] != schema.get("type"):
+        return path
+    if schema.get(FREE_FORM) and not by.get(FREE_FORM):
+        return path
+    parts = [
+        (inner, field_schema(by, name), f"{path}.{name}")
+        for name, inner in schema.get("properties", {}).items()
+    ]
+    if "items" in schema:
+        parts.append((schema["items"], item_schema(by), f"{path}[]"))
+    if isinstance(values := schema.get("additionalProperties"), dict):
+        parts.append((values, field_schema(by, "*"), f"{path}.*"))
+    for ours, theirs, place in parts:
+        if (found := place if theirs is None else pruned_path(ours, theirs, place)) is not None:
+            return found
+    return None
+
+
 def misfit(value: Any, schema: Schema, path: str = "") -> str | None:
     """The path of a value of the wrong type or beyond a limit. Missing fields and rules pass."""
     if value is None:
