@@ -58,7 +58,9 @@ def test_the_stash_of_a_conversion():
     old["metadata"]["annotations"] = {
         "reconcilekit/conversion-data": '{"version":1,"lost":{"versions.example.com/v2":['
         '{"path":["spec","mounts",["2757634b7f53cf25",0],"readOnly"],"value":true},'
-        '{"path":["spec","zones"],"value":["a","b"],"over":"2757634b7f53cf25"}]}}'
+        '{"path":["spec","zones"],"value":["a","b"],"over":"2757634b7f53cf25"}]}}',
+        "conversion.reconcilekit/a274585307dffdc9": "",
+        "conversion.reconcilekit/6fb445e42086ecb6": "",
     }
     assert convert(new, versions.V1) == old
     assert convert(old, versions.V2) == new

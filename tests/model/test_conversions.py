@@ -1,14 +1,15 @@
 """Conversions between versions, and the stash that makes them lossless."""
 
 import copy
-import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reconcilekit as rk
 from reconcilekit.model.crd import crds_for
+from reconcilekit.model.stash import Loss, stash_annotations
 from reconcilekit.model.versions import ConversionError, Versions, body_schema, problem_with
 from reconcilekit.runtime.manager import spec_of
 from reconcilekit.testing.strategies import values_of
@@ -44,12 +45,15 @@ def edited_in(api_version, wire, edit):
     return convert(there, wire["apiVersion"])
 
 
-def stashed(wire, text):
-    return wire | {"metadata": wire["metadata"] | {"annotations": {STASH: text}}}
+def stashed(wire, annotations):
+    return wire | {"metadata": wire["metadata"] | {"annotations": annotations}}
 
 
 def stash_of(*losses):
-    return json.dumps({"version": 1, "lost": {V2: losses}})
+    return stash_annotations({V2: msgspec.convert(losses, list[Loss])}, {V2: body_schema(Volume)})
+
+
+SOUND = stash_of({"path": ["spec", "replicas"], "value": 2})
 
 
 def test_the_classes_of_a_kind_make_one_crd():
@@ -159,13 +163,11 @@ def test_whatever_is_written_over_a_stash_reads_back_as_written(stored, written)
 
 
 @pytest.mark.parametrize(
-    "text",
+    "stash",
     [
-        "",
-        "{",
-        "null",
-        pytest.param("[" * 100_000, id="deep"),
-        json.dumps({"version": 2, "lost": {V2: [{"path": ["spec", "replicas"], "value": 2}]}}),
+        *(SOUND | {STASH: text} for text in ("", "{", "null", "[" * 100_000)),
+        SOUND | {STASH: SOUND[STASH].replace('"version":1', '"version":2')},
+        {STASH: SOUND[STASH]},
         stash_of({"path": [], "value": 1}),
         stash_of({"path": ["spec", "replicas"], "value": "two"}),
         stash_of({"path": ["spec", "replicas"], "value": 6}),
@@ -177,15 +179,22 @@ def test_whatever_is_written_over_a_stash_reads_back_as_written(stored, written)
         stash_of({"path": ["metadata"], "value": {"name": "other"}}),
     ],
 )
-def test_a_stash_that_is_corrupt_or_does_not_fit_is_ignored(text):
-    assert convert(stashed(volume(V1, size=1), text), V2) == volume(V2, capacity=1)
+def test_a_stash_that_is_corrupt_or_does_not_fit_is_ignored(stash):
+    assert convert(stashed(volume(V1, size=1), stash), V2) == volume(V2, capacity=1)
 
 
 def test_one_bad_value_in_a_stash_does_not_cost_the_others():
-    text = stash_of(
+    stash = stash_of(
         {"path": ["spec", "zones"], "value": ["a"]}, {"path": ["spec", "replicas"], "value": 2}
     )
-    assert convert(stashed(volume(V1, size=1), text), V2) == volume(V2, capacity=1, replicas=2)
+    assert convert(stashed(volume(V1, size=1), stash), V2) == volume(V2, capacity=1, replicas=2)
+
+
+def test_a_large_stash_has_a_bounded_number_of_marks_and_comes_back_whole():
+    original = volume(V2, capacity=1, mounts=[{"name": str(number)} for number in range(200)])
+    there = convert(original, V3)
+    assert len(there["metadata"]["annotations"]) == 65
+    assert convert(there, V2) == original
 
 
 JSON = st.recursive(
@@ -205,7 +214,7 @@ def test_no_stash_makes_an_object_unfit_or_shows_in_the_version_that_was_written
 
 
 def test_a_stash_too_large_for_the_annotations_fails_and_is_not_cut():
-    with pytest.raises(ConversionError, match="annotations would take 300"):
+    with pytest.raises(ConversionError, match="annotations would take 30"):
         convert(volume(V2, capacity=1, notes="x" * 300_000), V1)
 
 

@@ -63,6 +63,9 @@ async def test_old_and_new_clients_share_an_object_and_lose_nothing(
 
         await apply("old", volume(V1, legacy="kept", mounts=[{"name": "b"}]))
         await apply("newest", volume(V3, tier="gold"))
+        await apply("new", volume(V2, notes="hello", mounts=[{"name": "c", "readOnly": True}]))
+        await apply("new", volume(V2, notes="hello", mounts=[{"name": "c"}]))
+        assert {"name": "c"} in (await stored())["spec"]["mounts"]
         await apply("new", volume(V2, notes="hello"))
         settled = await stored()
         assert settled["spec"] == wanted | {"notes": "hello", "mounts": [*mounts, {"name": "b"}]}
@@ -76,6 +79,9 @@ async def test_old_and_new_clients_share_an_object_and_lose_nothing(
         assert (await stored())["spec"] == wanted | {"notes": "hello"}
         assert (await rk_client.get(VolumeV1, "data")).spec.legacy is None
         assert (await rk_client.get(VolumeV3, "data")).spec.tier == "gold"
+
+        await apply("new", volume(V2))
+        assert (await stored())["spec"] == wanted
 
         await rk_client.patch(Volume, "data", {"metadata": {"annotations": {STASH: "{"}}})
         assert (await rk_client.get(VolumeV3, "data")).spec.tier is None

@@ -6,6 +6,7 @@ interrupted and run again.
 
 import base64
 import hashlib
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -44,6 +45,8 @@ _WRITERS = 8
 _ATTEMPTS = 10
 _SWITCH_SECONDS = 30.0
 _MOST_NAMED = 20
+_UNANSWERED = re.compile(r"webhook .*\bPost \"https:")
+_RUN_IT = "\nThe operator must be running, to convert its objects."
 
 
 async def migrate(
@@ -68,7 +71,8 @@ async def migrate(
             try:
                 await _Migration(client, cls, versions, say, dry_run).run()
             except (ApiError, SetupError) as error:
-                problems.append(f"{definition.crd_name} is not migrated. {error}")
+                advice = _RUN_IT if _UNANSWERED.search(str(error)) else ""
+                problems.append(f"{definition.crd_name} is not migrated. {error}{advice}")
     if problems:
         raise SetupError("\n".join(problems))
 

@@ -1,22 +1,31 @@
-"""Keeps in an annotation what a version cannot hold, and puts it back.
+"""Keeps in annotations what a version cannot hold, and puts it back.
 
-The annotation is a stored format: `{"version": 1, "lost": {API_VERSION: [LOSS, ...]}}`. A loss is
-a place at which converting there and back does not give the original.
+They are a stored format. One holds `{"version": 1, "lost": {API_VERSION: [LOSS, ...]}}`, where a
+loss is a place at which converting there and back does not give the original.
+
+Each kept field also has a mark, an empty annotation, and is put back only if that is still there.
+To remove a field, server-side apply converts the object with it and without it to each manager's
+version, and deletes the keys that only the first has. Without a mark, the field would return.
 """
 
 import collections
 import hashlib
-from collections.abc import Iterator, Sequence
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from reconcilekit.model.constraints import Schema
-from reconcilekit.model.fields import LIST_KEYS
+from reconcilekit.model.fields import LIST_KEYS, LIST_TYPE, MAP_TYPE
 from reconcilekit.model.patch import is_same
 from reconcilekit.model.structural import ANYTHING, field_schema, item_schema, misfit, pruned
 
 ANNOTATION = "reconcilekit/conversion-data"
+MARK_PREFIX = "conversion.reconcilekit/"
+# The outermost fields get them. It is part of the format, since a reader must expect the same ones.
+_MOST_MARKS = 64
 
 Step = str | tuple[str, int]
 """A field's name, or a list item: the digest of its identity, and how many like it come before."""
@@ -41,17 +50,96 @@ class _Stash(msgspec.Struct):
     lost: dict[str, list[Loss]]
 
 
-def read_stash(text: object) -> dict[str, list[Loss]]:
-    """The losses of each version. Users can edit the text, so what cannot be read is ignored."""
+Lost = dict[str, list[Loss]]
+"""By apiVersion."""
+Schemas = Mapping[str, Schema]
+"""By apiVersion."""
+_Path = tuple[Step, ...]
+
+
+def take_stash(annotations: dict[str, str], schemas: Schemas) -> Lost:
+    """Removes it from `annotations`. Users can edit those, so what cannot be read is ignored."""
+    text = annotations.pop(ANNOTATION, "")
+    marks = {name for name in annotations if name.startswith(MARK_PREFIX)}
+    for name in marks:
+        del annotations[name]
     try:
-        return msgspec.json.decode(text, type=_Stash).lost if isinstance(text, str) else {}
+        found = msgspec.json.decode(text, type=_Stash).lost if text else {}
     except (ValueError, msgspec.DecodeError, RecursionError):
         return {}
+    lost = {version: some for version, some in found.items() if version in schemas}
+    gone = {place for place in _marked_places(lost, schemas) if _mark(*place) not in marks}
+    for version, some in lost.items():
+        paths = {path for its_version, path in gone if its_version == version}
+        some[:] = [
+            Loss(path, _without(paths, one.value, path, _at(path, schemas[version])), one.over)
+            for one in some
+            if (path := one.path) not in paths
+        ]
+    return lost
 
 
-def write_stash(lost: dict[str, list[Loss]]) -> str:
+def stash_annotations(lost: Lost, schemas: Schemas) -> dict[str, str]:
+    if not (lost := {version: some for version, some in lost.items() if some}):
+        return {}
     # The same text each time, or an unchanged object would be stored anew.
-    return msgspec.json.encode(_Stash(1, lost), order="deterministic").decode()
+    text = msgspec.json.encode(_Stash(1, lost), order="deterministic").decode()
+    return {ANNOTATION: text} | {_mark(*place): "" for place in _marked_places(lost, schemas)}
+
+
+def _mark(version: str, path: _Path) -> str:
+    return MARK_PREFIX + _digest([version, path])
+
+
+def _marked_places(lost: Lost, schemas: Schemas) -> Iterator[tuple[str, _Path]]:
+    """The shortest paths first, so that removing one field takes no other's mark away."""
+    waiting: list[tuple[Any, ...]] = []
+    counter = itertools.count()
+
+    def add(version: str, path: _Path, value: Any, schema: Schema) -> None:
+        order = len(path), _mark(version, path), next(counter)
+        heapq.heappush(waiting, (order, version, path, value, schema))
+
+    for version, some in lost.items():
+        for loss in some:
+            if loss.value is not _ABSENT:
+                add(version, loss.path, loss.value, _at(loss.path, schemas[version]))
+    for _ in range(_MOST_MARKS):
+        if not waiting:
+            return
+        _, version, path, value, schema = heapq.heappop(waiting)
+        yield version, path
+        for step, part, inner in _parts(value, schema):
+            add(version, (*path, step), part, inner)
+
+
+def _parts(value: Any, schema: Schema) -> list[tuple[Step, Any, Schema]]:
+    """What apply can remove from a value by itself."""
+    if isinstance(value, dict) and schema.get(MAP_TYPE) != "atomic":
+        return [(name, part, _at((name,), schema)) for name, part in value.items()]
+    if isinstance(value, list) and schema.get(LIST_TYPE) in ("map", "set"):
+        steps = zip(_steps(value, schema), value, strict=True)
+        return [(step, item, item_schema(schema)) for step, item in steps]
+    return []
+
+
+def _without(paths: set[_Path], value: Any, path: _Path, schema: Schema) -> Any:
+    """`value`, which is at `path`, less its parts at `paths`."""
+    if not any(one[: len(path)] == path for one in paths) or not (parts := _parts(value, schema)):
+        return value
+    kept = {
+        step: _without(paths, part, (*path, step), inner)
+        for step, part, inner in parts
+        if (*path, step) not in paths
+    }
+    return kept if isinstance(value, dict) else list(kept.values())
+
+
+def _at(path: _Path, schema: Schema) -> Schema:
+    for step in path:
+        inner = field_schema(schema, step) if isinstance(step, str) else item_schema(schema)
+        schema = inner or ANYTHING
+    return schema
 
 
 def losses(original: Any, back: Any, schema: Schema, path: tuple[Step, ...] = ()) -> Iterator[Loss]:

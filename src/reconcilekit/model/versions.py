@@ -13,7 +13,7 @@ from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.crd import schema_of
 from reconcilekit.model.errors import DecodeError, as_exception, text_of
 from reconcilekit.model.patch import is_same
-from reconcilekit.model.stash import ANNOTATION, Loss, losses, read_stash, restored, write_stash
+from reconcilekit.model.stash import Loss, Lost, losses, restored, stash_annotations, take_stash
 from reconcilekit.model.structural import HEADER, body_of, misfit, pruned
 
 Wire = dict[str, Any]
@@ -76,7 +76,7 @@ class _Hop:
         header = {"apiVersion": codec.api_version, "kind": codec.kind, "metadata": metadata}
         return header | pruned(body_of(result), body_schema(self.target))
 
-    def lossless(self, wire: Wire, lost: dict[str, list[Loss]]) -> Wire:
+    def lossless(self, wire: Wire, lost: Lost) -> Wire:
         """Takes the target's losses out of `lost`, and puts the source's in."""
         result, reverse = self.plain(wire), self.reverse()
         if earlier := lost.pop(result["apiVersion"], None):
@@ -156,13 +156,14 @@ class Versions:
     def _losslessly(self, wire: Wire, hops: list[_Hop]) -> Wire:
         metadata = dict(wire.get("metadata") or {})
         metadata["annotations"] = dict(metadata.get("annotations") or {})
-        lost = read_stash(metadata["annotations"].pop(ANNOTATION, None))
+        schemas = {name: body_schema(cls) for name, cls in self.classes.items()}
+        lost = take_stash(metadata["annotations"], schemas)
         wire = wire | {"metadata": metadata}
         for hop in hops:
             wire = hop.lossless(wire, lost)
-        if lost := {name: some for name, some in lost.items() if some and name in self.classes}:
+        if stash := stash_annotations(lost, schemas):
             annotations = wire["metadata"].setdefault("annotations", {})
-            annotations[ANNOTATION] = write_stash(lost)
+            annotations |= stash
             size = sum(len(f"{name}{text}".encode()) for name, text in annotations.items())
             if size > _MOST_ANNOTATION_BYTES:
                 raise ConversionError(

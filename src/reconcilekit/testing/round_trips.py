@@ -5,7 +5,7 @@ from typing import Any
 
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.stash import ANNOTATION, losses
+from reconcilekit.model.stash import losses, take_stash
 from reconcilekit.model.structural import body_of
 from reconcilekit.model.versions import (
     ConversionError,
@@ -85,8 +85,8 @@ def _problem(versions: Versions, wire: Wire, api_version: str, *, partial: bool)
             f"`up` and `down` disagree about {path_of_drift} of {target.__name__}: what one "
             "writes there, the other does not read back. An edit of it would be lost or changed."
         )
-    metadata = back["metadata"]
-    if metadata.get("labels") or metadata.get("annotations", {}).keys() - {ANNOTATION}:
+    take_stash(annotations := back["metadata"].get("annotations", {}), {})
+    if annotations or back["metadata"].get("labels"):
         return f"A round trip through {target.__name__} leaves a label or an annotation behind."
     return None
 
