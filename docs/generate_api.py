@@ -28,7 +28,17 @@ SECTIONS = {
     "testing": "Testing",
 }
 # Their constructors are not public, as the package's docstring says.
-MADE_BY_THE_LIBRARY = {"Batch", "Cache", "Change", "Client", "Context", "Fault", "Job", "Operator"}
+MADE_BY_THE_LIBRARY = {
+    "Admission",
+    "Batch",
+    "Cache",
+    "Change",
+    "Client",
+    "Context",
+    "Fault",
+    "Job",
+    "Operator",
+}
 INTRODUCTION = """\
 # API reference
 
