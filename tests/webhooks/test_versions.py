@@ -26,6 +26,7 @@ from tests.support.versions import (
     up,
     volume,
 )
+from tests.test_docs import ROOT, import_page
 
 
 def untyped(api_version):
@@ -196,3 +197,7 @@ async def test_a_kind_or_version_that_has_no_converter_fails_with_the_way_out():
 async def test_a_malformed_review_is_refused(obj):
     with pytest.raises(ValueError, match="no ConversionReview"):
         await review(obj)
+
+
+def test_the_manuals_versions_pass_its_own_test():
+    import_page(ROOT / "docs/versions.md").test_vaults_convert_without_loss()
