@@ -7,6 +7,7 @@ import yaml
 
 import reconcilekit as rk
 from reconcilekit.testing import ControlPlane, KubectlError
+from tests.support.kettles import GROUP, Kettle, KettleSpec, KettleV1
 from tests.support.service import manifests, over_loopback
 from tests.support.waiting import eventually
 
@@ -26,6 +27,18 @@ for api_version, kinds in {
             async def mutate(self, obj, request): ...
             async def validate(self, obj, request): ...
         manager.add_webhook(Guard())
+"""
+CONVERTING = """
+import reconcilekit as rk
+from tests.support.kettles import Kettle, KettleV1, down, up
+
+class Older(rk.Webhook[KettleV1]):
+    async def mutate(self, obj, request): ...
+    async def validate(self, obj, request): ...
+
+manager = rk.Manager()
+manager.add_conversion(KettleV1, Kettle, up=up, down=down)
+manager.add_webhook(Older())
 """
 HOME = "guard-system"
 DOWN = "failed calling webhook"
@@ -134,3 +147,24 @@ async def test_the_operator_can_be_started_and_upgraded_but_its_label_opens_noth
     assert await is_blocked(client.create(pod(HOME, {})))
     with pytest.raises(KubectlError, match=DOWN):
         control_plane.kubectl("create", "namespace", "other")
+
+
+async def test_a_converted_kinds_finalizers_can_be_removed_whichever_version_is_reviewed(
+    control_plane, client, tmp_path
+):
+    await control_plane.install(KettleV1, Kettle)
+    metadata = rk.ObjectMeta(name="held", namespace="default", finalizers=[f"{GROUP}/a"])
+    held = await client.create(Kettle(metadata=metadata, spec=KettleSpec(volume=1)))
+    await client.delete(held)
+    (tmp_path / "older.py").write_text(CONVERTING)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        text = over_loopback(manifests(str(tmp_path / "older.py")), closed.getsockname()[1])
+        control_plane.kubectl("apply", "-f-", input=text)
+        try:
+            edit = {"spec": {"volume": 2}}
+            await eventually(lambda: is_blocked(client.patch(held, edit, dry_run=True)))
+            await client.patch(held, {"metadata": {"finalizers": None}})
+            assert await client.get_or_none(Kettle, "held", namespace="default") is None
+        finally:
+            control_plane.kubectl("delete", "-f-", "--wait=false", input=without_namespace(text))

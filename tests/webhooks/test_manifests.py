@@ -140,3 +140,10 @@ def test_what_cannot_work_is_refused(guard, arguments, flag, message):
 def test_a_crd_without_its_conversion_is_warned_of(command, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert "must call this operator" in CliRunner().invoke(main, f"{command} {KETTLES}").stderr
+
+
+@pytest.mark.parametrize("flag", ["", "--webhook-certificate=mine"])
+def test_it_says_when_the_image_needs_the_extra(flag, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    done = CliRunner().invoke(main, f"manifests {KETTLES} --image=i {flag}")
+    assert (done.exit_code, "extra `webhooks`" in done.stderr) == (0, not flag)

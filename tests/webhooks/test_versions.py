@@ -16,6 +16,7 @@ from tests.support.versions import (
     V1,
     V2,
     V3,
+    SpecV1,
     Volume,
     VolumeV1,
     VolumeV3,
@@ -23,6 +24,7 @@ from tests.support.versions import (
     kinds,
     new_manager,
     picky_down,
+    unchanged,
     up,
     volume,
 )
@@ -151,6 +153,77 @@ async def test_a_new_version_can_be_reconciled_while_the_old_one_is_stored(rk_ru
         await operator.settle()
         assert passes == [2, 3]
         assert (await rk_client.get(first, "data")).status.seen == "3"
+
+
+async def test_a_converter_is_not_given_the_null_of_an_object_that_apply_has_emptied(
+    rk_run, rk_client
+):
+    async with rk_run(new_manager()):
+        await rk_client.apply(volume(V2, capacity=1))
+        await rk_client.patch(VolumeV1, "data", {"status": {"seen": "1"}}, subresource="status")
+        with pytest.raises(rk.Invalid, match=r"spec(\.capacity)?: Required value"):
+            await rk_client.apply(volume(V2))
+
+
+class Older(rk.Webhook[VolumeV1]):
+    operations = ("CREATE", "UPDATE", "DELETE")
+
+    async def mutate(self, obj, request):
+        obj.spec.zone, obj.spec.legacy = obj.spec.zone or "a", "set"
+
+    async def validate(self, obj, request):
+        if request.operation != "DELETE" and obj.spec.size > 99:
+            raise rk.Denied("is too large", field="spec.size")
+
+
+async def test_a_mutator_of_another_version_hides_no_invalid_value(rk_run, rk_client):
+    manager = new_manager()
+    manager.add_webhook(Older())
+    async with rk_run(manager):
+        for name, value in [("replicas", 9), ("replicas", "x"), ("zones", ["a", 5]), ("zones", 3)]:
+            with pytest.raises(rk.Invalid, match=f"spec.{name}"):
+                await rk_client.create(volume(V2, capacity=1, **{name: value}))
+        with pytest.raises(rk.Invalid, match="is too large"):
+            await rk_client.create(volume(V3, capacity=100))
+
+        made = await rk_client.create(volume(V2, capacity=1, replicas=2))
+        assert made["spec"] == {"capacity": 1, "replicas": 2, "zones": ["a"]}
+        await rk_client.create(volume(V3, "newest", capacity=1, tier="gold"))
+        for name in ("data", "newest"):
+            spec = (await rk_client.get(VolumeV1, name)).spec
+            assert (spec.zone, spec.legacy) == ("a", "set")
+        assert (await rk_client.get(VolumeV3, "newest")).spec.tier == "gold"
+
+
+async def test_a_webhook_of_another_version_lets_an_unconvertible_object_be_mended_or_deleted(
+    rk_run, rk_client, control_plane
+):
+    await control_plane.install(VolumeV1, Volume, VolumeV3)
+    for name in ("mended", "deleted"):
+        await rk_client.create(volume(V2, name, capacity=13))
+    manager = rk.Manager()
+    manager.add_webhook(Older())
+    manager.add_conversion(VolumeV1, Volume, up=up, down=picky_down)
+    manager.add_conversion(VolumeV3, Volume, up=unchanged, down=unchanged)
+    async with rk_run(manager):
+        with pytest.raises(rk.ApiError, match="picky_down raised"):
+            await rk_client.create(volume(V2, "new", capacity=13))
+        mended = await rk_client.patch(Volume, "mended", {"spec": {"capacity": 14}})
+        assert mended.spec.zones == ["a"]
+        await rk_client.delete(Volume, "deleted")
+        assert await rk_client.get_or_none(Volume, "deleted") is None
+
+
+async def test_one_pass_can_be_run_in_a_version_that_is_not_stored(
+    rk_reconcile, rk_client, control_plane, namespace
+):
+    await control_plane.install(VolumeV1, Volume, VolumeV3)
+    await rk_client.create(volume(V2, capacity=1, zones=["a", "b"]))
+    manager = new_manager()
+    manager.add(Marks())
+    metadata = rk.ObjectMeta(name="data", namespace=namespace)
+    await rk_reconcile(manager, VolumeV1(metadata=metadata, spec=SpecV1(size=1)))
+    assert (await rk_client.get(Volume, "data")).status.seen == "1 in a"
 
 
 def test_each_converted_kind_gets_one_check_with_a_name_of_its_own():

@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from structlog.testing import capture_logs
 
 import reconcilekit as rk
 from reconcilekit.runtime.settings import from_environment
-from tests.support.reviews import allow, manager_with, webhook
+from tests.support.reviews import Vault, allow, manager_with, webhook
 
 
 async def takes_too_few(obj):
@@ -62,6 +63,40 @@ def test_a_bad_setting_is_refused_in_code_and_in_a_variable(setting, words):
     variable = f"RECONCILEKIT_{setting.upper()}"
     with pytest.raises(rk.SetupError, match=f"{variable}: .*{words}"):
         from_environment({variable: "9443"})
+
+
+async def method(self, obj, request):
+    pass
+
+
+async def delegating(self, obj, request):
+    await self.validate_create(obj, request)
+
+
+@pytest.mark.parametrize(
+    ("members", "meant"),
+    [
+        ({"operation": "DELETE"}, "operations"),
+        ({"verbs": ["create"]}, "operations"),
+        ({"selectors": "a=b"}, "selector"),
+        ({"namespaceSelector": {"a": "b"}}, "namespace_selector"),
+        ({"failurePolicy": "Ignore"}, "failure_policy"),
+        ({"timeout_seconds": 3}, "timeout"),
+        ({"cache": (Vault,)}, "caches"),
+        ({"mutates": method}, "mutate"),
+        ({"default": method}, "mutate"),
+        ({"validate_delete": method}, "validate"),
+        ({"validate_create": method, "validate": delegating}, None),
+        ({"default": "eu", "cache": {}, "operator": "me", "_verbs": ["create"]}, None),
+    ],
+)
+def test_a_misspelt_declaration_is_named_with_the_likely_word(members, meant):
+    class Plain(rk.Webhook[Vault]):
+        validate = method
+
+    with capture_logs() as logs:
+        manager_with(type("Mine", (Plain,), members)())
+    assert [one["hint"].split("`")[1] for one in logs] == ([meant] if meant else [])
 
 
 def test_an_operator_without_webhooks_imports_only_their_base_classes():

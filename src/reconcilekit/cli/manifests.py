@@ -66,6 +66,12 @@ def manifests_of(
     chosen = choose_by_mode(spec.declarations, settings, namespaced=namespaced)
     workload = workload_for(installation, spec, settings, replicas=replicas)
     _warn_of_pitfalls([*chosen, *spec.webhooks], settings)
+    if spec.has_webhooks and not certificate:
+        # Tests and `dev` have what it takes from `local`, so only the pods would show the lack.
+        click.echo(
+            "Note: the image must have reconcilekit's extra `webhooks`, to make its certificates.",
+            err=True,
+        )
     if not crds:
         warn_of_lost_conversions(module)
     return [

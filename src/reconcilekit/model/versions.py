@@ -54,7 +54,10 @@ class _Hop:
 
     def plain(self, wire: Wire) -> Wire:
         """What the converter makes of a copy, as the API server would keep it."""
-        edited, name = _copy(wire), getattr(self.forth, "__name__", "the converter")
+        name = getattr(self.forth, "__name__", "the converter")
+        # Server-side apply sends a null for each object that it has emptied.
+        edited = _copy({part: wire[part] for part in HEADER if part in wire})
+        edited |= pruned(body_of(wire), body_schema(self.source))
         try:
             returned = self.forth(edited)
             result = _copy(edited)

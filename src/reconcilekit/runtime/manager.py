@@ -134,17 +134,18 @@ class Manager:
 
     def add_webhook(self, webhook: Webhook[Any], /) -> None:
         """Adds an admission webhook. Every replica serves it, a standby too."""
+        from reconcilekit.runtime.webhooks.convertible import with_conversion_checks
         from reconcilekit.runtime.webhooks.declaration import webhook_declaration_of
 
         if self._runtime.has_begun:
             raise SetupError("This Manager has started. Add every webhook before running it.")
-        declaration = webhook_declaration_of(webhook)
-        if any(declaration.name == other.name for other in self._runtime.spec.webhooks):
+        spec, declaration = self._runtime.spec, webhook_declaration_of(webhook)
+        if any(declaration.name == other.name for other in spec.webhooks):
             raise SetupError(
                 f"Two webhooks are named {declaration.name!r}. "
                 f'Give {type(webhook).__name__} one of its own: name = "...".'
             )
-        self._runtime.spec.webhooks.append(declaration)
+        spec.webhooks = with_conversion_checks([*spec.webhooks, declaration], spec.conversions)
 
     def add_conversion(
         self,

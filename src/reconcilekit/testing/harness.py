@@ -14,10 +14,11 @@ from reconcilekit.api.files import Paths
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
-from reconcilekit.model.codec import Codec
+from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.resource import definition_of
+from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.controller.controller import ControllerSpec
 from reconcilekit.runtime.manager import Manager, new_runtime, running_as, runtime_of, spec_of
 from reconcilekit.runtime.passes.lifecycle import ActivePass, Observer
@@ -80,7 +81,10 @@ class Harness:
         async with self.connect() as client:
             codec, _, key = await rest_client_of(client).locate(obj, None, None)
             await self._install_crds_of(manager)
-            stored = await client.get(codec.cls, key.name, namespace=key.namespace)
+            # Nothing converts yet, so the object may not fit its class.
+            is_converted = bool(spec_of(manager).conversions)
+            cls = Untyped.of(codec.api_version, codec.kind) if is_converted else codec.cls
+            stored = await client.get(cls, key.name, namespace=key.namespace)
         overrides = self._overrides((key.namespace or self._namespace,), None)
         controller = attrs.evolve(_controller_for(manager, codec), only=key)
         single = _SinglePass(manager)
@@ -91,7 +95,7 @@ class Harness:
                 with anyio.move_on_after(timeout) as wait:
                     outcome = await single.outcome(key)
                 if wait.cancelled_caught:
-                    report = await object_report(manager, codec, key, stored)
+                    report = await object_report(manager, codec_for(cls), key, stored)
                     raise AssertionError(f"The pass had not ended after {timeout:g} s.\n{report}")
         if isinstance(outcome, Exception):
             raise outcome

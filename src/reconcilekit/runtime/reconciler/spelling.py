@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
+import attrs
+
 from reconcilekit.cache.index import Index
 from reconcilekit.model.codec import codec_for
 from reconcilekit.model.errors import SetupError
@@ -21,14 +23,23 @@ from reconcilekit.telemetry.logs import get_logger
 
 Test = Callable[[Any], bool]
 
-_OURS = (object, BaseReconciler, Reconciler, BatchReconciler)
+
+@attrs.frozen
+class Vocabulary:
+    """What the subclasses of some classes of ours can declare."""
+
+    ours: tuple[type, ...]
+    suits: Mapping[str, Test]
+    """For each declaration, whether a value would suit it."""
+    elsewhere: Mapping[str, str] = attrs.Factory(dict)
+    """Our word for a name that other libraries use."""
 
 
-def _is(*kinds: type) -> Test:
+def is_a(*kinds: type) -> Test:
     return lambda value: isinstance(value, kinds)
 
 
-def _one_or_more(test: Test) -> Test:
+def one_or_more(test: Test) -> Test:
     def suits(value: Any) -> bool:
         items = value if isinstance(value, list | tuple | set | frozenset) else [value]
         return bool(items) and all(map(test, items))
@@ -36,7 +47,7 @@ def _one_or_more(test: Test) -> Test:
     return suits
 
 
-def _is_kind_or_watch(value: Any) -> bool:
+def is_kind_or_watch(value: Any) -> bool:
     try:
         return isinstance(value, Watch) or bool(codec_for(value))
     except SetupError:
@@ -56,17 +67,17 @@ def _method(count: int, *, first: str = "") -> Test:
 
 
 _SUITS: dict[str, Test] = {
-    "name": _is(str),
-    "owns": _one_or_more(_is_kind_or_watch),
-    "prunes": _one_or_more(_is_kind_or_watch),
-    "watches": _one_or_more(_is_kind_or_watch),
-    "indexes": _one_or_more(_is(Index)),
-    "when": _one_or_more(lambda value: callable(value) and not isinstance(value, type)),
-    "finalizer": _one_or_more(lambda value: isinstance(value, str) and "/" in value),
-    "takes_over": _one_or_more(_is(str)),
-    "permissions": _one_or_more(_is(Permission)),
-    "batch_limit": _is(int),
-    "batch_window": _is(int, float),
+    "name": is_a(str),
+    "owns": one_or_more(is_kind_or_watch),
+    "prunes": one_or_more(is_kind_or_watch),
+    "watches": one_or_more(is_kind_or_watch),
+    "indexes": one_or_more(is_a(Index)),
+    "when": one_or_more(lambda value: callable(value) and not isinstance(value, type)),
+    "finalizer": one_or_more(lambda value: isinstance(value, str) and "/" in value),
+    "takes_over": one_or_more(is_a(str)),
+    "permissions": one_or_more(is_a(Permission)),
+    "batch_limit": is_a(int),
+    "batch_window": is_a(int, float),
     "batch_key": _method(1),
     "reconcile": _method(2),
     "reconcile_batch": _method(2),
@@ -76,29 +87,33 @@ _SUITS: dict[str, Test] = {
     "lifespan": _method(0),
 }
 
+_OF_RECONCILERS = Vocabulary((BaseReconciler, Reconciler, BatchReconciler), _SUITS)
 
-def warn_of_misspellings(reconciler: BaseReconciler[Any]) -> None:
-    classes = type(reconciler).__mro__
-    known = {name for cls in classes if cls in _OURS for name in vars(cls)}
-    scopes = [getattr(reconciler, "__dict__", {}), *(vars(c) for c in classes if c not in _OURS)]
-    undeclared = known & _SUITS.keys()
+
+def warn_of_misspellings(instance: object, vocabulary: Vocabulary = _OF_RECONCILERS) -> None:
+    classes, ours = type(instance).__mro__, (object, *vocabulary.ours)
+    known = {name for cls in classes if cls in ours for name in vars(cls)}
+    scopes = [getattr(instance, "__dict__", {}), *(vars(c) for c in classes if c not in ours)]
+    undeclared = known & vocabulary.suits.keys()
     for scope in scopes:
         # What a base declares does not count: the subclass may have meant to override it.
         undeclared -= scope.keys()
         for name, value in scope.items():
-            meant = None if name in known else _likely_word(name, value, undeclared)
+            meant = None if name in known else _likely_word(name, value, undeclared, vocabulary)
             if meant and name not in _attributes_read(scopes):
                 get_logger().warning(
-                    f"{type(reconciler).__name__}.{name} declares nothing",
+                    f"{type(instance).__name__}.{name} declares nothing",
                     hint=f"Did you mean `{meant}`? If it is your own, start its name with `_`.",
                 )
 
 
-def _likely_word(name: str, value: object, words: set[str]) -> str | None:
+def _likely_word(name: str, value: object, words: set[str], vocabulary: Vocabulary) -> str | None:
     name = name.lower()
     near = [word for word in words if word[0] == name[:1] and abs(len(word) - len(name)) <= 2]
     close = difflib.get_close_matches(name, near, cutoff=0.65)
-    return next((word for word in close if _SUITS[word](value)), None)
+    if name in vocabulary.elsewhere:
+        close = [vocabulary.elsewhere[name]]
+    return next((word for word in close if vocabulary.suits[word](value)), None)
 
 
 def _attributes_read(scopes: list[Mapping[str, Any]]) -> Iterator[str]:

@@ -92,7 +92,7 @@ def _webhook(stage: _Stage, settings: Settings, endpoint: Endpoint) -> dict[str,
             namespaces &= selector
     rule = {
         "apiGroups": [target.group],
-        "apiVersions": [one.codec.api_version.rpartition("/")[2]],
+        "apiVersions": [name.rpartition("/")[2] for name in one.api_versions],
         "resources": [target.plural],
         "operations": list(stage.operations),
         "scope": "*",  # The default. Left out, it would look like drift to a server-side apply.

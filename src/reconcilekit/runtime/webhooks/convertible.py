@@ -1,4 +1,7 @@
-"""Refuses a write that another version could not show, since it would fail every list there."""
+"""Admission for a converted kind.
+
+It refuses a write that another version could not show, since that would fail every list there.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,10 +42,22 @@ def with_conversion_checks(
     webhooks: Sequence[WebhookDeclaration], conversions: Sequence[Conversion]
 ) -> list[WebhookDeclaration]:
     """The user's own webhooks, and one for each converted kind."""
-    result = [one for one in webhooks if not isinstance(one.webhook, _Convertible)]
-    for versions in versions_by_kind(conversions).values():
+    kinds = versions_by_kind(conversions)
+    result = [_for_all(one, kinds) for one in webhooks if not isinstance(one.webhook, _Convertible)]
+    for versions in kinds.values():
         result.append(_check_of(versions, taken={one.name for one in result}))
     return result
+
+
+def _for_all(one: WebhookDeclaration, kinds: dict[tuple[str, str], Versions]) -> WebhookDeclaration:
+    """Keeps the API server from converting an object for a review.
+
+    It does so before the exemptions, which would block a finalizer's removal while we are down. It
+    does so before the schema too, and an invalid value would be lost on the way, not refused.
+    """
+    versions = kinds.get((one.codec.api_version.partition("/")[0], one.codec.kind))
+    is_known = versions is not None and one.codec.api_version in versions.classes
+    return attrs.evolve(one, versions=versions) if is_known else one
 
 
 def _check_of(versions: Versions, *, taken: set[str]) -> WebhookDeclaration:

@@ -9,9 +9,12 @@ import attrs
 from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
+from reconcilekit.model.versions import Versions
 from reconcilekit.runtime.reconciler.declaration import overrides, type_argument
 from reconcilekit.runtime.reconciler.permissions import Grant, Permission, grant_of
+from reconcilekit.runtime.reconciler.spelling import warn_of_misspellings
 from reconcilekit.runtime.webhooks.base import Webhook
+from reconcilekit.runtime.webhooks.spelling import OF_WEBHOOKS
 
 OPERATIONS = ("CREATE", "UPDATE", "DELETE")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,52}[a-z0-9])?")
@@ -38,6 +41,12 @@ class WebhookDeclaration:
     cached: tuple[Codec[Any], ...]
     """These need get, list and watch."""
     permissions: tuple[Grant, ...]
+    versions: Versions | None = None
+    """If given, it takes reviews in each of these, and converts them itself."""
+
+    @property
+    def api_versions(self) -> list[str]:
+        return sorted(self.versions.classes) if self.versions else [self.codec.api_version]
 
     @property
     def has_mutate(self) -> bool:
@@ -79,6 +88,7 @@ def webhook_declaration_of(webhook: object) -> WebhookDeclaration:
     reviewed = type_argument(getattr(webhook, "__orig_class__", type(webhook)), Webhook)
     if not (isinstance(webhook, Webhook) and isinstance(reviewed, type)):
         raise SetupError(f"{title} does not say what it reviews. Subclass rk.Webhook[YourType].")
+    warn_of_misspellings(webhook, OF_WEBHOOKS)
     codec: Codec[Any] = codec_for(reviewed)
     name = webhook.name or codec.kind.lower()
     if not (isinstance(name, str) and _NAME.fullmatch(name)):

@@ -1,6 +1,6 @@
 """One AdmissionReview: what was asked, what the handler has said so far, and the reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 import attrs
@@ -10,6 +10,7 @@ from reconcilekit.api.client import Client
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import DecodeError, encodable
 from reconcilekit.model.key import Key
+from reconcilekit.model.versions import ConversionError, Versions
 from reconcilekit.telemetry.logs import Logger, get_logger, printable
 
 Result = Literal["allowed", "denied", "error", "timeout"]
@@ -42,6 +43,10 @@ class Request(msgspec.Struct, rename="camel"):
     old_object: msgspec.Raw = _NULL
     dry_run: bool = False
 
+    @property
+    def api_version(self) -> str:
+        return f"{self.kind.group}/{self.kind.version}".removeprefix("/")
+
 
 class _Envelope(msgspec.Struct, rename="camel"):
     api_version: Literal["admission.k8s.io/v1"]
@@ -52,16 +57,15 @@ class _Envelope(msgspec.Struct, rename="camel"):
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 
-def request_in(body: bytes, codec: Codec[Any]) -> Request:
+def request_in(body: bytes, kind: str, api_versions: Collection[str]) -> Request:
     """Raises `DecodeError` for all but a review of this kind."""
     try:
         request = _ENVELOPE.decode(body).request
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise DecodeError("The body is no AdmissionReview of admission.k8s.io/v1.") from None
-    api_version = f"{request.kind.group}/{request.kind.version}".removeprefix("/")
-    if (api_version, request.kind.kind) != (codec.api_version, codec.kind):
+    if request.kind.kind != kind or request.api_version not in api_versions:
         raise DecodeError(
-            f"This path reviews only {codec.kind} ({codec.api_version}). "
+            f"This path reviews only {kind} ({', '.join(api_versions)}). "
             "Correct the rules of the webhook configuration."
         )
     has_objects = [
@@ -78,6 +82,7 @@ class Review:
 
     webhook: str
     codec: Codec[Any]
+    versions: Versions | None
     request: Request
     _new_client: Callable[[Request], Client]
     warnings: list[str] = attrs.Factory(list)
@@ -95,14 +100,25 @@ class Review:
     def client(self) -> Client:
         return self._new_client(self.request)
 
+    def converted(self, body: bytes) -> bytes:
+        """An object of the request, in the webhook's version. Raises `ConversionError`."""
+        if self.versions is None or self.request.api_version == self.codec.api_version:
+            return body
+        wire = msgspec.json.decode(body) | {"apiVersion": self.request.api_version}
+        return msgspec.json.encode(self.versions.convert(wire, self.codec.api_version))
+
     def old(self) -> Any:
         if self.request.operation == "CREATE":
             return None
         body = bytes(self.request.old_object)
+        # It is stored already, and must stay open to repair and deletion.
+        try:
+            body = self.converted(body)
+        except ConversionError:
+            body = msgspec.json.encode({"metadata": msgspec.json.decode(body).get("metadata")})
         try:
             return self.codec.decode(body)
         except DecodeError:
-            # It is stored already, and must stay open to repair and deletion.
             return self.codec.salvaging().decode(body)
 
     def verdict(self) -> bytes:

@@ -10,7 +10,8 @@ import msgspec
 
 from reconcilekit.api.errors import Forbidden, NotFound, Unauthorized, Unreachable
 from reconcilekit.model.errors import DecodeError, text_of
-from reconcilekit.model.patch import is_same
+from reconcilekit.model.patch import is_same, rebased
+from reconcilekit.model.versions import ConversionError
 from reconcilekit.runtime.webhooks.base import Admission, Denied
 from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 from reconcilekit.runtime.webhooks.patches import edited, json_patch
@@ -28,8 +29,9 @@ async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
         return
     codec, body, mark = declaration.codec, bytes(review.request.object), declaration.unmutated_mark
     try:
-        obj = codec.decode(body)
-    except DecodeError as error:
+        seen = review.converted(body)
+        obj = codec.decode(seen)
+    except (DecodeError, ConversionError) as error:
         # The server's own validation comes next, and says it better. Ours refuses what it lets by.
         sent = msgspec.json.decode(body)
         review.patch = _patch(sent, _with_annotation(sent, mark, str(error)))
@@ -39,7 +41,15 @@ async def mutate(declaration: WebhookDeclaration, review: Review) -> None:
     after, is_marked = codec.encode(obj), mark.encode() in body
     if is_marked or not is_same(before, after):
         sent = msgspec.json.decode(body)
-        result = edited(codec, before, after, sent)
+        own = sent if seen is body else msgspec.json.decode(seen)
+        result = edited(codec, before, after, own)
+        if review.versions and own is not sent:
+            # Only the change goes back, so that the server still finds what was invalid as sent.
+            convert, version = review.versions.convert, review.request.api_version
+            try:
+                result = rebased(convert(own, version), convert(result, version), sent)
+            except ConversionError as error:
+                raise Denied(str(error)) from None
         review.patch = _patch(sent, _with_annotation(result, mark) if is_marked else result)
 
 
@@ -51,8 +61,8 @@ async def validate(declaration: WebhookDeclaration, review: Review) -> None:
     else:
         body, mark = bytes(review.request.object), declaration.unmutated_mark
         try:
-            obj = declaration.codec.decode(body)
-        except DecodeError as error:
+            obj = declaration.codec.decode(review.converted(body))
+        except (DecodeError, ConversionError) as error:
             raise Denied(str(error)) from None
         # A later mutator has made it fit.
         if mark.encode() in body and (why := _annotations(msgspec.json.decode(body)).get(mark)):

@@ -106,11 +106,12 @@ class _Routes:
     def _admission_route(
         self, path: str, step: Step, declaration: WebhookDeclaration
     ) -> web.RouteDef:
-        codec = declaration.codec
+        codec, api_versions = declaration.codec, declaration.api_versions
         self._metrics.add_admission_path(path)
 
         async def admit(request: web.Request, body: bytes) -> bytes:
-            review = Review(declaration.name, codec, request_in(body, codec), self._client)
+            asked = request_in(body, codec.kind, api_versions)
+            review = Review(declaration.name, codec, declaration.versions, asked, self._client)
             seconds = _patience(request.rel_url.raw_query_string, declaration.timeout)
             result, reply = await self._reviewer.answer(step, declaration, review, seconds)
             self._metrics.reviewed(path, result)
