@@ -24,8 +24,8 @@ OF_WEBHOOKS = Vocabulary(
         "side_effects": is_a(bool, str),
         "caches": one_or_more(is_kind_or_watch),
         "permissions": one_or_more(is_a(Permission)),
-        "mutate": inspect.iscoroutinefunction,
-        "validate": inspect.iscoroutinefunction,
+        "mutate": inspect.isfunction,
+        "validate": inspect.isfunction,
     },
     # Those of kubebuilder, and of a webhook configuration.
     elsewhere={
