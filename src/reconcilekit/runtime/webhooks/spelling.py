@@ -1,6 +1,6 @@
 """What a webhook can declare, for the warning of a misspelt name."""
 
-import inspect
+from types import FunctionType
 
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.reconciler.permissions import Permission
@@ -24,8 +24,8 @@ OF_WEBHOOKS = Vocabulary(
         "side_effects": is_a(bool, str),
         "caches": one_or_more(is_kind_or_watch),
         "permissions": one_or_more(is_a(Permission)),
-        "mutate": inspect.isfunction,
-        "validate": inspect.isfunction,
+        "mutate": is_a(FunctionType),
+        "validate": is_a(FunctionType),
     },
     # Those of kubebuilder, and of a webhook configuration.
     elsewhere={
