@@ -91,11 +91,11 @@ class _Migration:
     failures: list[str] = attrs.Factory(list)
 
     async def run(self) -> None:
-        definition, codec = require_definition(self.cls), codec_for(self.cls)
+        definition = require_definition(self.cls)
         name, version = definition.crd_name, definition.version
         crd = await self._crd()
         _check_nothing_is_pruned(crd, version)
-        resource = await self._once_stored(codec.api_version)
+        resource = await self._once_stored(codec_for(self.cls).api_version)
         await self._rewrite_all(resource, everything=crd["status"]["storedVersions"] != [version])
         if self.failures:
             named = "".join(f"\n  {one}" for one in sorted(self.failures)[:_MOST_NAMED])

@@ -20,7 +20,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
     "number": (int, float),
 }
-_SIZES = {str: "Length", list: "Items", dict: "Properties"}
+_SIZES: dict[type, str] = {str: "Length", list: "Items", dict: "Properties"}
 _BITS = {"int32": 31, "int64": 63}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from reconcilekit.model.codec import codec_for
+from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.constraints import Schema
 from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.crd import schema_of
@@ -67,7 +67,8 @@ class _Hop:
             raise ConversionError(problem) from error
         if isinstance(returned, dict) and "apiVersion" in returned and returned is not edited:
             raise ConversionError(f"{name} returned a new object. Edit the given one in place")
-        codec, metadata = codec_for(self.target), dict(wire.get("metadata") or {})
+        codec: Codec[Any] = codec_for(self.target)
+        metadata = dict(wire.get("metadata") or {})
         try:
             editable = msgspec.convert(result.get("metadata") or {}, EditableMetadata)
         except msgspec.ValidationError:
@@ -77,7 +78,8 @@ class _Hop:
             if found:
                 metadata[part] = found
         header = {"apiVersion": codec.api_version, "kind": codec.kind, "metadata": metadata}
-        return header | pruned(body_of(result), body_schema(self.target))
+        body: Wire = pruned(body_of(result), body_schema(self.target))
+        return header | body
 
     def lossless(self, wire: Wire, lost: Lost) -> Wire:
         """Takes the target's losses out of `lost`, and puts the source's in."""

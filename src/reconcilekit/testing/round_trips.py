@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from reconcilekit.model.codec import codec_for
+from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.stash import losses, take_stash
 from reconcilekit.model.structural import body_of
@@ -40,7 +40,7 @@ def _check_class(versions: Versions, cls: type, examples: int, *, partial: bool)
         raise SetupError("check_round_trips needs hypothesis: pip install hypothesis") from None
     from reconcilekit.testing.strategies import values_of
 
-    codec = codec_for(cls)
+    codec: Codec[Any] = codec_for(cls)
     header = {"apiVersion": codec.api_version, "kind": codec.kind, "metadata": {"name": "example"}}
 
     @hypothesis.settings(

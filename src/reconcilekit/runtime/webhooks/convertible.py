@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from reconcilekit.model.codec import codec_for
+from reconcilekit.model.codec import Codec, codec_for
 from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.crd import storage_class
 from reconcilekit.model.resource import require_definition
@@ -67,5 +67,5 @@ def _check_of(versions: Versions, *, taken: set[str]) -> WebhookDeclaration:
     for number in range(2, len(taken) + 2):  # Two groups can have a kind of one name.
         name = f"{first}-{number}" if name in taken else name
     webhook = _Convertible[cls](name, versions)  # type: ignore[valid-type]
-    as_wire = attrs.evolve(codec_for(cls), read=dict, is_plain=False)
+    as_wire: Codec[Any] = attrs.evolve(codec_for(cls), read=dict, is_plain=False)
     return attrs.evolve(webhook_declaration_of(webhook), codec=as_wire)
