@@ -8,7 +8,7 @@ import pytest
 
 import reconcilekit as rk
 from reconcilekit.runtime import watchdog
-from reconcilekit.runtime.passes import lifecycle, turns
+from reconcilekit.runtime.passes import lifecycle
 from reconcilekit.runtime.passes.lifecycle import stepped
 from reconcilekit.runtime.passes.turns import Turns
 from reconcilekit.scheduling.loop_share import SLICE_SECONDS
@@ -163,7 +163,7 @@ async def test_a_timeout_does_not_spin_while_a_task_group_cleans_up(
 async def test_passes_that_hold_the_loop_again_and_again_are_named_once(
     client, namespace, operate, capsys, monkeypatch, are_alone
 ):
-    monkeypatch.setattr(turns, "LONG_STEP_SECONDS", SLICE_SECONDS)
+    monkeypatch.setattr(lifecycle, "LONG_STEP_SECONDS", SLICE_SECONDS)
 
     async def act(obj, ctx):
         compute()

@@ -33,6 +33,7 @@ from reconcilekit.runtime.passes.failures import (
 )
 from reconcilekit.runtime.passes.turns import TaskTurns, Turns
 from reconcilekit.scheduling.key_queue import ActiveJob
+from reconcilekit.scheduling.loop_share import LONG_STEP_SECONDS
 from reconcilekit.scheduling.policy import Lane, Outcome, Poll, Requeue, current_lane
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.telemetry.logs import Logger
@@ -232,7 +233,7 @@ class PassLifecycle:
         try:
             for observer in self.observers:
                 observer.pass_started(active)
-            await stepped(steps.run(work, active), self._turns_of(active))
+            await stepped(steps.run(work, active), self._turns_of(active), active.held_loop)
         except BaseException as error:
             active.fail(failure_from(error))
         finally:
@@ -258,12 +259,11 @@ class PassLifecycle:
         for observer in self.observers:
             observer.forgotten(request)
 
-    def _turns_of(self, active: ActivePass) -> TaskTurns:
+    def _turns_of(self, active: ActivePass) -> TaskTurns | None:
         job = active.job
         if job.is_urgent and len(self.slots.running) == 1:
-            return TaskTurns(active.held_loop)
-        is_change = job.lane is Lane.CHANGE
-        return self.turns.of(active.group, job.is_urgent, active.held_loop, is_change=is_change)
+            return None
+        return self.turns.of(active.group, job.is_urgent, is_change=job.lane is Lane.CHANGE)
 
     def _set_results(self, active: ActivePass) -> None:
         outcomes = active.outcomes
@@ -307,7 +307,11 @@ def _log_failed_object(
 
 
 @types.coroutine
-def stepped(coroutine: Coroutine[Any, Any, T], turns: TaskTurns | None) -> Generator[Any, None, T]:
+def stepped(
+    coroutine: Coroutine[Any, Any, T],
+    turns: TaskTurns | None,
+    on_long_step: Callable[[float], None] | None = None,
+) -> Generator[Any, None, T]:
     """Awaits a coroutine one step at a time, where a step ends at an `await` that waits.
 
     With `turns`, each step waits for its turn on the event loop. And a coroutine that outlasts
@@ -322,15 +326,17 @@ def stepped(coroutine: Coroutine[Any, Any, T], turns: TaskTurns | None) -> Gener
                     yield from turns.wait()
                 except asyncio.CancelledError as cancelled:
                     error = cancelled
-            began = time.monotonic() if turns else 0.0
+            began = time.monotonic()
             try:
                 awaited = coroutine.send(None) if error is None else coroutine.throw(error)
             except StopIteration as stop:
                 return cast(T, stop.value)
             finally:
-                error = None
+                error, ended = None, time.monotonic()
                 if turns:
-                    turns.ran(began, time.monotonic())
+                    turns.ran(began, ended)
+                if ended - began >= LONG_STEP_SECONDS and on_long_step:
+                    on_long_step(ended - began)
             try:
                 if cancellations >= _CANCELLATIONS_AT_ONCE and awaited is not None:
                     with anyio.CancelScope(shield=True):

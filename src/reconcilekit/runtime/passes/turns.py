@@ -3,13 +3,13 @@
 import asyncio
 import collections
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import anyio
 import attrs
 
-from reconcilekit.scheduling.loop_share import LONG_STEP_SECONDS, LoopShare
+from reconcilekit.scheduling.loop_share import LoopShare
 
 _Line = dict[str, collections.deque["asyncio.Future[None]"]]
 
@@ -32,18 +32,11 @@ class Turns:
         self._changes_in_a_row = 0
         self._next_look: asyncio.Handle | None = None
 
-    def of(
-        self,
-        group: str,
-        is_urgent: bool,
-        on_long_step: Callable[[float], None] | None = None,
-        *,
-        is_change: bool = False,
-    ) -> "TaskTurns":
+    def of(self, group: str, is_urgent: bool, *, is_change: bool = False) -> "TaskTurns":
         """For one task, which calls `end` on it."""
         self.share.urgent_passes += is_urgent
         line = self._urgent if is_urgent else self._changes if is_change else self._backlog
-        return _SharedTurns(on_long_step, self, line, group, is_urgent)
+        return TaskTurns(self, line, group, is_urgent)
 
     def look_soon(self) -> None:
         if self._next_look:
@@ -87,23 +80,6 @@ def _release_next(line: _Line) -> None:
 
 @attrs.define(eq=False, weakref_slot=False)
 class TaskTurns:
-    """One task's use of the event loop. This base never waits: it is for a task that runs alone."""
-
-    _on_long_step: Callable[[float], None] | None
-
-    def wait(self) -> Iterable[Any]:
-        """What to `yield from` before a step."""
-        return ()
-
-    def ran(self, began: float, ended: float) -> None:
-        if ended - began >= LONG_STEP_SECONDS and self._on_long_step:
-            self._on_long_step(ended - began)
-
-    def end(self) -> None: ...
-
-
-@attrs.define(eq=False, weakref_slot=False)
-class _SharedTurns(TaskTurns):
     """The turns of a task that shares the loop with others."""
 
     _turns: Turns
@@ -112,12 +88,12 @@ class _SharedTurns(TaskTurns):
     _is_urgent: bool
 
     def wait(self) -> Iterable[Any]:
+        """What to `yield from` before a step."""
         return self._in_line() if self._turns.share.is_paused(self._is_urgent) else ()
 
     def ran(self, began: float, ended: float) -> None:
         if self._turns.share.ran(self._is_urgent, began, ended):
             self._turns.look_soon()
-        super().ran(began, ended)
 
     def end(self) -> None:
         self._turns.share.urgent_passes -= self._is_urgent
