@@ -37,6 +37,8 @@ from reconcilekit import Cause, Key, Lane, Requeue
 SETUP = Setup(objects=1, workers=1, pass_seconds=0.01, probes=1)
 KEY = Key("default", "neglected")
 USUAL = ("usual", "usual-large")
+# Only passes that sleep are sure to fill every worker.
+SLEEPING = ("noisy", "polling", "restart", "shares")
 
 
 @pytest.fixture
@@ -74,7 +76,7 @@ def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path
     ]
     for each in record["trials"]:
         assert len(each["figures"].get(LATENCY, [])) == each["setup"]["probes"]
-        if each["contender"] != RECONCILEKIT and each["scenario"] not in ("admission", "cost"):
+        if each["contender"] != RECONCILEKIT and each["scenario"] in SLEEPING:
             assert each["most_passes_at_once"] == each["setup"]["workers"]
     assert {target["outcome"] for target in record["targets"]} <= {"met", "missed"}
 

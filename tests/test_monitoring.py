@@ -16,6 +16,7 @@ from aiohttp import test_utils, web
 
 import reconcilekit as rk
 from reconcilekit.concurrency import background_tasks
+from reconcilekit.runtime.webhooks.metrics import WebhookMetrics
 from reconcilekit.testing.binaries import fetch_packages
 from reconcilekit.testing.certificates import Authority
 from reconcilekit.testing.sandbox import Sandbox
@@ -257,9 +258,11 @@ def test_each_alert_names_a_command_and_is_in_the_docs():
 
 
 def test_the_docs_list_every_metric_with_its_type():
+    registry = rk.Manager().registry
+    registry.register(WebhookMetrics())
     served = {
         family.name + ("_total" if family.type == "counter" else ""): family.type
-        for family in rk.Manager().registry.collect()
+        for family in registry.collect()
         if not family.name.startswith(("process_", "python_"))
     }
     assert {name: kind for name, kind, _ in METRICS} == served

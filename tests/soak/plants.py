@@ -70,14 +70,14 @@ def leaks(keeper):
 def _drop_some(is_wanted):
     apply_event, not_before = SharedInformer.apply_event, 0
 
-    def apply_or_drop(informer, data, event):
+    def apply_or_drop(informer, data, event, *rest):
         nonlocal not_before
         new, now = informer.parse(data), time.monotonic()
         old = informer.store.get(new.key)
         if old and now > not_before and is_wanted(informer, event, old, new):
             not_before = now + _SECONDS_BETWEEN_DROPS
             return new.resource_version
-        return apply_event(informer, data, event)
+        return apply_event(informer, data, event, *rest)
 
     SharedInformer.apply_event = apply_or_drop
 

@@ -36,6 +36,7 @@ manager.add_webhook(Validator())
 """
 CLIENT_SIDE = "--server-side=false"
 DAY = 86_400
+Crd = rk.Untyped.of("apiextensions.k8s.io/v1", "CustomResourceDefinition")
 Secret = rk.Untyped.of("v1", "Secret")
 
 
@@ -194,14 +195,15 @@ async def test_uninstalling_an_operator_that_is_down_leaves_nothing(
 async def test_a_crd_that_waits_for_a_dead_conversion_is_freed_as_the_docs_say(
     installed, rk_control_plane, rk_client
 ):
+    async def is_stuck():
+        terminating = rk.find_condition(await rk_client.get(Crd, CRD), "Terminating")
+        return terminating and terminating["reason"] == "InstanceDeletionFailed"
+
     servers_of(rk_control_plane).crds.install_manifests([crd_for(KettleV1)])
     await rk_client.create(KettleV1(metadata=V1ObjectMeta(name="old"), spec=KettleSpecV1()))
     async with installed(replicas=0):
         rk_control_plane.kubectl("delete", "crd", CRD, "--wait=false")
-        with pytest.raises(rk.ApiError):
-            await in_thread(
-                rk_control_plane.kubectl, "wait", "--for=delete", f"crd/{CRD}", "--timeout=15s"
-            )
+        await eventually(is_stuck, every=0.1)
         rk_control_plane.kubectl("patch", "crd", CRD, "--type=merge", "-p", NO_CONVERSION)
 
 
