@@ -39,12 +39,12 @@ def python(session: nox.Session) -> None:
 
 @nox.session
 def oldest(session: nox.Session) -> None:
-    """Test the client and the model on the oldest dependencies that the project allows."""
+    """Test the library's core on the oldest dependencies that the project allows."""
     session.install("uv")
     session.run_install("uv", "pip", "install", "--resolution=lowest-direct", "--editable", ".")
     # pip leaves alone what is already satisfied.
     session.install("--editable", ".[dev]")
-    run_tests(session, "tests/api", "tests/model")
+    run_tests(session, "tests/api", "tests/model", "tests/runtime", "tests/webhooks")
 
 
 @nox.session(reuse_venv=True)

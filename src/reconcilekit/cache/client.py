@@ -27,14 +27,15 @@ from reconcilekit.model.selector import Selector
 _MOST_SINGLE_READS = 8
 
 
-@attrs.define(eq=False, repr=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False, repr=False, on_setattr=attrs.setters.NO_OP)
 class CachedClient(RestClient):
     """A client that reads from the informers where they have the answer, and writes through."""
 
-    informers: Mapping[tuple[str, str], Sequence[SharedInformer]]
+    # Field by field: on the class, older releases of attrs apply kw_only to inherited fields too.
+    informers: Mapping[tuple[str, str], Sequence[SharedInformer]] = attrs.field(kw_only=True)
     """By apiVersion and kind."""
-    origin: WriteSource | None = None
-    applied: set[tuple[str, str, Key]] | None = None
+    origin: WriteSource | None = attrs.field(default=None, kw_only=True)
+    applied: set[tuple[str, str, Key]] | None = attrs.field(default=None, kw_only=True)
     """If given, it collects the group, kind and key of each apply."""
 
     async def read(self, resource: ApiResource, key: Key, *, live: bool) -> bytes:

@@ -227,9 +227,11 @@ class SchemaBuilder:
 @functools.cache
 def model_schemas() -> dict[str, Schema]:
     """What Kubernetes' OpenAPI adds to each model. scripts/generate_model_table.py writes it."""
-    return msgspec.json.decode(
+    table = msgspec.json.decode(
         Path(__file__).with_name("model_schemas.json").read_bytes(), type=dict[str, Schema]
     )
+    # Its name up to kubernetes-asyncio 33.
+    return table | {"V1ResourceClaim": table["CoreV1ResourceClaim"]}
 
 
 def _overlay(schema: Schema, facts: Schema) -> None:

@@ -10,9 +10,9 @@ from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.webhooks.review import Request
 
 
-@attrs.define(eq=False, repr=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False, repr=False, on_setattr=attrs.setters.NO_OP)
 class _ReviewClient(CachedClient):
-    is_dry_run: bool
+    is_dry_run: bool = attrs.field(kw_only=True)
 
     async def write(self, write: Write) -> bytes:
         write.dry_run = write.dry_run or self.is_dry_run
