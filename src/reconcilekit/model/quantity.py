@@ -1,5 +1,6 @@
 """Quantities such as `500m` and `1Gi`. In a model they are text, and on the wire also numbers."""
 
+import functools
 import math
 import re
 from fractions import Fraction
@@ -11,6 +12,7 @@ NUMBERS = "quantities read as numbers"
 """The key in `vars(model)` of the numbers that its quantities were, by their text."""
 
 
+_MOST_CHARACTERS = 64
 _SCALES = {
     **{
         name: Fraction(1000) ** power
@@ -187,6 +189,13 @@ def is_quantity_at(path: tuple[str, ...]) -> bool:
 
 def is_same_quantity(one: object, other: object) -> bool:
     """Whether two spellings are one amount, as `0.5` and `500m` are."""
+    texts = str(one), str(other)
+    return max(map(len, texts)) <= _MOST_CHARACTERS and _are_same_amount(*texts)
+
+
+# Each pass compares the same few spellings, and fractions are slow.
+@functools.lru_cache(maxsize=512)
+def _are_same_amount(one: str, other: str) -> bool:
     amount = _amount(one)
     return amount is not None and amount == _amount(other)
 
@@ -194,7 +203,7 @@ def is_same_quantity(one: object, other: object) -> bool:
 def _amount(value: object) -> Fraction | None:
     match = re.fullmatch(PATTERN, str(value))
     # An exponent of many digits would take for ever to work out.
-    if match is None or len(match[0]) > 64 or len(suffix := match[3] or "") > 4:
+    if match is None or len(match[0]) > _MOST_CHARACTERS or len(suffix := match[3] or "") > 4:
         return None
     scale = _SCALES.get(suffix) or Fraction(10) ** int(suffix[1:])
     return Fraction(match[1]) * scale * (-1 if match[0].lstrip().startswith("-") else 1)
