@@ -16,11 +16,14 @@ from benchmarks.kopf.lightest import Body, import_kopf, lightest_settings
 
 kopf = import_kopf()
 
+CHILD_KINDS = (("", "configmaps"), ("", "services"), ("apps", "deployments"))
+
 
 class SiteOperator:
     """Keeps the Sites and their children in dicts, and applies only a child that differs."""
 
-    def __init__(self, workers: int, pass_counts: PassCounts) -> None:
+    def __init__(self, namespace: str, workers: int, pass_counts: PassCounts) -> None:
+        self._namespace = namespace
         self._room = asyncio.Semaphore(workers)
         self._pass_counts = pass_counts
         self._sites: dict[str, Body] = {}
@@ -37,14 +40,18 @@ class SiteOperator:
             raise_for_status=True,
         )
         self._loop = asyncio.get_running_loop()
-
-    async def index_child(self, resource: Any, body: Body, **_: object) -> None:
-        """As an index, it makes kopf hold all handlers back until the children are listed."""
-        self._keep(resource.plural, body)
+        # An index would also hold the first pass back, but makes a restart many times slower.
+        for _group, plural in CHILD_KINDS:
+            path = site_children.children_path(plural, self._namespace)
+            async with self._session.get(path) as response:
+                for child in (await response.json())["items"]:
+                    self._keep(plural, child)
 
     async def on_child(self, resource: Any, event: Body, name: str, **_: object) -> None:
         if event["type"] == "DELETED":
             self._children.pop((resource.plural, name), None)
+        else:
+            self._keep(resource.plural, event["object"])
         if event["type"] is None or name not in self._sites:
             return  # The Site's own first event brings a pass.
         async with self._locks[name]:
@@ -90,12 +97,11 @@ class SiteOperator:
 
 
 def main(namespace: str, workers: int, pass_counts: PassCounts) -> None:
-    operator = SiteOperator(workers, pass_counts)
+    operator = SiteOperator(namespace, workers, pass_counts)
     exit_with_driver({POLL: operator.order_poll})
     kopf.on.startup()(operator.on_startup)
     kopf.on.event(site_children.GROUP, "v1", "sites")(operator.on_site)
-    for group, plural in (("", "configmaps"), ("", "services"), ("apps", "deployments")):
-        kopf.index(group, "v1", plural, id=plural)(operator.index_child)
+    for group, plural in CHILD_KINDS:
         kopf.on.event(group, "v1", plural, id=plural)(operator.on_child)
     kopf.run(settings=lightest_settings(), standalone=True, namespaces=[namespace])
 
