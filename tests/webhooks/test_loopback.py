@@ -10,6 +10,7 @@ from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta
 
 import reconcilekit as rk
 from tests.support import kettles
+from tests.test_docs import ROOT
 
 
 class Stamp(rk.Webhook[V1ConfigMap]):
@@ -76,4 +77,16 @@ def test_dev_names_the_sample_that_a_webhook_denies(tmp_path):
     done = dev(tmp_path, -1)
     assert done.returncode == 1
     assert re.search(r"sample\.yaml.*spec\.volume.*cannot be negative", done.stderr, re.DOTALL)
+    assert "Traceback" not in done.stderr
+
+
+def test_dev_names_the_extra_if_cryptography_is_missing():
+    script = (
+        "import sys; sys.modules['cryptography'] = None\n"
+        "from reconcilekit.cli.commands import main\n"
+        "main(['dev', 'tests.support.kettles', '--exit-when-settled'])"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "needs the `local` extra (missing: cryptography)" in done.stderr
     assert "Traceback" not in done.stderr

@@ -28,7 +28,6 @@ from reconcilekit.runtime.settings import Settings, from_environment
 from reconcilekit.telemetry.logs import printable
 from reconcilekit.testing import ControlPlane, KubectlError
 from reconcilekit.testing.control_plane import servers_of
-from reconcilekit.testing.loopback import wire
 from reconcilekit.testing.servers import CONTEXT, free_port
 
 _CRD = "CustomResourceDefinition"
@@ -70,6 +69,8 @@ def run_dev(
             raise SetupError(f"The API server refused a CRD of {target}: {error}") from None
         apply = functools.partial(apply_samples, plane, samples, namespaces=namespaces)
         if spec_of(manager).has_webhooks:
+            from reconcilekit.testing.loopback import wire  # It needs the `local` extra.
+
             flags = wire(plane, runtime_of(manager)).over(flags)
             runtime_of(manager).add_server(functools.partial(_once_reviewed, apply))
         else:
