@@ -1,13 +1,17 @@
 """A throwaway certificate authority."""
 
-import datetime
 import ipaddress
+import time
 from collections.abc import Iterable
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from reconcilekit.runtime.webhooks.issuing import authority_extensions, signed
+
+_YEAR = 365 * 86_400
 
 
 class Authority:
@@ -16,21 +20,7 @@ class Authority:
     def __init__(self) -> None:
         self._key = _new_key()
         self._name = _name("reconcilekit local CA")
-        # Python 3.13 rejects an authority without key usage or key identifiers.
-        usage = x509.KeyUsage(
-            digital_signature=True,
-            key_cert_sign=True,
-            crl_sign=True,
-            content_commitment=False,
-            key_encipherment=False,
-            data_encipherment=False,
-            key_agreement=False,
-            encipher_only=False,
-            decipher_only=False,
-        )
-        self.certificate = self._sign(
-            self._name, self._key, x509.BasicConstraints(ca=True, path_length=0), usage
-        )
+        self.certificate = self._sign(self._name, self._key, *authority_extensions(crl_sign=True))
 
     def issue_server(self) -> tuple[str, str]:
         key = _new_key()
@@ -51,24 +41,8 @@ class Authority:
     def _sign(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
     ) -> str:
-        now = datetime.datetime.now(datetime.UTC)
-        builder = x509.CertificateBuilder(
-            issuer_name=self._name,
-            subject_name=subject,
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-            not_valid_before=now - datetime.timedelta(hours=1),
-            not_valid_after=now + datetime.timedelta(days=365),
-        )
-        for extension in (
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
-            *extensions,
-        ):
-            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            builder = builder.add_extension(extension, critical=critical)
-        certificate = builder.sign(self._key, hashes.SHA256())
-        return certificate.public_bytes(serialization.Encoding.PEM).decode()
+        now, by = time.time(), (self._name, self._key)
+        return signed(subject, key, extensions, by=by, starts=now - 3600, expires=now + _YEAR)
 
 
 def _new_key() -> ec.EllipticCurvePrivateKey:

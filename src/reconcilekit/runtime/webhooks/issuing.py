@@ -2,6 +2,7 @@
 
 import datetime
 import secrets
+from collections.abc import Iterable
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -11,26 +12,13 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from reconcilekit.runtime.webhooks.rotation import Pair, State
 
-_SIGNS_CERTIFICATES = x509.KeyUsage(
-    digital_signature=True,
-    key_cert_sign=True,
-    crl_sign=False,
-    content_commitment=False,
-    key_encipherment=False,
-    data_encipherment=False,
-    key_agreement=False,
-    encipher_only=False,
-    decipher_only=False,
-)
-
 
 class X509Issuer:
     """Issues certificates with P-256 keys."""
 
     def authority(self, *, starts: float, expires: float) -> Pair:
         name = f"reconcilekit webhook authority {secrets.token_hex(4)}"
-        constraints = x509.BasicConstraints(ca=True, path_length=0)
-        return _issue(name, None, starts, expires, constraints, _SIGNS_CERTIFICATES)
+        return _issue(name, None, starts, expires, *authority_extensions(crl_sign=False))
 
     def leaf(self, authority: Pair, host: str, *, starts: float, expires: float) -> Pair:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
@@ -66,8 +54,46 @@ def _issue(
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     authority, signing_key = _load(signer) if signer else (None, key)
+    issuer = authority.subject if authority else subject
+    pem = serialization.Encoding.PEM
+    return Pair(
+        signed(subject, key, extensions, by=(issuer, signing_key), starts=starts, expires=expires),
+        key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        ).decode(),
+        expires,
+    )
+
+
+def authority_extensions(*, crl_sign: bool) -> list[x509.ExtensionType]:
+    # Python 3.13 rejects an authority without key usage or key identifiers.
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=True,
+        crl_sign=crl_sign,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return [x509.BasicConstraints(ca=True, path_length=0), usage]
+
+
+def signed(
+    subject: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    extensions: Iterable[x509.ExtensionType],
+    *,
+    by: tuple[x509.Name, ec.EllipticCurvePrivateKey],
+    starts: float,
+    expires: float,
+) -> str:
+    """A certificate for `key`, as PEM."""
+    issuer, signing_key = by
     builder = x509.CertificateBuilder(
-        issuer_name=authority.subject if authority else subject,
+        issuer_name=issuer,
         subject_name=subject,
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
@@ -81,11 +107,5 @@ def _issue(
     ):
         critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
         builder = builder.add_extension(extension, critical=critical)
-    pem = serialization.Encoding.PEM
-    return Pair(
-        builder.sign(signing_key, hashes.SHA256()).public_bytes(pem).decode(),
-        key.private_bytes(
-            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ).decode(),
-        expires,
-    )
+    certificate = builder.sign(signing_key, hashes.SHA256())
+    return certificate.public_bytes(serialization.Encoding.PEM).decode()
