@@ -8,6 +8,7 @@ import pytest
 
 import reconcilekit as rk
 from reconcilekit.cli.manifests import crds_of
+from reconcilekit.model.versions import versions_by_kind
 from reconcilekit.runtime.manager import spec_of
 from reconcilekit.runtime.webhooks import converting
 from tests.support.versions import (
@@ -249,7 +250,8 @@ def test_printing_a_crd_warns_of_a_version_that_nothing_converts(capsys):
 async def review(*objects, desired=V1):
     request = {"uid": "1", "desiredAPIVersion": desired, "objects": objects}
     body = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "request": request}
-    reply = await converting.review(spec_of(new_manager()).conversions, json.dumps(body).encode())
+    kinds = versions_by_kind(spec_of(new_manager()).conversions)
+    reply = await converting.review(kinds, json.dumps(body).encode())
     return json.loads(reply)["response"]
 
 

@@ -1,19 +1,16 @@
 """Answers a ConversionReview."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import anyio.lowlevel
 import msgspec
 
-from reconcilekit.model.conversion import Conversion
 from reconcilekit.model.versions import (
     ConversionError,
     EditableMetadata,
     Versions,
     Wire,
     name_of,
-    versions_by_kind,
 )
 from reconcilekit.telemetry.logs import get_logger
 
@@ -44,10 +41,10 @@ class _Envelope(msgspec.Struct, rename="camel"):
     request: _Request
 
 
-async def review(conversions: Sequence[Conversion], body: bytes) -> bytes:
+async def review(kinds: dict[tuple[str, str], Versions], body: bytes) -> bytes:
     """Raises `ValueError` if `body` is no ConversionReview."""
     request = _decoded(body, _Envelope).request
-    kinds, converted = versions_by_kind(conversions), list[msgspec.Raw]()
+    converted: list[msgspec.Raw] = []
     try:
         for item in request.objects:
             _decoded(item, _Header)

@@ -11,6 +11,7 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.rest import RestClient, connect
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.versions import versions_by_kind
 from reconcilekit.runtime.cluster import HOME
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.serving import Tls, serving_http
@@ -70,6 +71,7 @@ class _Routes:
         self._runtime, self._live = runtime, live
         self._metrics = WebhookMetrics()
         self._reviewer = Reviewer()
+        self._kinds = versions_by_kind(runtime.spec.conversions)
         runtime.metrics.registry.register(self._metrics)
 
     def all(self) -> list[web.RouteDef]:
@@ -121,7 +123,7 @@ class _Routes:
 
     async def _convert(self, _: web.Request, body: bytes) -> bytes:
         try:
-            return await converting.review(self._runtime.spec.conversions, body)
+            return await converting.review(self._kinds, body)
         except ValueError:
             raise DecodeError(
                 "The body is no ConversionReview of apiextensions.k8s.io/v1."
