@@ -49,7 +49,7 @@ class ManagerRuntime:
         self.client: Client | None = None
         self.handover: Handover | None = None
         self.slots = Slots()
-        self.has_begun = self.has_started = self.has_ended = self._is_stopping = False
+        self.has_begun = self.has_started = self.has_ended = False
         self.identity = ""
         self.began = time.monotonic()
         self.stopped_at: float | None = None
@@ -58,6 +58,10 @@ class ManagerRuntime:
         self.is_webhook_probed = False
         """Whether anything routes by `/readyz/webhooks`, so that draining is worth the wait."""
         self._servers = list(servers)
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self.stopped_at is not None
 
     def add_server(self, server: Server) -> None:
         """It starts after the others, and stops before them."""
@@ -106,7 +110,7 @@ class ManagerRuntime:
                         await controller.remove_cluster(name)
 
     def stop(self) -> None:
-        self._is_stopping, self.stopped_at = True, self.stopped_at or time.monotonic()
+        self.stopped_at = self.stopped_at or time.monotonic()
         self.changed.fire()
         self.slots.changed.fire()
 

@@ -53,10 +53,6 @@ class WebhookDeclaration:
         return bool(self.mutate_operations)
 
     @property
-    def has_validate(self) -> bool:
-        return bool(self.validate_operations)
-
-    @property
     def mutate_path(self) -> str:
         return f"/mutate-{self.name}"
 
