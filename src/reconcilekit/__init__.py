@@ -10,6 +10,7 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.errors import (
     AlreadyExists,
     ApiError,
+    ClusterUnavailable,
     Conflict,
     Forbidden,
     Invalid,
@@ -40,6 +41,7 @@ from reconcilekit.model.readiness import Readiness, readiness
 from reconcilekit.model.resource import Column, Resource, Scale, resource
 from reconcilekit.model.selector import as_selector
 from reconcilekit.model.untyped import Untyped
+from reconcilekit.runtime.fleet.base import ClusterConfig, ClusterProvider, Fleet
 from reconcilekit.runtime.manager import Manager
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.reconciler.base import Batch, BatchReconciler, Reconciler
@@ -51,7 +53,7 @@ from reconcilekit.runtime.reconciler.watch import (
     labels_changed,
 )
 from reconcilekit.runtime.webhooks.base import Admission, Denied, Webhook
-from reconcilekit.scheduling.fairness import Fairness, by_label, by_namespace
+from reconcilekit.scheduling.fairness import Fairness, by_cluster, by_label, by_namespace
 from reconcilekit.scheduling.key_queue import Job
 from reconcilekit.scheduling.policy import (
     Backoff,
@@ -82,6 +84,9 @@ __all__ = [
     "Cause",
     "Change",
     "Client",
+    "ClusterConfig",
+    "ClusterProvider",
+    "ClusterUnavailable",
     "Column",
     "Condition",
     "Conflict",
@@ -90,6 +95,7 @@ __all__ = [
     "DecodeError",
     "Denied",
     "Fairness",
+    "Fleet",
     "Forbidden",
     "Index",
     "Informer",
@@ -132,6 +138,7 @@ __all__ = [
     "Workqueue",
     "annotations_changed",
     "as_selector",
+    "by_cluster",
     "by_label",
     "by_namespace",
     "by_object",

@@ -34,6 +34,13 @@ class Unreachable(ApiError):
     """No answer came. A write that fails this way may still have landed."""
 
 
+class ClusterUnavailable(Unreachable):
+    """A member of the fleet cannot be used now. The object is woken when that changes.
+
+    `reason` is `Connecting`, `Down`, `Refused` (its Secret is broken or unsafe) or `NotInFleet`.
+    """
+
+
 class LeaseLost(ApiError):
     """The write was not sent, because another replica may own the object by now."""
 

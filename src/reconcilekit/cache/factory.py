@@ -50,7 +50,7 @@ class InformerFactory:
         narrowing: Narrowing | None = None,
     ) -> SharedInformer:
         """The informer for a kind and selector, which is made if there is none yet."""
-        resource = await self._resolve(codec, optional=optional)
+        resource = await self.resolve(codec, optional=optional)
         kind = resource.api_version, resource.kind
         narrowing = narrowing or Narrowing()
         wanted = selector, metadata_only, narrowing
@@ -66,7 +66,7 @@ class InformerFactory:
         self.by_kind.setdefault(kind, []).append(informer)
         return informer
 
-    async def _resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:
+    async def resolve(self, codec: Codec[Any], *, optional: bool) -> ApiResource:
         """Guesses for an optional kind that cannot be found. Its watch reports a refusal."""
         with anyio.move_on_after(DISCOVERY_SECONDS if optional else None):
             try:

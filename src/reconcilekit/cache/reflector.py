@@ -138,6 +138,10 @@ class Reflector:
         self._watching.cancel()
         return self._lists_wanted
 
+    def rewatch(self) -> None:
+        """Starts its watch anew where it was, or ends its pause after a failure."""
+        self._watching.cancel()
+
     def has_listed(self, wanted: int) -> bool:
         """Whether the list that `relist` promised is in, or is no longer needed."""
         return (self.has_synced and self._lists_done >= wanted) or self._running.cancel_called

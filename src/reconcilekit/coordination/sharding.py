@@ -8,7 +8,13 @@ from reconcilekit.coordination.assigners import Assigner, Balanced, Pinned, chec
 from reconcilekit.model.checks import checked, whole
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.metadata import ObjectMeta
-from reconcilekit.scheduling.fairness import ByLabel, Grouping, by_namespace, check_grouping
+from reconcilekit.scheduling.fairness import (
+    ByLabel,
+    Grouping,
+    by_cluster,
+    by_namespace,
+    check_grouping,
+)
 
 # With more, a table or a heartbeat might not fit in a Lease's annotations.
 _MOST_SLOTS = 8192
@@ -46,7 +52,7 @@ def key_name(by: Grouping) -> str:
     """The name of `by` that the shard table records, so that replicas that disagree find out."""
     if isinstance(by, ByLabel):
         return f"label {by.label}"
-    if by is by_namespace or by is by_object:
+    if by is by_namespace or by is by_object or by is by_cluster:
         return by.__name__.removeprefix("by_")
     return f"function {getattr(by, '__name__', type(by).__name__)}"
 

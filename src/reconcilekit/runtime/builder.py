@@ -18,10 +18,12 @@ from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.model.codec import Codec
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.resource import definition_of, require_definition
+from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.batch.runner import BatchController
 from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.controller.controller import ControllerSpec
 from reconcilekit.runtime.controller.objects import ObjectController
+from reconcilekit.runtime.fleet.base import Fleet
 from reconcilekit.runtime.passes.lifecycle import Observer
 from reconcilekit.runtime.reconciler.base import BatchReconciler
 from reconcilekit.runtime.reconciler.declaration import Declaration
@@ -41,6 +43,7 @@ class ManagerSpec:
     settings: Settings
     sharding: Sharding | None
     shutdown_grace: float
+    fleet: Fleet | None = None
     controllers: list[ControllerSpec] = attrs.Factory(list)
     observers: list[Callable[[str], Observer]] = attrs.Factory(list)
     """Each makes an observer for the controller that it is given the name of."""
@@ -85,6 +88,11 @@ async def build_handover(
     assert settings.lease_duration
     scopes = []
     for one in controllers:
+        if one.declaration.in_fleet:
+            selector = one.selector & Selector.parse(settings.selector)
+            where = sorted(settings.named_namespaces), Selector.parse(settings.namespace_selector)
+            scopes.append((one.declaration.name, f"in the fleet; {selector}; {where}"))
+            continue
         primary = await home.primary_informer(one.declaration.codec, one.selector)
         scopes.append((one.declaration.name, home.describe_scope(primary)))
     config = CoordinationConfig(
@@ -97,7 +105,8 @@ async def build_handover(
         kubeconfig=settings.kubeconfig,
         context=settings.context,
     )
-    needs_all = any(controller_class(one).needs_all_objects for one in controllers)
+    at_home = (one for one in controllers if not one.declaration.in_fleet)
+    needs_all = any(controller_class(one).needs_all_objects for one in at_home)
     return Handover(config, CacheBarrier(home.informers, home.namespace_informers, needs_all))
 
 

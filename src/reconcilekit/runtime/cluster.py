@@ -51,8 +51,15 @@ class Cluster:
         """The end of the block stops all its watches and closes its connections."""
         async with (
             connect(settings.kubeconfig, settings.context) as client,
-            background_tasks() as tasks,
+            cls.using(client, name, settings) as cluster,
         ):
+            yield cluster
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def using(cls, client: RestClient, name: str, settings: Settings) -> AsyncIterator[Self]:
+        """As `open`, on a client that somebody else closes."""
+        async with background_tasks() as tasks:
             cluster = cls(name, client, settings, tasks)
             tasks.start_soon(cluster.recorder.run)
             yield cluster

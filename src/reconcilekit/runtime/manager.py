@@ -19,13 +19,14 @@ from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.controller.controller import ControllerSpec
 from reconcilekit.runtime.debug.gauges import Gauges
+from reconcilekit.runtime.fleet.base import Fleet
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.process.main import Companion, run_process
 from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.reconciler.declaration import declaration_of
 from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
 from reconcilekit.runtime.webhooks.base import Webhook
-from reconcilekit.scheduling.fairness import Fairness
+from reconcilekit.scheduling.fairness import Fairness, by_cluster
 from reconcilekit.scheduling.policy import (
     Backoff,
     Debounce,
@@ -36,7 +37,7 @@ _SETTLED_CHECK_SECONDS = 0.02
 
 
 class Manager:
-    """Runs reconcilers against one cluster.
+    """Runs reconcilers against one cluster, and against the members of its `fleet`.
 
     `namespaces` and `namespace_selector` limit all namespaced types, `selector` the types that are
     reconciled, and `mode` which controllers run. With `leader_election`, the name of a Lease, one
@@ -67,9 +68,11 @@ class Manager:
         webhook_address: str | None = None,
         webhook_cert_dir: str | os.PathLike[str] | None = None,
         webhook_service: str | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
         not_negative("Manager(shutdown_grace=)", shutdown_grace)
         optional(instance_of(Sharding))("Manager(sharding=)", sharding)
+        optional(instance_of(Fleet))("Manager(fleet=)", fleet)
         settings = Settings(
             mode=mode,
             namespaces=checked_namespaces(namespaces),
@@ -88,7 +91,9 @@ class Manager:
             webhook_cert_dir=os.fspath(webhook_cert_dir) if webhook_cert_dir else None,
             webhook_service=webhook_service,
         )
-        spec = ManagerSpec(settings=settings, sharding=sharding, shutdown_grace=shutdown_grace)
+        spec = ManagerSpec(
+            settings=settings, sharding=sharding, shutdown_grace=shutdown_grace, fleet=fleet
+        )
         self._runtime = new_runtime(spec)
 
     def add(
@@ -104,15 +109,23 @@ class Manager:
         lanes: LanePolicy | None = None,
         backoff: Backoff | None = None,
         debounce: Debounce | None = None,
+        in_fleet: bool = False,
     ) -> None:
         """Adds a controller. Times are seconds, and `None` turns one off.
 
         `workers` caps its passes at once, `timeout` cancels one, and every object gets one in each
         `resync` period. `selector` limits the reconciled type, not what it owns or watches.
+        With `in_fleet`, it runs on the objects of every member of the fleet, and not at home.
+        Unless `fairness` says otherwise, each member then gets an equal share of the workers.
         """
         if self._runtime.has_begun:
             raise SetupError("This Manager has started. Add every reconciler before running it.")
-        declaration = declaration_of(reconciler)
+        declaration = declaration_of(reconciler, in_fleet=in_fleet)
+        if (in_fleet or declaration.fleet_children) and not self._runtime.spec.fleet:
+            raise SetupError(
+                f"{type(reconciler).__name__} has in_fleet=True, but this Manager has no fleet. "
+                'Give it one: rk.Manager(fleet=rk.Fleet(namespace="fleet")).'
+            )
         if any(declaration.name == other.name for other in self._runtime.spec.declarations):
             raise SetupError(
                 f"Two reconcilers are named {declaration.name!r}. "
@@ -125,7 +138,7 @@ class Manager:
             timeout=timeout,
             resync=resync,
             selector=Selector.parse(selector),
-            fairness=fairness,
+            fairness=Fairness(by=by_cluster) if in_fleet and fairness is None else fairness,
             lanes=lanes,
             backoff=backoff,
             debounce=debounce,
@@ -222,9 +235,12 @@ class Manager:
                 caught_up = True
 
     def failures(self) -> dict[tuple[str, Key], str]:
-        """The error of each object whose last pass failed, by controller name and key."""
+        """The error of each object whose last pass failed, by controller name and key.
+
+        For an object in a member of the fleet, the name is `controller@member`.
+        """
         return {
-            (controller.name, request.key): error
+            ("@".join(filter(None, (controller.name, request.cluster))), request.key): error
             for controller in self._runtime.controllers
             for request, error in controller.errors().items()
         }

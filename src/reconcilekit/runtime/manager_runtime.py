@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -10,7 +11,6 @@ from reconcilekit.api.client import Client
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.concurrency import Notifier, background_tasks
-from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.builder import (
     ManagerSpec,
@@ -25,9 +25,12 @@ from reconcilekit.runtime.observers.metrics import Metrics, PassMetrics
 from reconcilekit.runtime.passes.lifecycle import PassLifecycle, Slots
 from reconcilekit.runtime.passes.turns import Turns
 from reconcilekit.runtime.settings import Settings
-from reconcilekit.runtime.sharding.handover import Handover
+from reconcilekit.runtime.sharding.handover import Handover, SlotUser
 from reconcilekit.runtime.watchdog import Watchdog
 from reconcilekit.telemetry.logs import STDERR, get_logger
+
+if TYPE_CHECKING:
+    from reconcilekit.runtime.fleet.runtime import FleetRuntime
 
 Server = Callable[["ManagerRuntime", Settings], contextlib.AbstractAsyncContextManager[object]]
 """Serves for the length of a block: from before the caches sync, and on a standby too."""
@@ -48,6 +51,7 @@ class ManagerRuntime:
         self.histories: dict[str, PassHistory] = {}
         self.client: Client | None = None
         self.handover: Handover | None = None
+        self.fleet: FleetRuntime | None = None
         self.slots = Slots()
         self.has_begun = self.has_started = self.has_ended = False
         self.identity = ""
@@ -81,33 +85,13 @@ class ManagerRuntime:
                     tasks.start_soon(
                         Watchdog(self.controllers, self.metrics.loop_lag_seconds.observe).run
                     )
+                    if self.fleet:
+                        await tasks.start(self.fleet.follow_provider)
                     await home.start()
                     await self._run_controllers(home, settings)
         finally:
             self.client, self.has_ended = None, True
             self.changed.fire()
-
-    @contextlib.asynccontextmanager
-    async def running_cluster(
-        self, name: str, settings: Settings, controllers: Sequence[Controller]
-    ) -> AsyncIterator[Cluster]:
-        """Has these controllers serve one more cluster, for the length of the block."""
-        if name in self.clusters:
-            raise SetupError(f"A cluster named {name!r} is running already. Choose another name.")
-        if self.slots.is_sharded:
-            raise SetupError("Slots are loaded only from the home cluster. Turn sharding off.")
-        async with self._connected(name, settings) as cluster:
-            try:
-                sources = [await controller.add_cluster(cluster) for controller in controllers]
-                await cluster.start()
-                async with contextlib.AsyncExitStack() as stack:
-                    for controller, source in zip(controllers, sources, strict=True):
-                        await stack.enter_async_context(controller.watching(source))
-                    yield cluster
-            finally:
-                with anyio.CancelScope(shield=True):
-                    for controller in controllers:
-                        await controller.remove_cluster(name)
 
     def stop(self) -> None:
         self.stopped_at = self.stopped_at or time.monotonic()
@@ -153,11 +137,14 @@ class ManagerRuntime:
             all(cluster.is_idle() for cluster in self.clusters.values())
             and all(controller.is_settled() for controller in self.controllers)
             and (self.handover is None or self.handover.is_settled())
+            and (self.fleet is None or self.fleet.is_settled())
         )
 
     async def relist(self) -> None:
         for cluster in list(self.clusters.values()):
             await cluster.relist()
+        if self.fleet:
+            await self.fleet.relist()
 
     @contextlib.asynccontextmanager
     async def _connected(self, name: str, settings: Settings) -> AsyncIterator[Cluster]:
@@ -177,9 +164,13 @@ class ManagerRuntime:
         specs = [one for one in self.spec.controllers if one.declaration.name in names]
         shared = live.connection, live.discovery, live.schemas, live.field_manager, live.namespace
         self.client = Client(CachedClient(*shared, informers=home.informers.by_kind))
-        self.handover = await build_handover(
-            home, specs, settings, self.spec.sharding_for(settings)
-        )
+        sharding = self.spec.sharding_for(settings)
+        if self.spec.fleet:
+            from reconcilekit.runtime.fleet.runtime import FleetRuntime
+
+            self.fleet = FleetRuntime(self.spec.fleet, home, settings, sharding)
+            sharding = self.fleet.sharding
+        self.handover = await build_handover(home, specs, settings, sharding)
         self.slots = self.handover.slots if self.handover else self.slots
         controllers: list[Controller] = []
         turns = Turns()
@@ -188,22 +179,29 @@ class ManagerRuntime:
             history = self.histories[name] = PassHistory()
             extra = (new_observer(name) for new_observer in self.spec.observers)
             lifecycle = PassLifecycle(
-                self.slots, turns, (PassMetrics(name, self.metrics), history, *extra)
+                self.slots, turns, [PassMetrics(name, self.metrics), history, *extra]
             )
             controllers.append(controller_class(spec)(spec, lifecycle))
-            await controllers[-1].add_cluster(home)
+            if self.fleet:
+                self.fleet.add_controller(controllers[-1])
+            if not spec.declaration.in_fleet:
+                await controllers[-1].add_cluster(home, self.slots)
         for codec in (codec for one in self.spec.webhooks for codec in one.cached):
             await home.informers.get(codec, Selector(), metadata_only=False)
         self.controllers += controllers
 
     async def _run_controllers(self, home: Cluster, settings: Settings) -> None:
-        handover = self.handover
+        handover, fleet = self.handover, self.fleet
+        users: list[SlotUser] = [*self.controllers, *([fleet] if fleet else ())]
         async with background_tasks(wait=True) as running:
             for controller in self.controllers:
                 running.start_soon(controller.run, self.changed)
             await self.changed.until(self._all_started)
             # It joins last, so that a replica that cannot start is given no work.
-            async with handover.running(self.controllers) if handover else contextlib.nullcontext():
+            async with (
+                fleet.running(has_lease=bool(handover)) if fleet else contextlib.nullcontext(),
+                handover.running(users) if handover else contextlib.nullcontext(),
+            ):
                 await self.slots.changed.until(
                     lambda: self._is_stopping or handover is None or handover.is_in_touch()
                 )

@@ -14,10 +14,21 @@ from reconcilekit.scheduling.priority_queue import Arbiter
 
 Grouping: TypeAlias = Callable[[ObjectMeta], str]
 
+CLUSTER_LABEL = "reconcilekit/cluster"
+
 
 def by_namespace(metadata: ObjectMeta) -> str:
     """Each namespace is a group. Cluster-scoped objects share the group `""`."""
     return metadata.namespace
+
+
+def by_cluster(metadata: ObjectMeta) -> str:
+    """Each member of the fleet is a group, with all of its objects.
+
+    An object at home joins the one that its label or annotation `reconcilekit/cluster` names.
+    Without either, it is in the group `""`.
+    """
+    return metadata.labels.get(CLUSTER_LABEL) or metadata.annotations.get(CLUSTER_LABEL, "")
 
 
 @attrs.frozen

@@ -25,7 +25,8 @@ async def object_report(manager: Manager, codec: Codec[Any], key: Key, obj: obje
     """The object, and its place in the queue of each controller that reconciles it."""
     text = "It does not exist.\n" if obj is None else _as_yaml(codec.encode(obj))
     for controller in runtime_of(manager).controllers:
-        if is_same_kind(controller.home.deps.codec, codec):
+        declaration = controller.spec.declaration
+        if is_same_kind(declaration.codec, codec) and not declaration.in_fleet:
             explanations = await explain(runtime_of(manager), controller.name, key)
             text += "".join(describe(e) for e in explanations if e.controller == controller.name)
     return printable(text)
@@ -36,6 +37,7 @@ async def queue_report(manager: Manager, client: Client) -> str:
     busy = [
         (controller.home.deps.codec, entry.key)
         for controller in runtime_of(manager).controllers
+        if not controller.spec.declaration.in_fleet
         for entry in controller.home.deps.primary.store.entries()
         if (place := controller.home.runner.status_of(entry.key))
         and place.state not in ("polling", "halted")

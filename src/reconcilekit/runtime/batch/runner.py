@@ -13,7 +13,12 @@ from reconcilekit.model.errors import as_exception, encodable
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.batch.call import WHOLE_BATCH, BatchCall
 from reconcilekit.runtime.batch.membership import NO_BATCH, BatchAnnotation, BatchMembership
-from reconcilekit.runtime.controller.controller import Controller, ControllerSpec, Watched
+from reconcilekit.runtime.controller.controller import (
+    Controller,
+    ControllerSpec,
+    Watched,
+    call_released,
+)
 from reconcilekit.runtime.controller.source import Origin, Source
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.failures import (
@@ -24,7 +29,7 @@ from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
     Dispatcher,
     PassLifecycle,
-    call_hook,
+    Slots,
 )
 from reconcilekit.runtime.reconciler.base import BatchReconciler
 from reconcilekit.scheduling.batching import Batcher, Call
@@ -62,14 +67,21 @@ class BatchController(Controller):
         self.batcher.forget(_queue_name(request.cluster, subject.key.name), request)
         self.lifecycle.forget(subject, request)
 
-    def _waiting(self) -> list[tuple[Request, Request]]:
-        return [(_subject(name, one.cluster), one) for name, one in self.batcher.key_queue.items]
+    def requeue(
+        self, subject: Request, request: Request, cause: Cause, lane: Lane, group: str
+    ) -> None:
+        self.batcher.add(_queue_name(request.cluster, subject.key.name), request, cause, lane)
 
-    def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
-        return BatchSource(deps, self.spec.declaration, BatchRunner(self, deps), watched)
+    def _new_source(self, deps: ControllerDeps, watched: Watched, slots: Slots) -> Source:
+        return BatchSource(deps, self.spec.declaration, BatchRunner(self, deps, slots), watched)
 
     def _run_pass(self, work: Call[Request], scope: anyio.CancelScope) -> Awaitable[None]:
-        return self.lifecycle.run(self.sources[next(iter(work.jobs)).cluster].runner, work, scope)
+        source = self.sources.get(next(iter(work.jobs)).cluster)
+        return self.lifecycle.run(source.steps, work, scope) if source else self._drop(work)
+
+    async def _drop(self, work: Call[Request]) -> None:
+        """Its cluster has left the fleet, or gone to another replica."""
+        self.batcher.finish(work, {}, failed_whole=False)
 
 
 class BatchSource(Source):
@@ -119,12 +131,12 @@ class BatchSource(Source):
 class BatchRunner:
     """Sorts the objects of one cluster into batches, and runs a call for each batch that is due."""
 
-    def __init__(self, controller: BatchController, deps: ControllerDeps) -> None:
+    def __init__(self, controller: BatchController, deps: ControllerDeps, slots: Slots) -> None:
         self._controller = controller
         self._spec = spec = controller.spec
         self._reconciler = cast(BatchReconciler[Any], spec.reconciler)
         self._batcher = controller.batcher
-        self._slots = controller.lifecycle.slots
+        self._slots = slots
         self._deps = deps
         self._cluster = deps.cluster.name
         finalizer = spec.declaration.finalizer
@@ -195,8 +207,7 @@ class BatchRunner:
 
     async def release_slots(self, slots: set[int]) -> None:
         if batches := sorted(one for slot in slots for one in self._unreleased.pop(slot, ())):
-            log, timeout = self._deps.log, self._spec.timeout
-            await call_hook(log, self._reconciler, "released", batches, timeout=timeout)
+            await call_released(self._spec, self._deps, batches)
 
     def slot_of(self, entry: Entry) -> int | None:
         placement, key = self._membership.placements.get(entry.key), entry.key

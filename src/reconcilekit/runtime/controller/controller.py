@@ -19,18 +19,26 @@ from reconcilekit.model.key import Key
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.cluster import HOME, Cluster
 from reconcilekit.runtime.controller.source import Source
-from reconcilekit.runtime.passes.deps import ControllerDeps, OwnedType, Request
+from reconcilekit.runtime.passes.deps import ControllerDeps, OwnedType, PassInFleet, Request
 from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
     Dispatcher,
     PassLifecycle,
+    Slots,
+    call_hook,
     stepped,
 )
-from reconcilekit.runtime.reconciler.base import BaseReconciler, receiving_enqueues
-from reconcilekit.runtime.reconciler.declaration import Declaration
+from reconcilekit.runtime.reconciler.base import (
+    BaseReconciler,
+    BatchReconciler,
+    Enqueue,
+    Reconciler,
+    receiving_enqueues,
+)
+from reconcilekit.runtime.reconciler.declaration import Declaration, overrides
 from reconcilekit.runtime.reconciler.watch import WatchSpec
 from reconcilekit.scheduling.fairness import Fairness, internals_of
-from reconcilekit.scheduling.policy import Backoff, Debounce, Lane, LanePolicy
+from reconcilekit.scheduling.policy import Backoff, Cause, Debounce, Lane, LanePolicy
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.scheduling.scheduler import check_options
 from reconcilekit.scheduling.stats import QueueStats
@@ -83,14 +91,15 @@ class Controller(abc.ABC):
         self.sources: dict[str, Source] = {}
         """By the names of their clusters."""
         self.has_started = False
+        self.fleet: Callable[[ActivePass], PassInFleet] | None = None
 
     @property
     def home(self) -> Source:
         return self.sources[HOME]
 
-    async def add_cluster(self, cluster: Cluster) -> Source:
+    async def add_cluster(self, cluster: Cluster, slots: Slots) -> Source:
         """Asks the cluster for the informers that the reconciler needs. Call before it starts."""
-        declaration, slots = self.spec.declaration, self.lifecycle.slots
+        declaration = self.spec.declaration
         primary = await cluster.primary_informer(declaration.codec, self.spec.selector)
         slots.store_objects(primary, everything=self.needs_all_objects)
         watched = []
@@ -122,34 +131,19 @@ class Controller(abc.ABC):
             codec=declaration.codec,
             takes_over=declaration.takes_over,
             owned=owned,
+            may_prune=bool(declaration.prunes),
             cluster=cluster,
             primary=primary,
             scope=cluster.describe_scope(primary),
             cache=Cache(used),
-            log=get_logger(controller=self.name),
+            log=get_logger(controller=self.name, **_naming(cluster.name)),
             # The workers are the cap. anyio's default of 40 threads would be a hidden one.
             threads=anyio.CapacityLimiter(math.inf),
-            holds_lease=slots.holds_lease,
+            holds_lease=self.lifecycle.slots.holds_lease,
+            fleet=self.fleet,
         )
-        source = self.sources[cluster.name] = self._new_source(deps, watched)
+        source = self.sources[cluster.name] = self._new_source(deps, watched, slots)
         return source
-
-    async def remove_cluster(self, name: str) -> None:
-        """Drops its waiting passes, and cancels and waits for those that run."""
-        if source := self.sources.get(name):
-            source.stop()
-        # A pass that was taken from the queue shows as running only after a turn of the loop.
-        while waiting := [pair for pair in self._waiting() if pair[1].cluster == name]:
-            for subject, request in waiting:
-                self.forget(subject, request)
-            running = [active for active in self.running() if active.subject.cluster == name]
-            for active in running:
-                active.scope.cancel()
-            tasks = [active.task for active in running if active.task]
-            await (asyncio.wait(tasks) if tasks else asyncio.sleep(0))
-        self.sources.pop(name, None)
-        for pair in [pair for pair in self.lifecycle.failures if pair[1].cluster == name]:
-            self.lifecycle.forget(*pair)
 
     @contextlib.asynccontextmanager
     async def watching(self, source: Source) -> AsyncIterator[None]:
@@ -167,27 +161,31 @@ class Controller(abc.ABC):
         """Dispatches until its queue is closed, and returns when the last pass has ended."""
         reconciler = self.spec.reconciler
         with receiving_enqueues(reconciler, self._enqueuer()), contextlib.closing(self.queue):
-            async with reconciler.lifespan(), self.watching(self.home):
+            home = self.sources.get(HOME)
+            async with (
+                reconciler.lifespan(),
+                self.watching(home) if home else contextlib.nullcontext(),
+            ):
                 self.has_started = True
                 started.fire()
                 await self.dispatcher.run()
 
     async def open_slots(self, slots: set[int]) -> None:
-        for source in list(self.sources.values()):
-            await source.open_slots(slots)
+        """At home. The fleet opens, closes and releases the slots of each member."""
+        if home := self.sources.get(HOME):
+            await home.open_slots(slots)
         for observer in self.lifecycle.observers:
             observer.slots_opened(set(filter(self.lifecycle.slots.serves, slots)))
 
     def close_slots(self, slots: set[int]) -> None:
         for observer in self.lifecycle.observers:
             observer.slots_closed(slots)
-        for source in self.sources.values():
-            source.runner.close_slots(slots)
-            source.deps.rewritten.clear()  # Another replica may now apply under our name.
+        if home := self.sources.get(HOME):
+            home.close_slots(slots)
 
     async def release_slots(self, slots: set[int]) -> None:
-        for source in list(self.sources.values()):
-            await source.runner.release_slots(slots)
+        if home := self.sources.get(HOME):
+            await home.runner.release_slots(slots)
 
     def running(self) -> list[ActivePass]:
         return [one for one in self.lifecycle.slots.running.copy() if one.deps.name == self.name]
@@ -208,24 +206,39 @@ class Controller(abc.ABC):
         """Drops an object's waiting pass, backoff and failure."""
 
     @abc.abstractmethod
-    def _waiting(self) -> list[tuple[Request, Request]]:
-        """The subject and object of all that is in the queue."""
+    def requeue(
+        self, subject: Request, request: Request, cause: Cause, lane: Lane, group: str
+    ) -> None:
+        """Queues a job again that was taken from the queue and put aside."""
 
     @abc.abstractmethod
-    def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source: ...
+    def _new_source(self, deps: ControllerDeps, watched: Watched, slots: Slots) -> Source: ...
 
     async def _fan_out(self, source: Source) -> None:
         turns = self.lifecycle.turns.of(_FAN_OUT_GROUP, is_urgent=False, is_change=True)
         await stepped(source.fan_out.run(), turns)
 
-    def _enqueuer(self) -> Callable[[Key | str, Lane, float], None]:
+    def _enqueuer(self) -> Enqueue:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
 
-        def enqueue(key: Key | str, lane: Lane, after: float) -> None:
+        def enqueue(key: Key | str, lane: Lane, after: float, cluster: str | None) -> None:
             if threading.get_ident() == thread:
-                self.home.enqueue(key, lane, after)
+                for name in self.sources if cluster is None else self.sources.keys() & {cluster}:
+                    self.sources[name].enqueue(key, lane, after)
                 return
             with contextlib.suppress(RuntimeError):  # The Manager has just ended.
-                loop.call_soon_threadsafe(enqueue, key, lane, after)
+                loop.call_soon_threadsafe(enqueue, key, lane, after, cluster)
 
         return enqueue
+
+
+async def call_released(spec: ControllerSpec, deps: ControllerDeps, keys: Sequence[Any]) -> None:
+    reconciler = spec.reconciler
+    base = BatchReconciler if isinstance(reconciler, BatchReconciler) else Reconciler
+    if overrides(reconciler, base, "released"):
+        cluster = _naming(deps.cluster.name)
+        await call_hook(deps.log, reconciler, "released", keys, timeout=spec.timeout, **cluster)
+
+
+def _naming(cluster: str) -> dict[str, str]:
+    return {"cluster": cluster} if cluster else {}

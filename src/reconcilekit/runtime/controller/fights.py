@@ -156,7 +156,7 @@ class Fights:
     async def _rival(self, suspect: _Suspect) -> str:
         """The cache lacks others' managedFields. As we hold off, theirs is the last write."""
         try:
-            body = await self._deps.cluster.client.read(
+            body = await suspect.informer.client.read(
                 suspect.informer.resource, suspect.key, live=True
             )
         except ApiError:

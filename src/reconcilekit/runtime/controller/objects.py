@@ -25,12 +25,13 @@ from reconcilekit.runtime.passes.lifecycle import (
     ActivePass,
     Dispatcher,
     PassLifecycle,
+    Slots,
     attempt,
     checked_outcome,
 )
 from reconcilekit.runtime.passes.working_copy import WorkingCopy, newest_entry
 from reconcilekit.runtime.reconciler.base import Reconciler
-from reconcilekit.scheduling.fairness import by_namespace
+from reconcilekit.scheduling.fairness import by_cluster, by_namespace
 from reconcilekit.scheduling.key_queue import ActiveJob
 from reconcilekit.scheduling.policy import Cause, Lane, Outcome, Requeue, TerminalError
 from reconcilekit.scheduling.stats import KeyStatus, QueueStats
@@ -48,29 +49,39 @@ class ObjectController(Controller):
         self.queue.forget(request)
         self.lifecycle.forget(subject, request)
 
-    def _waiting(self) -> list[tuple[Request, Request]]:
-        return [(request, request) for request in self.queue.key_queue.items]
+    def requeue(
+        self, subject: Request, request: Request, cause: Cause, lane: Lane, group: str
+    ) -> None:
+        self.queue.add(request, cause, lane, group, 0.0)
 
-    def _new_source(self, deps: ControllerDeps, watched: Watched) -> Source:
-        return Source(deps, self.spec.declaration, ObjectRunner(self, deps), watched)
+    def _new_source(self, deps: ControllerDeps, watched: Watched, slots: Slots) -> Source:
+        return Source(deps, self.spec.declaration, ObjectRunner(self, deps, slots), watched)
 
     def _run_pass(self, work: ActiveJob[Request], scope: anyio.CancelScope) -> Awaitable[None]:
-        return self.lifecycle.run(self.sources[work.key.cluster].runner, work, scope)
+        source = self.sources.get(work.key.cluster)
+        return self.lifecycle.run(source.steps, work, scope) if source else self._drop(work)
+
+    async def _drop(self, work: ActiveJob[Request]) -> None:
+        """Its cluster has left the fleet, or gone to another replica."""
+        self.queue.finish(work)
 
 
 class ObjectRunner:
     """Queues the objects of one cluster, and runs `reconcile` or `finalize` on each."""
 
-    def __init__(self, controller: ObjectController, deps: ControllerDeps) -> None:
+    def __init__(self, controller: ObjectController, deps: ControllerDeps, slots: Slots) -> None:
         self._controller = controller
         self._spec = spec = controller.spec
         self._reconciler = cast(Reconciler[Any], spec.reconciler)
         self._queue = controller.queue
-        self._slots = controller.lifecycle.slots
+        self._slots = slots
         self._deps = deps
         self._cluster, self._store = deps.cluster.name, deps.primary.store
-        self._tombstones = Tombstones(self._reconciler, deps, spec.timeout)
-        self._owns_anywhere = any(one.is_anywhere for one in deps.owned.values())
+        self._tombstones = Tombstones(spec, deps)
+        self._fleet = deps.fleet if spec.declaration.fleet_children else None
+        self._owns_anywhere = bool(self._fleet) or any(
+            one.is_anywhere for one in deps.owned.values()
+        )
         # The garbage collector takes its `orphan` finalizer off at once, perhaps before our pass.
         self._orphaning: set[Key] = set()
         self._unreleased: dict[int, list[Key]] = collections.defaultdict(list)
@@ -178,8 +189,9 @@ class ObjectRunner:
             raise TerminalError(str(error)) from None
         if finalizer and not (copy.has_finalizer(finalizer) or await copy.add_finalizer(finalizer)):
             return
-        if self._orphans_marked_children(entry):  # Now: nothing would tell of it after a restart.
-            await orphan_marked_children(Ownership(active, entry))
+        if self._owns_anywhere and (put_off := await self._prepare_marked_children(active, copy)):
+            active.outcomes[job.key] = put_off
+            return
         method = self._reconciler.finalize if entry.deleting else self._reconciler.reconcile
         outcome: Outcome = None
         try:
@@ -191,17 +203,33 @@ class ObjectRunner:
         if outcome is not None:
             active.outcomes[job.key] = outcome
         elif finalizer and entry.deleting:
-            await self._end_marked_children(Ownership(active, entry))
+            await self._end_marked_children(active, copy)
             await copy.remove_finalizer(finalizer)
 
     def _orphans_marked_children(self, entry: Entry) -> bool:
         return self._owns_anywhere and (is_orphaning(entry) or entry.key in self._orphaning)
 
-    async def _end_marked_children(self, ownership: Ownership) -> None:
-        if self._orphans_marked_children(ownership.owner):  # `finalize` may have applied more.
+    async def _prepare_marked_children(
+        self, active: ActivePass, copy: WorkingCopy[Any]
+    ) -> Requeue | None:
+        orphans = self._orphans_marked_children(copy.entry)
+        if orphans:  # Now: nothing would tell of it after a restart.
+            await orphan_marked_children(Ownership(active, copy.entry))
+        if self._fleet:
+            return await self._fleet(active).prepare(copy, is_orphaning=orphans)
+        return None
+
+    async def _end_marked_children(self, active: ActivePass, copy: WorkingCopy[Any]) -> None:
+        ownership, orphans = (
+            Ownership(active, copy.entry),
+            self._orphans_marked_children(copy.entry),
+        )
+        if orphans:  # `finalize` may have applied more.
             await orphan_marked_children(ownership)
         elif self._owns_anywhere:
             await delete_marked_children(ownership)
+        if self._fleet:
+            await self._fleet(active).end_children(copy, is_orphaning=orphans)
 
     def finish(self, job: ActiveJob[Request], active: ActivePass | None) -> None:
         self._queue.finish(job, active.results.get(job.key) if active else None)
@@ -234,6 +262,8 @@ class ObjectRunner:
             return ""
 
     def _checked_group(self, entry: Entry) -> str:
+        if self._cluster and self._controller.group_by is by_cluster:
+            return self._cluster
         group: object = self._controller.group_by(decode_metadata(entry.body))
         if not isinstance(group, str):
             raise TypeError(f"Fairness(by=) must give a str, not {type(group).__name__}.")

@@ -1,5 +1,6 @@
 """Turns the events of one cluster's informers into requests for one controller."""
 
+import collections
 import functools
 import random
 from collections.abc import AsyncIterator, Sequence
@@ -90,6 +91,8 @@ class Source:
     ) -> None:
         self.deps = deps
         self.runner = runner
+        self.steps: PassSteps[Any] = runner
+        """In a member of the fleet, the runner's steps are wrapped."""
         self._declaration = declaration
         self._primary = deps.primary
         self._others = [informer for _, informer in watched]
@@ -108,7 +111,14 @@ class Source:
         self.fights = Fights(deps)
         deps.primary.subscribe(self._on_primary_event)
         for watch, informer in watched:
-            informer.subscribe(functools.partial(self._on_related_event, watch, informer))
+            self.subscribe_to(watch, informer)
+
+    def subscribe_to(self, watch: WatchSpec, informer: SharedInformer) -> None:
+        informer.subscribe(functools.partial(self._on_related_event, watch, informer))
+
+    def wake_among_many(self, key: Any) -> None:
+        """For a change in the fleet, which counts as one to a watched object."""
+        self._wake(key, Cause.WATCH, None, 0.0, True)
 
     async def start(self) -> None:
         await self._open_synced_namespaces()
@@ -129,12 +139,12 @@ class Source:
         slices = max(10, min(1000, round(period)))
         salt = random.random()
         while True:
-            keys_by_slice: list[list[Key]] = [[] for _ in range(slices)]
+            keys_by_slice: dict[int, list[Key]] = collections.defaultdict(list)
             async for key in self._stored_keys(ALL_NAMESPACES):
                 keys_by_slice[hash((salt, key)) % slices].append(key)
-            for keys in keys_by_slice:
+            for number in range(slices):
                 await anyio.sleep(period / slices)
-                async for key in paced(keys):
+                async for key in paced(keys_by_slice.pop(number, ())):
                     self._request(key, Cause.RESYNC, Lane.BACKGROUND)
 
     async def open_slots(self, slots: set[int]) -> None:
@@ -144,6 +154,10 @@ class Source:
             async for key in self._stored_keys(ALL_NAMESPACES):
                 if self.is_open(key.namespace) and (entry := self._primary.store.get(key)):
                     self.runner.add_if_in(slots, entry, self._initial_lane(entry))
+
+    def close_slots(self, slots: set[int]) -> None:
+        self.runner.close_slots(slots)
+        self.deps.rewritten.clear()  # Another replica may now apply under our name.
 
     def enqueue(self, target: Any, lane: Lane, after: float) -> None:
         if self._open:

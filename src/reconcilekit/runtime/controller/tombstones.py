@@ -1,12 +1,13 @@
 """Tells a Reconciler of the objects that are no longer its own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reconcilekit.api.errors import ApiError, NotFound
 from reconcilekit.cache.store import Entry
 from reconcilekit.model.codec import decode_metadata
 from reconcilekit.model.key import Key
+from reconcilekit.runtime.controller.controller import ControllerSpec, call_released
 from reconcilekit.runtime.passes.context import Context
 from reconcilekit.runtime.passes.deps import ControllerDeps
 from reconcilekit.runtime.passes.failures import describe_error
@@ -27,15 +28,14 @@ class Tombstone(NamedTuple):
 class Tombstones:
     """Calls `deleted` and `released`, each from the queue, so after the object's last pass."""
 
-    def __init__(
-        self, reconciler: Reconciler[Any], deps: ControllerDeps, timeout: float | None
-    ) -> None:
+    def __init__(self, spec: ControllerSpec, deps: ControllerDeps) -> None:
+        reconciler = spec.reconciler
         self.pending: dict[Key, Tombstone] = {}
         self._hears_of_releases = overrides(reconciler, Reconciler, "released")
         self._hears_of_deletions = overrides(reconciler, Reconciler, "deleted")
         self._reconciler = reconciler
         self._deps = deps
-        self._timeout = timeout
+        self._spec = spec
 
     def add(self, last: Entry, *, has_moved: bool, was_finalized: bool) -> bool:
         """Returns whether a hook is to be called, for which the key must be queued."""
@@ -52,13 +52,13 @@ class Tombstones:
         if tombstone.has_moved:
             await self.call_released([key])
         else:
-            await call_hook(ctx.log, self._reconciler, "deleted", key, ctx, timeout=self._timeout)
+            timeout = self._spec.timeout
+            await call_hook(ctx.log, self._reconciler, "deleted", key, ctx, timeout=timeout)
         if tombstone.may_be_stranded:
             await self._warn_if_stranded(key, active)
 
     async def call_released(self, keys: Sequence[Key]) -> None:
-        log = self._deps.log
-        await call_hook(log, self._reconciler, "released", keys, timeout=self._timeout)
+        await call_released(self._spec, self._deps, keys)
 
     def has_our_finalizer(self, entry: Entry) -> bool:
         finalizer = self._reconciler.finalizer

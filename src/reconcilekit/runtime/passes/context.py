@@ -11,10 +11,11 @@ from reconcilekit.api.client import Client
 from reconcilekit.cache.typed import Cache
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector, SelectorLike
 from reconcilekit.runtime.passes.children.apply import apply_child
 from reconcilekit.runtime.passes.children.ownership import Ownership
-from reconcilekit.runtime.passes.children.prune import prune
-from reconcilekit.runtime.passes.deps import Request
+from reconcilekit.runtime.passes.children.prune import listed, prune
+from reconcilekit.runtime.passes.deps import PassInFleet, Request
 from reconcilekit.runtime.passes.lifecycle import ActivePass
 from reconcilekit.runtime.passes.working_copy import WorkingCopy
 from reconcilekit.scheduling.policy import Cause, Lane
@@ -43,6 +44,27 @@ class Context:
         return self._active.job.lane
 
     @property
+    def cluster(self) -> str:
+        """The member of the fleet that the object is in, or `""` at home."""
+        return self._active.subject.cluster
+
+    def clusters(self, *, selector: SelectorLike = None) -> dict[str, dict[str, str]]:
+        """The members of the fleet whose labels match, in order of name, with their labels.
+
+        Those that are down are in it too. The object is woken when the answer changes.
+        """
+        return self._in_fleet("ctx.clusters").clusters(Selector.parse(selector))
+
+    def client_for(self, cluster: str, /) -> Client:
+        """A client for a member of the fleet, or with `""` for home.
+
+        Raises `ClusterUnavailable`. The object is woken when that member goes down or comes back.
+        """
+        if cluster == self.cluster:
+            return self.client
+        return Client(self._in_fleet("ctx.client_for").client(cluster))
+
+    @property
     def client(self) -> Client:
         """Reads from the cache where it can. All but `list` default to the object's namespace."""
         return self._client
@@ -63,7 +85,15 @@ class Context:
         """A structlog logger with controller, key, cause and lane bound."""
         return self._active.log
 
-    async def apply(self, child: T, /, *, owner: object = None, recreate: bool = False) -> T:
+    async def apply(
+        self,
+        child: T,
+        /,
+        *,
+        owner: object = None,
+        recreate: bool = False,
+        cluster: str | None = None,
+    ) -> T:
         """Applies a child of the object on the server side, and returns it as stored.
 
         Nothing is sent if the cache shows that it would change nothing. The child goes in the
@@ -73,16 +103,31 @@ class Context:
 
         With `recreate`, a child whose immutable field differs is deleted and made anew. Its type
         must be in `prunes`. If the old one lingers, the pass ends, and is woken when that has gone.
+
+        With `cluster`, the child goes into that member of the fleet. `owns` must have its type as
+        `rk.Watch(..., in_fleet=True)`. Raises `ClusterUnavailable` at once if the member is down.
         """
+        if cluster is not None and cluster != self.cluster:
+            fleet = self._in_fleet("ctx.apply(cluster=)")
+            copy = self._copy_of(owner, "ctx.apply", "owner")
+            return await fleet.apply(copy, cluster, child, recreate=recreate)
         return await apply_child(self._ownership_of(owner, "ctx.apply"), child, recreate=recreate)
 
     async def prune(self, *, keep: Iterable[object] = (), owner: object = None) -> None:
         """Deletes the children that this reconciler applied in earlier passes, and not in this one.
 
         Only types in `prunes` count. A child stays if this pass tried to apply it, or if `keep` has
-        it, its `Key` or its name. In a batch, `owner` says whose children are meant.
+        it, its `Key` or its name. In a batch, `owner` says whose children are meant. Children in a
+        member of the fleet that is down are pruned by the pass that follows its return.
         """
-        await prune(self._ownership_of(owner, "ctx.prune"), keep, self._applied_by_client)
+        ownership, deps = self._ownership_of(owner, "ctx.prune"), self._active.deps
+        if not deps.may_prune:
+            raise SetupError(
+                "ctx.prune() may delete nothing. Name types in `prunes`: (V1ConfigMap,)."
+            )
+        await prune(ownership, kept := listed(keep), self._applied_by_client)
+        if deps.fleet:
+            await deps.fleet(self._active).prune(self._copy_of(owner, "ctx.prune", "owner"), kept)
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.
@@ -109,6 +154,13 @@ class Context:
             raise SetupError("An Event needs a reason, such as 'Deployed'.")
         entry = self._copy_of(about, "ctx.event", "about").entry
         self._active.record_event(entry, reason, str(message), warning=warning)
+
+    def _in_fleet(self, method: str) -> PassInFleet:
+        if (fleet := self._active.deps.fleet) is None:
+            raise SetupError(
+                f"{method} needs a fleet. Give one: rk.Manager(fleet=rk.Fleet(namespace=...))."
+            )
+        return fleet(self._active)
 
     def _ownership_of(self, obj: object, method: str) -> Ownership:
         entry = self._copy_of(obj, method, "owner").entry

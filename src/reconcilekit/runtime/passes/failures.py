@@ -2,7 +2,14 @@
 
 import attrs
 
-from reconcilekit.api.errors import AlreadyExists, ApiError, Conflict, Forbidden, Throttled
+from reconcilekit.api.errors import (
+    AlreadyExists,
+    ApiError,
+    ClusterUnavailable,
+    Conflict,
+    Forbidden,
+    Throttled,
+)
 from reconcilekit.model.errors import DecodeError, text_of
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.passes.deps import Request
@@ -10,6 +17,8 @@ from reconcilekit.scheduling.policy import Outcome, Requeue, TerminalError, Tran
 from reconcilekit.telemetry.logs import Logger
 
 CONFLICTS_THAT_FAIL = 10
+CONNECTING = "Connecting"
+_CONNECTING_SECONDS = 5.0
 
 
 class PassTimeout(TimeoutError):
@@ -45,6 +54,8 @@ class Failures(dict[tuple[Request, Request], Failure]):
 
     def requeue_on_conflict(self, subject: Request, request: Request, outcome: Outcome) -> Outcome:
         """Turns a write conflict into a quick requeue, until there have been too many."""
+        if isinstance(outcome, ClusterUnavailable) and outcome.reason == CONNECTING:
+            return Requeue(after=_CONNECTING_SECONDS)  # No failure yet. It is woken sooner.
         if not _is_write_conflict(outcome):
             if known := self.get((subject, request)):
                 known.conflicts = 0
@@ -79,8 +90,9 @@ def log_failure(
     # A namespace that is being deleted refuses new children until their owners have gone too.
     is_routine = isinstance(error, Forbidden) and _has_cause(error, "NamespaceTerminating")
     write = log.info if is_routine and not is_stuck else log.error
-    # One refusal can fail thousands of passes, and the connection has them in its summary.
+    # One refusal or outage can fail thousands of passes, and the connection has logged it.
     is_summarised = isinstance(error, Throttled) and error.status == 429
+    is_summarised |= isinstance(error, ClusterUnavailable) and error.reason == "Down"
     (log.debug if is_summarised and not is_stuck else write)(
         event,
         error=describe_error(error),

@@ -7,7 +7,7 @@ import math
 import reprlib
 import time
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import anyio
@@ -21,6 +21,7 @@ from reconcilekit.cache.store import Entry
 from reconcilekit.cache.writes import WriteSource
 from reconcilekit.concurrency import Notifier, scope_class
 from reconcilekit.model.errors import as_exception
+from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.events import Event
 from reconcilekit.runtime.passes.deps import ControllerDeps, Request
 from reconcilekit.runtime.passes.failures import (
@@ -81,10 +82,13 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
         cause, lane = str(self.job.cause), str(self.job.lane)
         return self.deps.log.bind(key=str(self.subject.key), cause=cause, lane=lane)
 
-    def client(self, namespace: str = "", job: ActiveJob[Any] | None = None) -> CachedClient:
+    def client(
+        self, namespace: str = "", job: ActiveJob[Any] | None = None, cluster: Cluster | None = None
+    ) -> CachedClient:
         """The events of its writes take the lane of `job`, which in a batch is one object's."""
         deps = self.deps
-        live = deps.cluster.client
+        cluster = cluster or deps.cluster
+        live = cluster.client
         return CachedClient(
             live.connection,
             live.discovery,
@@ -92,7 +96,7 @@ class ActivePass(msgspec.Struct, eq=False, dict=True):
             deps.name,
             namespace or live.namespace,
             self.guard,
-            informers=deps.cluster.informers.by_kind,
+            informers=cluster.informers.by_kind,
             origin=WriteSource(deps, job or self.job),
         )
 
@@ -219,7 +223,7 @@ class PassLifecycle:
 
     slots: Slots
     turns: Turns
-    observers: Sequence[Observer]
+    observers: list[Observer]
     failures: Failures = attrs.Factory(Failures)
 
     async def run(self, steps: PassSteps[T], work: T, scope: anyio.CancelScope) -> None:
@@ -369,10 +373,11 @@ async def attempt(call: Callable[[], Awaitable[Any]], timeout: float | None) -> 
 
 
 async def call_hook(
-    log: Logger, reconciler: object, hook: str, *args: object, timeout: float | None
+    log: Logger, reconciler: object, hook: str, *args: object, timeout: float | None, **named: str
 ) -> None:
     """A hook is best effort: its failure is logged, and not retried."""
-    error = await stepped(attempt(lambda: getattr(reconciler, hook)(*args), timeout), None)
+    method = getattr(reconciler, hook)
+    error = await stepped(attempt(lambda: method(*args, **named), timeout), None)
     if isinstance(error, Exception):
         trace = None if is_expected(error) else error
         log.error(f"`{hook}` failed", error=describe_error(error), exc_info=trace)

@@ -16,7 +16,7 @@ from reconcilekit.runtime.reconciler.watch import Watch, When
 from reconcilekit.scheduling.policy import Lane, Outcome, Result
 
 T = TypeVar("T")
-Enqueue = Callable[[Any, Lane, float], None]
+Enqueue = Callable[[Any, Lane, float, str | None], None]
 
 # By the `id` of each running reconciler. One may be frozen or unhashable, and in several Managers.
 _enqueuers: dict[int, list[Enqueue]] = {}
@@ -63,12 +63,14 @@ class BaseReconciler(Generic[T]):
         """A context for connections and event sources: from before the first pass to the last."""
         return contextlib.nullcontext()
 
-    def _rk_request(self, key: object, lane: Lane, after: float) -> None:
+    def _rk_request(self, key: object, lane: Lane, after: float, cluster: str | None) -> None:
         instance_of(Lane)("lane", lane)
         not_negative("after", after)
+        if not isinstance(cluster, str | None):
+            raise SetupError(f"cluster must be the name of a member, not {cluster!r}.")
         # Before the start there is nothing to do: every object is about to get a pass.
         for enqueue in tuple(_enqueuers.get(id(self), ())):
-            enqueue(key, lane, after)
+            enqueue(key, lane, after, cluster)
 
 
 def check_key(key: object) -> Key:
@@ -102,12 +104,18 @@ class Reconciler(BaseReconciler[T]):
         """Another replica takes these objects over, and their last passes here have ended.
 
         Drop what you hold for them in memory. They still exist, so remove nothing outside.
+        In a fleet, add the parameter `cluster=""`. It is called too when that member leaves.
         """
 
-    def enqueue(self, key: Key, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
-        """Asks for a pass, from a webhook, a queue or any thread. An unknown key is ignored."""
+    def enqueue(
+        self, key: Key, *, lane: Lane = Lane.CHANGE, after: float = 0.0, cluster: str | None = None
+    ) -> None:
+        """Asks for a pass, from a webhook, a queue or any thread. An unknown key is ignored.
+
+        In a fleet, `cluster` names the object's member. Without it, every member is meant.
+        """
         check_key(key)
-        self._rk_request(key, lane, after)
+        self._rk_request(key, lane, after, cluster)
 
 
 class Batch(Generic[T]):
@@ -161,6 +169,17 @@ class BatchReconciler(BaseReconciler[T]):
     async def released(self, keys: Sequence[str], /) -> None:
         """Another replica takes these batches over, and their last calls here have ended."""
 
-    def enqueue(self, key: Key | str, *, lane: Lane = Lane.CHANGE, after: float = 0.0) -> None:
-        """Makes one object due, or all the members of a batch key. Any thread may call it."""
-        self._rk_request(encodable(key) if isinstance(key, str) else check_key(key), lane, after)
+    def enqueue(
+        self,
+        key: Key | str,
+        *,
+        lane: Lane = Lane.CHANGE,
+        after: float = 0.0,
+        cluster: str | None = None,
+    ) -> None:
+        """Makes one object due, or all the members of a batch key. Any thread may call it.
+
+        In a fleet, `cluster` says where. Without it, every cluster is meant.
+        """
+        key = encodable(key) if isinstance(key, str) else check_key(key)
+        self._rk_request(key, lane, after, cluster)

@@ -42,6 +42,10 @@ class Declaration:
     prunes: frozenset[tuple[str, str]]
     """The apiVersion and kind of each."""
     permissions: tuple[Grant, ...]
+    fleet_children: tuple[WatchSpec, ...] = ()
+    """The types that it owns in the members of the fleet. They are not in `watches`."""
+    in_fleet: bool = False
+    """Whether it runs on the objects of the members, and not on those at home."""
 
     def codecs(self) -> list[Codec[Any]]:
         return [self.codec, *(watch.codec for watch in self.watches)]
@@ -49,17 +53,20 @@ class Declaration:
     def may_delete(self, watch: WatchSpec) -> bool:
         """Whether these children may be pruned, or have to be deleted with their owner."""
         is_pruned = (watch.codec.api_version, watch.codec.kind) in self.prunes
-        return watch.to is None and (is_pruned or watch.anywhere)
+        return watch.to is None and (is_pruned or watch.anywhere or watch.in_fleet)
 
     def required_codecs(self) -> list[Codec[Any]]:
-        return [self.codec, *(watch.codec for watch in self.watches if not watch.optional)]
+        """Those that the home cluster must serve."""
+        required = [self.codec, *(watch.codec for watch in self.watches if not watch.optional)]
+        return [] if self.in_fleet else required
 
     def named_codecs(self) -> list[Codec[Any]]:
-        """With those that are not cached, but only named in `permissions`."""
-        return [*self.codecs(), *(one.codec for one in self.permissions if one.codec)]
+        """With those of its children in the fleet, and those only named in `permissions`."""
+        permitted = (one.codec for one in self.permissions if one.codec)
+        return [*self.codecs(), *(one.codec for one in self.fleet_children), *permitted]
 
 
-def declaration_of(reconciler: object) -> Declaration:
+def declaration_of(reconciler: object, *, in_fleet: bool = False) -> Declaration:
     if isinstance(reconciler, type):
         raise SetupError(f"Pass an instance, not the class: manager.add({reconciler.__name__}()).")
     if not isinstance(reconciler, Reconciler | BatchReconciler):
@@ -74,12 +81,15 @@ def declaration_of(reconciler: object) -> Declaration:
     _check_lifespan(reconciler, title)
     if not inspect.iscoroutinefunction(reconciler.released):
         raise SetupError(f"{title}.released is not async. Write: async def released(self, keys)")
+    watches = *_children(reconciler, title), *_watches(reconciler, title)
     declaration = Declaration(
         name=reconciler.name or codec.kind.lower(),
         codec=codec,
         # Read statically, or a function assigned in the class body would come back as a method.
         when=checked_predicates(f"{title}.when", _unbound(reconciler, "when")),
-        watches=(*_children(reconciler, title), *_watches(reconciler, title)),
+        watches=tuple(one for one in watches if not one.in_fleet),
+        fleet_children=tuple(one for one in watches if one.in_fleet),
+        in_fleet=in_fleet,
         indexes=tuple(_items(reconciler.indexes, f"{title}.indexes", Index)),
         finalizer=reconciler.finalizer,
         prunes=frozenset(
@@ -91,6 +101,7 @@ def declaration_of(reconciler: object) -> Declaration:
             map(grant_of, _items(reconciler.permissions, f"{title}.permissions", Permission))
         ),
     )
+    _check_fleet(reconciler, declaration, title)
     _check_children(reconciler, declaration, title)
     _check_names(declaration, title)
     _check_indexes(declaration, title)
@@ -150,18 +161,40 @@ def _check_methods(reconciler: Reconciler[Any], title: str) -> None:
     _check_async(reconciler, Reconciler, "deleted", "key")
 
 
+def _check_fleet(
+    reconciler: Reconciler[Any] | BatchReconciler[Any], declaration: Declaration, title: str
+) -> None:
+    is_batch = isinstance(reconciler, BatchReconciler)
+    if declaration.fleet_children and (is_batch or declaration.in_fleet):
+        raise SetupError(
+            f"{title}: rk.Watch(in_fleet=True) is only for an rk.Reconciler of objects at home. "
+            "With manager.add(in_fleet=True), plain `owns` means children in the same member."
+        )
+    base = BatchReconciler if is_batch else Reconciler
+    if declaration.in_fleet and overrides(reconciler, base, "released"):
+        try:
+            inspect.signature(reconciler.released).bind("keys", cluster="")
+        except TypeError:
+            raise SetupError(
+                f"{title}.released must tell the members of the fleet apart. "
+                'Write: async def released(self, keys, cluster="")'
+            ) from None
+
+
 def _check_children(reconciler: BaseReconciler[Any], declaration: Declaration, title: str) -> None:
-    owned = {(one.codec.api_version, one.codec.kind) for one in declaration.watches if not one.to}
+    watches = *declaration.watches, *declaration.fleet_children
+    owned = {(one.codec.api_version, one.codec.kind) for one in watches if not one.to}
     for _, kind in sorted(declaration.prunes - owned):
         raise SetupError(f"{title}.prunes has {kind}, which it does not own. Add it to `owns` too.")
-    anywhere = [watch for watch in declaration.watches if watch.anywhere]
+    anywhere = [watch for watch in watches if watch.anywhere or watch.in_fleet]
     if any(watch.to for watch in anywhere) or (
         anywhere and isinstance(reconciler, BatchReconciler)
     ):
         raise SetupError(f"{title}: anywhere=True is only for the `owns` of an rk.Reconciler.")
     if anywhere and not declaration.finalizer:
+        where = "in the fleet" if anywhere[0].in_fleet else "anywhere"
         raise SetupError(
-            f"{title} owns {anywhere[0].codec.kind} anywhere, and Kubernetes cannot delete such "
+            f"{title} owns {anywhere[0].codec.kind} {where}, and Kubernetes cannot delete such "
             'children with their owner. Add `finalizer = "example.com/cleanup"`, so that we can.'
         )
     if (

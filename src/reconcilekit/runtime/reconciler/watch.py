@@ -82,6 +82,7 @@ class Watch(Generic[T]):
     owner. `selector` is applied by the server. With `metadata_only`, only metadata is fetched and
     kept, and `to` sees nothing else. An `optional` type counts as empty while its CRD is missing.
     In `owns`, `anywhere` allows children outside the owner's namespace, which needs a `finalizer`.
+    So does `in_fleet`, which is for children in the members of the fleet, and not at home.
 
     Three more options save memory. `field_selector` is applied by the server. `transform` takes an
     object's JSON as a dict, and returns what to keep. In `owns`, `children_only` keeps only the
@@ -102,6 +103,7 @@ class Watch(Generic[T]):
         field_selector: FieldSelectorLike = None,
         transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         children_only: bool = False,
+        in_fleet: bool = False,
     ) -> None:
         codec = codec_for(cls)
         if to is not None:
@@ -111,6 +113,11 @@ class Watch(Generic[T]):
             raise SetupError(
                 f"Watch({codec.kind}) has both `to` and children_only=True, which is only for "
                 "`owns`. To watch fewer objects, give a `selector` or a `field_selector`."
+            )
+        if in_fleet and to is not None:
+            raise SetupError(
+                f"Watch({codec.kind}) has both `to` and in_fleet=True, which is only for `owns`. "
+                "To react to the objects of members, add a reconciler with in_fleet=True."
             )
         narrowing = Narrowing(
             fields=FieldSelector.parse(field_selector),
@@ -126,6 +133,7 @@ class Watch(Generic[T]):
             anywhere,
             narrowing,
             children_only,
+            in_fleet,
         )
 
     def __repr__(self) -> str:
@@ -144,6 +152,7 @@ class WatchSpec(NamedTuple):
     anywhere: bool
     narrowing: Narrowing
     children_only: bool
+    in_fleet: bool
 
     def narrowing_for(self, group: str, kind: str) -> Narrowing:
         """For a reconciler of that kind."""

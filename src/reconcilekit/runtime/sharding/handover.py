@@ -4,6 +4,7 @@ import contextlib
 import operator
 import time
 from collections.abc import AsyncIterator, Hashable, Sequence
+from typing import Protocol
 
 import anyio
 
@@ -11,7 +12,6 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.coordination.assigners import LoadAverage
 from reconcilekit.coordination.coordinator import CoordinationConfig, Coordinator
 from reconcilekit.coordination.participant import Assignment
-from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.sharding.barrier import CacheBarrier
 from reconcilekit.runtime.sharding.slots import OwnedSlots
 from reconcilekit.runtime.sharding.states import Data, Phase
@@ -21,6 +21,17 @@ _LOAD_WINDOW_IN_DURATIONS = 4
 # For `released`, when passes have used up the shutdown's grace.
 _LEAST_HOOK_SECONDS = 1.0
 _GATHER_SECONDS = 0.25
+
+
+class SlotUser(Protocol):
+    """Follows the slots that this replica serves: a controller, or the fleet."""
+
+    async def open_slots(self, slots: set[int]) -> None: ...
+
+    def close_slots(self, slots: set[int]) -> None: ...
+
+    async def release_slots(self, slots: set[int]) -> None:
+        """No pass runs in these closed slots any more. They are handed over when it returns."""
 
 
 class Handover:
@@ -38,14 +49,14 @@ class Handover:
         self._changed = self.slots.changed
         self._coordinator = Coordinator(config)
         self._barrier = barrier
-        self._controllers: Sequence[Controller] = ()
+        self._controllers: Sequence[SlotUser] = ()
         self._log = get_logger(identity=config.identity, lease=config.name)
         self._told_loaded: Hashable = None
         self._is_winding_down = False
         self._hooks = anyio.CancelScope()
 
     @contextlib.asynccontextmanager
-    async def running(self, controllers: Sequence[Controller]) -> AsyncIterator[None]:
+    async def running(self, controllers: Sequence[SlotUser]) -> AsyncIterator[None]:
         self._controllers = controllers
         async with self._coordinator.running(self._on_assignment), background_tasks() as tasks:
             for loop in (self._load, self._open, self._release, self._watch_clock, self._measure):

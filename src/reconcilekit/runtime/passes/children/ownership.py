@@ -34,9 +34,9 @@ class Ownership:
     def client(self) -> CachedClient:
         return self.active.client(self.owner.key.namespace, self._job)
 
-    def place(self, kind: ApiResource, document: dict[str, Any]) -> bool:
-        """Gives a child its namespace, and returns whether it can carry an owner reference."""
-        owner, owner_kind = self.owner, self.deps.primary.resource
+    def locate(self, kind: ApiResource, document: dict[str, Any]) -> Key:
+        """Gives a child its namespace, which by default is the owner's."""
+        owner = self.owner
         metadata = document["metadata"] = document.get("metadata") or {}
         namespace = (metadata.get("namespace") or owner.key.namespace) if kind.namespaced else ""
         metadata["namespace"], key = namespace, Key(namespace, metadata.get("name") or "")
@@ -44,6 +44,13 @@ class Ownership:
             raise SetupError(
                 f"{kind.kind} {key} needs metadata.namespace, because its owner has none."
             )
+        return key
+
+    def place(self, kind: ApiResource, document: dict[str, Any]) -> bool:
+        """Locates a child, and returns whether it can carry an owner reference."""
+        owner, owner_kind = self.owner, self.deps.primary.resource
+        key = self.locate(kind, document)
+        namespace, metadata = key.namespace, document["metadata"]
         if not owner_kind.namespaced or namespace == owner.key.namespace:
             return True
         owned = self.deps.owned.get((kind.api_version, kind.kind))

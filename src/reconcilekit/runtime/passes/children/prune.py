@@ -1,7 +1,8 @@
 """Deletes the children that an object no longer wants, and those that Kubernetes cannot collect."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import Conflict, KindNotServed, NotFound
@@ -19,13 +20,18 @@ from reconcilekit.runtime.passes.children.ownership import Ownership, managed_fi
 _ATTEMPTS = 4
 
 
-async def prune(ownership: Ownership, keep: object, applied: set[tuple[str, str, Key]]) -> None:
+def listed(keep: Any) -> list[object]:
+    """What `keep=` was given, which may be a single child."""
+    is_one = isinstance(keep, str | Key | Mapping) or not isinstance(keep, Iterable)
+    return [keep] if is_one else list(keep)
+
+
+async def prune(
+    ownership: Ownership, keep: Sequence[object], applied: set[tuple[str, str, Key]]
+) -> None:
     """`applied` is what the pass has sent through `ctx.client.apply`."""
     owned = [one for one in ownership.deps.owned.values() if one.is_pruned]
-    if not owned:
-        raise SetupError("ctx.prune() may delete nothing. Name types in `prunes`: (V1ConfigMap,).")
-    is_one = isinstance(keep, str | Key | Mapping) or not isinstance(keep, Iterable)
-    kept = [_matcher(one, ownership.owner.key.namespace) for one in ([keep] if is_one else keep)]  # type: ignore[attr-defined]
+    kept = [_matcher(one, ownership.owner.key.namespace) for one in keep]
     for informer in (informer for one in owned for informer in one.informers):
         kind = informer.resource
         for child in children_of(informer.store, ownership.owner.uid):
@@ -38,20 +44,20 @@ async def prune(ownership: Ownership, keep: object, applied: set[tuple[str, str,
 
 async def delete_marked_children(ownership: Ownership) -> None:
     """For an owner that is being deleted."""
-    async for kind, child in _marked_children(ownership):
+    async for kind, child in marked_children(ownership):
         await _delete_if_ours(ownership, kind, child)
 
 
 async def orphan_marked_children(ownership: Ownership) -> None:
     """Takes the marks off, as the garbage collector does owner references."""
     unmarked = {"labels": {LABEL: None}, "annotations": {ANNOTATION: None}}
-    async for kind, child in _marked_children(ownership):
+    async for kind, child in marked_children(ownership):
         patch = {"metadata": {**unmarked, "uid": child.uid}}
         with contextlib.suppress(NotFound):
             await ownership.client.write(Write(kind, child.key, "patch", patch, MERGE_PATCH))
 
 
-async def _marked_children(ownership: Ownership) -> AsyncIterator[tuple[ApiResource, Entry]]:
+async def marked_children(ownership: Ownership) -> AsyncIterator[tuple[ApiResource, Entry]]:
     """The server knows those that the cache has yet to see, and the cache those with no label."""
     uid = ownership.owner.uid
     for owned in (one for one in ownership.deps.owned.values() if one.is_anywhere):

@@ -1,0 +1,1 @@
+"""Serves the members of a fleet of clusters. Without one, only `base.py` is imported."""

@@ -1,0 +1,50 @@
+"""The Secrets that name a fleet's members, in each of the formats that are read."""
+
+import base64
+import json
+
+import reconcilekit as rk
+
+Secret = rk.Untyped.of("v1", "Secret")
+
+
+def kubeconfig_of(plane, *, server=None, cluster=None, **user):
+    """Self-contained, as a member's must be. `user` replaces the administrator's token."""
+    authority = base64.b64encode(plane.ca_file.read_bytes()).decode()
+    where = {"server": server or plane.url, "certificate-authority-data": authority}
+    return {
+        "clusters": [{"name": "it", "cluster": where | (cluster or {})}],
+        "users": [{"name": "it", "user": user or {"token": plane.token}}],
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "current-context": "it",
+    }
+
+
+def _secret(namespace, name, labels, /, **data):
+    metadata = {"name": name, "namespace": namespace, "labels": labels}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data}
+
+
+def _text(kubeconfig):
+    return kubeconfig if isinstance(kubeconfig, str) else json.dumps(kubeconfig)
+
+
+def member_secret(namespace, name, kubeconfig, **labels):
+    """As multicluster-runtime has it."""
+    labels["sigs.k8s.io/multicluster-runtime-kubeconfig"] = "true"
+    return _secret(namespace, name, labels, kubeconfig=_text(kubeconfig))
+
+
+def cluster_api_secret(namespace, name, kubeconfig, suffix="kubeconfig", **labels):
+    labels["cluster.x-k8s.io/cluster-name"] = name
+    secret = _secret(namespace, f"{name}-{suffix}", labels, value=_text(kubeconfig))
+    return secret | {"type": "cluster.x-k8s.io/secret"}
+
+
+def argo_cd_secret(namespace, name, plane, *, server=None, config=None, labels=None, **data):
+    authority = base64.b64encode(plane.ca_file.read_bytes()).decode()
+    usual = {"bearerToken": plane.token, "tlsClientConfig": {"caData": authority}}
+    data = {"name": name, "server": server or plane.url, **data}
+    labels = {"argocd.argoproj.io/secret-type": "cluster", **(labels or {})}
+    text = config if isinstance(config, str) else json.dumps(usual | (config or {}))
+    return _secret(namespace, f"cluster-{name}", labels, config=text, **data)
