@@ -1,9 +1,13 @@
-"""The Secrets that name a fleet's members, in each of the formats that are read."""
+"""The Secrets that name a fleet's members, in each format, and a reconciler for their objects."""
 
 import base64
 import json
 
+from kubernetes_asyncio.client import V1ConfigMap
+
 import reconcilekit as rk
+from reconcilekit.runtime.manager import runtime_of
+from tests.support.gadgets import Gadget
 
 Secret = rk.Untyped.of("v1", "Secret")
 
@@ -48,3 +52,26 @@ def argo_cd_secret(namespace, name, plane, *, server=None, config=None, labels=N
     labels = {"argocd.argoproj.io/secret-type": "cluster", **(labels or {})}
     text = config if isinstance(config, str) else json.dumps(usual | (config or {}))
     return _secret(namespace, f"cluster-{name}", labels, config=text, **data)
+
+
+class InFleet(rk.Reconciler[Gadget]):
+    owns = (V1ConfigMap,)
+
+    def __init__(self, act=None, **declared):
+        self.passes, self.released_keys, self.act = [], [], act
+        vars(self).update(declared)
+
+    async def reconcile(self, obj, ctx):
+        self.passes.append((ctx.cluster, obj.metadata.name, obj.spec.size))
+        return await self.act(obj, ctx) if self.act else None
+
+    async def released(self, keys, cluster=""):
+        self.released_keys += [(cluster, key.name) for key in keys]
+
+    def clusters(self):
+        return {cluster for cluster, *_ in self.passes}
+
+
+def problem_of(manager, name):
+    engagement = runtime_of(manager).fleet.engagements.get(name)
+    return engagement and engagement.problem

@@ -6,10 +6,12 @@ from typing import Any, Protocol, TypeVar
 import anyio
 import msgspec
 
+from reconcilekit.api.discovery import ApiResource
 from reconcilekit.api.errors import ApiError, ClusterUnavailable, Conflict
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.queries import children_of
-from reconcilekit.model.codec import codec_of, decode_metadata
+from reconcilekit.cache.store import Entry
+from reconcilekit.model.codec import codec_of, decode_metadata, metadata_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
@@ -108,8 +110,10 @@ class FleetPass:
         self._declaration = observer.controller.spec.declaration
         self._finalizer = self._declaration.finalizer or ""
         self._active = active
-        # For each member, the children that this pass has tried to apply there.
+        # The children that this pass has tried to apply, by server, and the UIDs of those it has.
+        # Two members may be one cluster, and neither must prune what was meant for the other.
         self._tried: dict[str, set[Any]] = {}
+        self._applied_uids: set[str] = set()
         self._record = EMPTY
         self._recording = anyio.Lock()
 
@@ -127,7 +131,7 @@ class FleetPass:
             return active.client(active.subject.key.namespace, cluster=self._members.home)
         member = self._use(cluster)
         client = active.client(active.subject.key.namespace, cluster=member.cluster)
-        client.applied = self._tried.setdefault(cluster, set())
+        client.applied = self._tried_in(cluster)
         return client
 
     async def prepare(self, copy: WorkingCopy[Any], *, is_orphaning: bool) -> Requeue | None:
@@ -160,9 +164,11 @@ class FleetPass:
         except BaseException:
             # The member may be back before this pass prunes.
             group = codec.api_version.rpartition("/")[0]
-            self._tried.setdefault(str(cluster), set()).add((group, codec.kind, None))
+            self._tried_in(str(cluster)).add((group, codec.kind, None))
             raise
-        return await apply_child(ownership, child, recreate=recreate)
+        stored = await apply_child(ownership, child, recreate=recreate)
+        self._applied_uids.add(metadata_of(stored).uid)
+        return stored
 
     async def prune(self, copy: WorkingCopy[Any], keep: Sequence[object]) -> None:
         """Goes on past a member that fails, and then raises the first error but an outage."""
@@ -176,7 +182,7 @@ class FleetPass:
                 if not (ownership.tried or await _has_children(ownership)):
                     emptied.add(name)
             except ClusterUnavailable as error:
-                if not self._tried.get(name):
+                if not self._tried_in(name):
                     self._report(copy, f"Its children in cluster {name} are not pruned yet.", error)
             except ApiError as error:
                 errors.append(error)
@@ -213,22 +219,25 @@ class FleetPass:
         self._need(name)
         return self._members.children_in(name, self._active.slot)
 
+    def _tried_in(self, name: str) -> set[Any]:
+        access = (listing := self._members.listings.get(name)) and listing.access
+        return self._tried.setdefault(access.config.cluster.server if access else name, set())
+
     def _ownership_in(self, member: MemberChildren, copy: WorkingCopy[Any]) -> MemberOwnership:
-        home, tried = (
-            Ownership(self._active, copy.entry),
-            self._tried.setdefault(member.name, set()),
-        )
-        return MemberOwnership(home, member.deps[self._declaration.name], tried)
+        home, deps = Ownership(self._active, copy.entry), member.deps[self._declaration.name]
+        return MemberOwnership(home, deps, self._tried_in(member.name))
 
     async def _holders(self, copy: WorkingCopy[Any]) -> list[str]:
-        """The recorded members, once those are among them whose caches show a child."""
-        found = {
-            member.name
-            for member in self._members.with_children(self._active.slot)
-            if member.name not in self._record.clusters
-            and _has_cached_children(self._ownership_in(member, copy))
-        }
-        await self._change_record(copy, add=found)
+        """The recorded members, once those are among them whose caches show an unwanted child."""
+        found = set()
+        for member in self._members.with_children(self._active.slot):
+            ownership = self._ownership_in(member, copy)
+            for kind, child in _cached_children(ownership):
+                if child.uid in self._applied_uids:
+                    ownership.tried.add((kind.group, kind.kind, child.key))
+                elif not ownership.tried:
+                    found.add(member.name)
+        await self._change_record(copy, add=found - self._record.clusters)
         return sorted(self._record.clusters)
 
     async def _let_go_of_those_that_left(self, copy: WorkingCopy[Any]) -> None:
@@ -280,15 +289,19 @@ class FleetPass:
             self._record = self._read(decode_metadata(writer.body))
 
 
-def _has_cached_children(ownership: Ownership) -> bool:
-    informers = (one for owned in ownership.deps.owned.values() for one in owned.informers)
-    children = (child for one in informers for child in children_of(one.store, ownership.owner.uid))
-    return any(map(ownership.has_applied, children))
+def _cached_children(ownership: Ownership) -> list[tuple[ApiResource, Entry]]:
+    return [
+        (informer.resource, child)
+        for owned in ownership.deps.owned.values()
+        for informer in owned.informers
+        for child in children_of(informer.store, ownership.owner.uid)
+        if ownership.has_applied(child)
+    ]
 
 
 async def _has_children(ownership: Ownership) -> bool:
     """Before a member is struck from the record, the server itself must say that it has none."""
-    if _has_cached_children(ownership):
+    if _cached_children(ownership):
         return True
     return any([ownership.has_applied(child) async for _, child in marked_children(ownership)])
 
