@@ -11,9 +11,9 @@ import pytest
 from kubernetes_asyncio.client import V1ConfigMap
 
 import reconcilekit as rk
+from reconcilekit.runtime import certwatcher
 from reconcilekit.runtime.manager import runtime_of, spec_of
 from reconcilekit.runtime.settings import Settings
-from reconcilekit.runtime.webhooks import certificates
 from reconcilekit.runtime.webhooks.configurations import VALIDATING, configurations_for
 from reconcilekit.runtime.webhooks.endpoint import Service
 from reconcilekit.runtime.webhooks.issuing import X509Issuer
@@ -134,7 +134,7 @@ async def test_what_a_start_lacks_is_named(new_manager, control_plane, monkeypat
 
 
 async def test_mounted_files_are_reloaded_and_a_bad_pair_is_not(new_manager, tmp_path, monkeypatch):
-    monkeypatch.setattr(certificates, "RELOAD_SECONDS", 0.02)
+    monkeypatch.setattr(certwatcher, "RELOAD_SECONDS", 0.02)
     first, second = Authority().issue_server(), Authority().issue_server()
 
     def mount(name, certificate, key):

@@ -2,6 +2,7 @@
 
 import datetime
 import secrets
+import time
 from collections.abc import Iterable
 
 from cryptography import x509
@@ -25,6 +26,14 @@ class X509Issuer:
         hosts = x509.SubjectAlternativeName([x509.DNSName(host)])
         # Not the host, which can be longer than a common name may be.
         return _issue("reconcilekit webhook server", authority, starts, expires, usage, hosts)
+
+
+def self_signed(name: str, host: str) -> Pair:
+    """For a server that keeps it for as long as its process runs."""
+    now, day = time.time(), 86_400
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    hosts = x509.SubjectAlternativeName([x509.DNSName(host)])
+    return _issue(name, None, now - day, now + 3650 * day, usage, hosts)
 
 
 def is_sound(state: State) -> bool:
