@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Iterable
+from typing import Literal
 
 import anyio
 import attrs
@@ -20,13 +21,15 @@ IDLE_SECONDS = 30.0
 # In one turn of the loop. A probe takes a few turns, and must not be the oldest by then.
 _ACCEPTS_AT_ONCE = 16
 _BACKLOG = 1024
+_FLAGS = {"webhooks": "--webhook-address", "metrics": "--metrics-address"}
 
 
 @attrs.frozen
 class Tls:
-    """How to serve the API server, which opens a connection for each review that it has in hand."""
+    """How to serve HTTPS. The defaults suit the API server, which connects for each review."""
 
     context: ssl.SSLContext
+    serves: Literal["webhooks", "metrics"] = "webhooks"
     most_connections: int = 512
     """Those that are still in their handshake count."""
     handshake_seconds: float = 10.0
@@ -197,7 +200,7 @@ async def serving_http(
         listener = await _listen(address, runner, connections, tls)
         with contextlib.closing(listener):
             port = listener.sockets[0].getsockname()[1]
-            get_logger().info("serving webhooks" if tls else "listening", port=port)
+            get_logger().info(f"serving {tls.serves}" if tls else "listening", port=port)
             yield port
     finally:
         # No request gets further from here on, so only those that have arrived are waited for.
@@ -223,7 +226,7 @@ async def _listen(
             accept, host, port, backlog=_ACCEPTS_AT_ONCE
         )
     except OSError as error:
-        flag = "--webhook-address" if tls else "--http"
+        flag = _FLAGS[tls.serves] if tls else "--http"
         raise SetupError(
             f"Cannot listen on {address}: {error.strerror}. Choose another with {flag}."
         ) from None

@@ -48,6 +48,8 @@ class Settings:
     webhook_address: str | None = None
     webhook_cert_dir: str | None = None
     webhook_service: str | None = None
+    metrics_address: str | None = None
+    metrics_cert_dir: str | None = None
 
     def __attrs_post_init__(self) -> None:
         checked_namespaces(self.named_namespaces or None)
@@ -59,8 +61,8 @@ class Settings:
             raise SetupError(f"{self.log_level!r} is no log level. Use {', '.join(LEVELS)}.")
         if self.debug_access and self.debug_access not in DEBUG_ACCESS:
             raise SetupError(f"Debug access is loopback or any, not {self.debug_access!r}.")
-        if self.http:
-            address_of(self.http)
+        for address in filter(None, (self.http, self.metrics_address)):
+            address_of(address)
         self._check_coordination()
         self._check_webhooks()
 

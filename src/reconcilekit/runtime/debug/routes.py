@@ -1,34 +1,76 @@
 """The HTTP routes of a running Manager."""
 
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
 import msgspec
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.debug.inspection import explain
 from reconcilekit.runtime.debug.snapshot import snapshot
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
+from reconcilekit.runtime.serving import serving_http
+from reconcilekit.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from reconcilekit.runtime.checks import Checks, Probe
 
 # Not all of 127.0.0.0/8: a service mesh's sidecar hands on outside callers from 127.0.0.6.
 _LOOPBACK = ("127.0.0.1", "::1")
 
 
-def routes_of(runtime: ManagerRuntime, *, open_debug: bool) -> list[web.RouteDef]:
+@contextlib.asynccontextmanager
+async def serving_routes(runtime: ManagerRuntime, settings: Settings) -> AsyncIterator[None]:
+    async with background_tasks() as tasks:
+        checks = None
+        if runtime.spec.checks:
+            from reconcilekit.runtime.checks import Checks
+
+            checks = Checks(runtime.spec.checks, tasks)
+        routes = routes_of(
+            runtime,
+            open_debug=settings.debug_access == "any",
+            open_metrics=not settings.metrics_address,
+            checks=checks,
+        )
+        async with serving_http(str(settings.http), routes):
+            yield
+
+
+def routes_of(
+    runtime: ManagerRuntime,
+    *,
+    open_debug: bool,
+    open_metrics: bool = True,
+    checks: "Checks | None" = None,
+) -> list[web.RouteDef]:
+    async def users(probe: "Probe", *, when: bool = True) -> dict[str, str | None]:
+        return await checks.run(probe) if checks and when and runtime.stopped_at is None else {}
+
     async def healthz(_: web.Request) -> web.Response:
-        return _verdict(runtime.health())
+        # What they check may not exist before `lifespan` has opened, and a restart would not help.
+        own = await users("health", when=runtime.has_started)
+        return _verdict(runtime.health() | own)
 
     async def readyz(_: web.Request) -> web.Response:
-        return _verdict(runtime.readiness())
+        own = await users("ready")
+        return _verdict(runtime.readiness() | own)
 
     async def webhooks_ready(_: web.Request) -> web.Response:
-        return _verdict(runtime.webhook_readiness())
+        # One may wait for the caches, which may wait for a conversion, which waits for this probe.
+        own = await users("ready", when=runtime.has_started or not runtime.spec.conversions)
+        return _verdict(runtime.webhook_readiness() | own)
 
     async def metrics(request: web.Request) -> web.Response:
-        # On the loop, not in a thread, because the gauges read the queues.
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        body = encode(runtime.metrics.registry)
-        return web.Response(body=body, headers={"Content-Type": content_type})
+        if not open_metrics:
+            raise web.HTTPNotFound(text="The metrics are served over TLS, at --metrics-address.")
+        return metrics_response(runtime.metrics.registry, request)
 
     async def top(request: web.Request) -> web.Response:
         _check_caller(request, open_debug)
@@ -54,6 +96,12 @@ def routes_of(runtime: ManagerRuntime, *, open_debug: bool) -> list[web.RouteDef
         web.get("/debug/top", top),
         web.get("/debug/why", why),
     ]
+
+
+def metrics_response(registry: CollectorRegistry, request: web.Request) -> web.Response:
+    # On the loop, not in a thread, because the gauges read the queues.
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
 
 def _check_caller(request: web.Request, open_debug: bool) -> None:

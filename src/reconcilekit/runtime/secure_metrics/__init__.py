@@ -1,0 +1,1 @@
+"""Serves `/metrics` over TLS, to those whom the cluster allows."""
