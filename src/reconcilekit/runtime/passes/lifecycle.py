@@ -151,6 +151,15 @@ class Observer:
     def slots_closed(self, slots: set[int]) -> None: ...
 
 
+@attrs.define(eq=False)
+class Term:
+    """A leader's task, for one stretch of leadership. Like a pass, it holds its slot back."""
+
+    slot: int
+    scope: anyio.CancelScope
+    is_revoked: bool = False
+
+
 class Slots:
     """Says where passes may start, and holds those that run, for all of a Manager's controllers.
 
@@ -161,8 +170,13 @@ class Slots:
 
     def __init__(self) -> None:
         self.running: set[ActivePass] = set()
+        self.terms: set[Term] = set()
         self.changed = Notifier()
         self.is_draining = False
+
+    def occupants(self) -> list[ActivePass | Term]:
+        """All that must end before its slot can go to another replica."""
+        return [*self.running, *self.terms]
 
     def slot_of(self, entry: Entry) -> int:
         return 0

@@ -124,9 +124,9 @@ class Handover:
 
     def _lose_everything(self) -> None:
         """Cancels all passes, and refuses their writes from now on."""
-        running = self.slots.running
+        running = self.slots.occupants()
         if self.served or any(not active.is_revoked for active in running):
-            self._log.warning("lost the Lease; cancelling passes", passes=len(running))
+            self._log.warning("lost the Lease; cancelling passes", passes=len(self.slots.running))
         for active in running:
             active.is_revoked = True
             active.scope.cancel()
@@ -200,7 +200,8 @@ class Handover:
         # If a lost slot is ours again, a pass that is stuck in a thread blocks only its own key.
         is_back = self._holds_lease() and not self._is_winding_down
         resumed = self.assignment.serve if is_back else frozenset()
-        busy = (one for one in self.slots.running if not (one.is_revoked and one.slot in resumed))
+        occupants = self.slots.occupants()
+        busy = (one for one in occupants if not (one.is_revoked and one.slot in resumed))
         return self._states.to_release() - {active.slot for active in busy}
 
     async def _release(self) -> None:
@@ -214,7 +215,7 @@ class Handover:
             if self._hooks.cancelled_caught:
                 self._log.warning("cancelled a `released` hook that outlasted the shutdown's grace")
             states.set_phase(slots, Phase.IDLE)
-            busy = {active.slot for active in self.slots.running}
+            busy = {active.slot for active in self.slots.occupants()}
             self._tell_drained((self.assignment.drain & slots) - busy)
             self._changed.fire()
 
