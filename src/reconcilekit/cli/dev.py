@@ -55,7 +55,7 @@ def run_dev(
         _point_process_at(plane)
         manager = manager_of(module, target)
         # Nobody else is on this plane, and a new Lease would first have to be waited out.
-        flags = attrs.evolve(flags, leader_election="", shard_group="")
+        flags = attrs.evolve(flags, leader_election="", shard_group="", metrics_address="")
         http = flags.http or f"127.0.0.1:{free_port()}"
         flags = attrs.evolve(flags, kubeconfig=plane.kubeconfig, context=CONTEXT, http=http)
         namespaces = flags.over(spec_of(manager).settings).named_namespaces

@@ -33,6 +33,8 @@ from reconcilekit.runtime.sharding.handover import Handover
 
 if TYPE_CHECKING:
     from reconcilekit.model.conversion import Conversion
+    from reconcilekit.runtime.checks import CheckSpec
+    from reconcilekit.runtime.tasks import TaskSpec
     from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 
 
@@ -49,6 +51,8 @@ class ManagerSpec:
     """Each makes an observer for the controller that it is given the name of."""
     webhooks: "list[WebhookDeclaration]" = attrs.Factory(list)
     conversions: "list[Conversion]" = attrs.Factory(list)
+    tasks: "list[TaskSpec]" = attrs.Factory(list)
+    checks: "list[CheckSpec]" = attrs.Factory(list)
 
     @property
     def has_webhooks(self) -> bool:
@@ -62,6 +66,7 @@ class ManagerSpec:
         """All that its reconcilers and webhooks handle, own, cache, convert or have leave for."""
         codecs = [codec for one in self.declarations for codec in one.named_codecs()]
         codecs += [codec for one in self.webhooks for codec in one.named_codecs()]
+        codecs += [codec for one in self.tasks for codec in one.named_codecs()]
         versions = [cls for one in self.conversions for cls in (one.spoke, one.hub)]
         return list(dict.fromkeys([*(codec.cls for codec in codecs), *versions]))
 

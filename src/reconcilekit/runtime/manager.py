@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NoReturn
 
 import anyio
 from prometheus_client import CollectorRegistry
@@ -24,6 +24,7 @@ from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.process.main import Companion, run_process
 from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.reconciler.declaration import declaration_of
+from reconcilekit.runtime.reconciler.permissions import Permission
 from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
 from reconcilekit.runtime.webhooks.base import Webhook
 from reconcilekit.scheduling.fairness import Fairness, by_cluster
@@ -46,6 +47,8 @@ class Manager:
     `shutdown_grace` is how many seconds running passes get to finish before they are cancelled.
     Webhooks are served at `webhook_address`, by default `:9443`, with the `tls.crt` and `tls.key`
     in `webhook_cert_dir`, or else with certificates made for `webhook_service`, a `NAMESPACE/NAME`.
+    `metrics_address` moves `/metrics` to an HTTPS port, for callers whom the cluster's RBAC allows,
+    with the certificate in `metrics_cert_dir` or else a self-signed one.
     """
 
     def __init__(
@@ -69,6 +72,8 @@ class Manager:
         webhook_cert_dir: str | os.PathLike[str] | None = None,
         webhook_service: str | None = None,
         fleet: Fleet | None = None,
+        metrics_address: str | None = None,
+        metrics_cert_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         not_negative("Manager(shutdown_grace=)", shutdown_grace)
         optional(instance_of(Sharding))("Manager(sharding=)", sharding)
@@ -90,6 +95,8 @@ class Manager:
             webhook_address=webhook_address,
             webhook_cert_dir=os.fspath(webhook_cert_dir) if webhook_cert_dir else None,
             webhook_service=webhook_service,
+            metrics_address=metrics_address,
+            metrics_cert_dir=os.fspath(metrics_cert_dir) if metrics_cert_dir else None,
         )
         spec = ManagerSpec(
             settings=settings, sharding=sharding, shutdown_grace=shutdown_grace, fleet=fleet
@@ -184,6 +191,50 @@ class Manager:
         spec.conversions.append(conversion)
         spec.webhooks = with_conversion_checks(spec.webhooks, spec.conversions)
 
+    def add_task(
+        self,
+        task: Callable[[Client], Awaitable[object]],
+        /,
+        *,
+        name: str | None = None,
+        need_leader_election: bool = True,
+        permissions: Sequence[Permission] = (),
+    ) -> None:
+        """Runs `await task(client)` on the leader, or on every replica if it needs no election.
+
+        It is cancelled when this replica stops or ceases to lead, and started again if it fails.
+        A `TerminalError` ends the Manager. `permissions` are what `manifests` grants for it.
+        """
+        from reconcilekit.runtime.tasks import task_spec_of
+
+        if self._runtime.has_begun:
+            raise SetupError("This Manager has started. Add every task before running it.")
+        tasks = self._runtime.spec.tasks
+        tasks.append(
+            task_spec_of(
+                task,
+                tasks,
+                name=name,
+                need_leader_election=need_leader_election,
+                permissions=permissions,
+            )
+        )
+
+    def add_health_check(
+        self, name: str, check: Callable[[], object], /, *, timeout: float = 3.0
+    ) -> None:
+        """Fails `/healthz` while `check()` raises, returns False or outlasts `timeout` seconds.
+
+        A function that is not async is called in a thread.
+        """
+        _add_check(self._runtime, "health", name, check, timeout)
+
+    def add_ready_check(
+        self, name: str, check: Callable[[], object], /, *, timeout: float = 3.0
+    ) -> None:
+        """As `add_health_check`, for `/readyz`."""
+        _add_check(self._runtime, "ready", name, check, timeout)
+
     def run(self) -> NoReturn:
         """Is the whole process: reads `RECONCILEKIT_*`, sets up logs and signals, and exits."""
         run_with_flags(self, Settings())
@@ -237,17 +288,33 @@ class Manager:
     def failures(self) -> dict[tuple[str, Key], str]:
         """The error of each object whose last pass failed, by controller name and key.
 
-        For an object in a member of the fleet, the name is `controller@member`.
+        For an object in a member of the fleet, the name is `controller@member`. A task that is
+        failing is there too, under `"task"` and a key with its name.
         """
-        return {
+        tasks = {("task", Key("", name)): one for name, one in self._runtime.task_errors.items()}
+        return tasks | {
             ("@".join(filter(None, (controller.name, request.cluster))), request.key): error
             for controller in self._runtime.controllers
             for request, error in controller.errors().items()
         }
 
 
+def _add_check(
+    runtime: ManagerRuntime,
+    probe: Literal["health", "ready"],
+    name: str,
+    check: Callable[[], object],
+    timeout: float,
+) -> None:
+    from reconcilekit.runtime.checks import check_spec_of
+
+    if runtime.has_begun:
+        raise SetupError("This Manager has started. Add every check before running it.")
+    runtime.spec.checks.append(check_spec_of(probe, name, check, timeout, runtime.spec.checks))
+
+
 def new_runtime(spec: ManagerSpec) -> ManagerRuntime:
-    runtime = ManagerRuntime(spec, servers=[_http_server, _webhook_server])
+    runtime = ManagerRuntime(spec, servers=[_http_server, _metrics_server, _webhook_server])
     runtime.metrics.registry.register(Gauges(runtime))
     return runtime
 
@@ -282,7 +349,7 @@ def run_with_flags(
 async def _serve(runtime: ManagerRuntime, settings: Settings) -> None:
     if runtime.has_begun:
         raise SetupError("A Manager runs only once. Make a new one.")
-    if not (runtime.spec.controllers or runtime.spec.has_webhooks):
+    if not (runtime.spec.controllers or runtime.spec.has_webhooks or runtime.spec.tasks):
         raise SetupError("This Manager has nothing to run. Call manager.add(YourReconciler()).")
     await runtime.run(settings)
 
@@ -293,12 +360,24 @@ def _http_server(
     if not settings.http:
         return contextlib.nullcontext()
     # Here, so that only a process that listens pays for importing a web server.
-    from reconcilekit.runtime.debug.routes import routes_of
-    from reconcilekit.runtime.serving import serving_http
+    from reconcilekit.runtime.debug.routes import serving_routes
 
-    return serving_http(
-        settings.http, routes_of(runtime, open_debug=settings.debug_access == "any")
-    )
+    return serving_routes(runtime, settings)
+
+
+def _metrics_server(
+    runtime: ManagerRuntime, settings: Settings
+) -> contextlib.AbstractAsyncContextManager[object]:
+    if not settings.metrics_address:
+        # An empty address turns it off on purpose.
+        if settings.metrics_cert_dir and settings.metrics_address is None:
+            raise SetupError(
+                "The metrics have a certificate, but no port for TLS. Add --metrics-address :8443."
+            )
+        return contextlib.nullcontext()
+    from reconcilekit.runtime.secure_metrics.server import serving_metrics
+
+    return serving_metrics(runtime.metrics.registry, settings)
 
 
 def _webhook_server(

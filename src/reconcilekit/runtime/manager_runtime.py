@@ -61,6 +61,7 @@ class ManagerRuntime:
         """Set once the webhook server listens."""
         self.is_webhook_probed = False
         """Whether anything routes by `/readyz/webhooks`, so that draining is worth the wait."""
+        self.task_errors: dict[str, str] = {}
         self._servers = list(servers)
 
     @property
@@ -201,6 +202,7 @@ class ManagerRuntime:
             async with (
                 fleet.running(has_lease=bool(handover)) if fleet else contextlib.nullcontext(),
                 handover.running(users) if handover else contextlib.nullcontext(),
+                self._running_tasks(home),
             ):
                 await self.slots.changed.until(
                     lambda: self._is_stopping or handover is None or handover.is_in_touch()
@@ -216,6 +218,14 @@ class ManagerRuntime:
                 await self.changed.until(lambda: self._is_stopping)
                 await self._wind_down()
             self.close_queues()
+
+    def _running_tasks(self, home: Cluster) -> contextlib.AbstractAsyncContextManager[None]:
+        if not self.spec.tasks:
+            return contextlib.nullcontext()
+        from reconcilekit.runtime.tasks import Tasks
+
+        tasks = Tasks(home, self.slots, self.metrics.registry, self.task_errors)
+        return tasks.running(self.spec.tasks, lambda: self._is_stopping)
 
     def close_queues(self) -> None:
         for controller in self.controllers:

@@ -89,7 +89,12 @@ class Harness:
         controller = attrs.evolve(_controller_for(manager, codec), only=key)
         single = _SinglePass(manager)
         with _fresh_runtime(
-            self._plane, manager, overrides, controllers=[controller], observers=[lambda _: single]
+            self._plane,
+            manager,
+            overrides,
+            controllers=[controller],
+            observers=[lambda _: single],
+            tasks=[],
         ):
             async with _serving(manager, timeout=timeout):
                 with anyio.move_on_after(timeout) as wait:
@@ -117,6 +122,7 @@ class Harness:
             leader_election="",
             shard_group="",
             http="",
+            metrics_address="",
         )
 
 
