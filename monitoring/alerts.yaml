@@ -30,6 +30,18 @@ groups:
             Run `reconcilekit top` against {{ $labels.instance }} for their names and errors, then
             `reconcilekit why KIND/NAME -n NAMESPACE` for one object's last passes and next try.
 
+      - alert: ReconcilekitTaskFailing
+        # Twice the longest wait between two tries.
+        expr: increase(reconcilekit_task_errors_total[10m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The task {{ $labels.task }} keeps failing.
+          description: >-
+            Run `kubectl logs POD | grep "a task failed"` for {{ $labels.instance }} to see its
+            error and its next try.
+
       - alert: ReconcilekitPassStuck
         # Twice the default timeout.
         expr: |

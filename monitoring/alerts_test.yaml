@@ -214,6 +214,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="ReconcilekitWorkUnowned"}', value: 1}
 
+  - name: One task keeps failing, and another failed once
+    interval: 1m
+    input_series:
+      - series: reconcilekit_task_errors_total{job="tasks", instance="a", task="sweep"}
+        values: 0+1x30
+      - series: reconcilekit_task_errors_total{job="tasks", instance="a", task="report"}
+        values: 0 0 1+0x28
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 14m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="ReconcilekitTaskFailing"}', value: 1}
+
   - name: A replica stops answering
     interval: 1m
     input_series:

@@ -1,7 +1,8 @@
-"""The flags that several commands share. Each sets the field of `Settings` of its name."""
+"""The flags that several commands share. Most set the field of `Settings` of their name."""
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -76,6 +77,24 @@ webhook_flags = _together(
 
 
 # For `run` and `manifests`.
+metrics_flag = click.option(
+    "--metrics-address",
+    metavar="HOST:PORT",
+    help="Serve /metrics only there, over TLS, to callers whom the cluster's RBAC allows.",
+)
+
+# For `run`.
+metrics_flags = _together(
+    metrics_flag,
+    click.option(
+        "--metrics-cert-dir",
+        metavar="FOLDER",
+        help="Serve them with its tls.crt and tls.key. Default: a self-signed certificate.",
+    ),
+)
+
+
+# For `run` and `manifests`.
 coordination_flags = _together(
     click.option("--leader-election", metavar="NAME", help="Work only while holding this Lease."),
     click.option(
@@ -91,5 +110,34 @@ coordination_flags = _together(
         type=int,
         metavar="SECONDS",
         help="How long a silent replica keeps its work. Default: 15.",
+    ),
+)
+
+
+# For `manifests`. These set the fields of its `Options`, not of `Settings`.
+shipping_flags = _together(
+    click.option(
+        "--chart",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="FOLDER",
+        help="Write a Helm chart there instead. Your edits to an earlier one are kept.",
+    ),
+    click.option(
+        "--own-namespace", is_flag=True, help="Watch the namespace that it is installed in."
+    ),
+    click.option("--service-monitor", is_flag=True, help="Add a ServiceMonitor and its Service."),
+    click.option("--alerts", is_flag=True, help="Add the alerts, as a PrometheusRule."),
+    click.option(
+        "--monitoring-label",
+        "monitoring_labels",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A label that your Prometheus selects those two by. Repeatable.",
+    ),
+    click.option("--disruption-budget", is_flag=True, help="Add a PodDisruptionBudget."),
+    click.option(
+        "--metrics-certificate",
+        metavar="NAME",
+        help="A Secret with the certificate for --metrics-address. Default: a self-signed one.",
     ),
 )

@@ -15,6 +15,7 @@ from reconcilekit.runtime.builder import ManagerSpec
 from reconcilekit.runtime.reconciler.declaration import Declaration
 from reconcilekit.runtime.reconciler.permissions import VERBS, Grant, Target, target_of
 from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.tasks import TaskSpec
 from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 from reconcilekit.runtime.webhooks.endpoint import Service
 from reconcilekit.runtime.webhooks.injection import injectables_of
@@ -26,7 +27,12 @@ _EVENTS = Target("events.k8s.io", "events", True)
 _LEASES = Target("coordination.k8s.io", "leases", True)
 _NAMESPACES = Target("", "namespaces", False)
 _SECRETS = Target("", "secrets", True)
+_REVIEWS = (
+    Target("authentication.k8s.io", "tokenreviews", False),
+    Target("authorization.k8s.io", "subjectaccessreviews", False),
+)
 _GROUP = "rbac.authorization.k8s.io"
+RBAC_VERSION = f"{_GROUP}/v1"
 
 
 class Need(NamedTuple):
@@ -50,12 +56,17 @@ def needs_of(
     if spec.has_webhooks and settings.webhook_service and not settings.webhook_cert_dir:
         needs.update(_of_certificates(spec, Service.parse(settings.webhook_service)))
     needs.update(_of_coordination(settings, [settings.lease_namespace or home]))
+    needs.update(need for one in spec.tasks for need in _of_grants(one.permissions, watched))
+    if settings.metrics_address:
+        needs.update(need for one in _REVIEWS for need in _on(one, ("create",), watched))
     if settings.namespace_selector:
         needs.update(_on(_NAMESPACES, ("list", "watch"), watched))
     return {need for need in needs if not _wider(need) & needs}
 
 
-def guessed_targets(declarations: Sequence[Declaration | WebhookDeclaration]) -> list[Target]:
+def guessed_targets(
+    declarations: Sequence[Declaration | WebhookDeclaration | TaskSpec],
+) -> list[Target]:
     """The untyped kinds whose plural and scope only a cluster knows."""
     targets = [target_of(codec) for one in declarations for codec in one.named_codecs()]
     return sorted({target for target in targets if target.namespaced is None})
@@ -138,21 +149,21 @@ def _has_status(codec: Codec[Any]) -> bool:
 def rbac_for(installation: Installation, needs: set[Need]) -> Iterator[Manifest]:
     # Installations of one name in two namespaces must not overwrite each other's roles.
     name = f"{installation.namespace}:{installation.name}"
-    account = {
-        "kind": "ServiceAccount",
-        "name": installation.name,
-        "namespace": installation.namespace,
-    }
     yield installation.manifest("v1", "ServiceAccount")
     for namespace in sorted({need.namespace for need in needs}):
         kind = "Role" if namespace else "ClusterRole"
-        role, binding = (
-            installation.manifest(f"{_GROUP}/v1", each, name=name, namespace=namespace)
-            for each in (kind, f"{kind}Binding")
-        )
+        role = installation.manifest(RBAC_VERSION, kind, name=name, namespace=namespace)
         yield role | {"rules": _rules(need for need in needs if need.namespace == namespace)}
-        reference = {"apiGroup": _GROUP, "kind": kind, "name": name}
-        yield binding | {"roleRef": reference, "subjects": [account]}
+        yield binding_of(installation, role, account=installation.name)
+
+
+def binding_of(installation: Installation, role: Manifest, *, account: str) -> Manifest:
+    kind, name = role["kind"], role["metadata"]["name"]
+    namespace = role["metadata"].get("namespace", EVERYWHERE)
+    binding = installation.manifest(RBAC_VERSION, f"{kind}Binding", name=name, namespace=namespace)
+    subject = {"kind": "ServiceAccount", "name": account, "namespace": installation.namespace}
+    reference = {"apiGroup": _GROUP, "kind": kind, "name": name}
+    return binding | {"roleRef": reference, "subjects": [subject]}
 
 
 def _rules(needs: Iterable[Need]) -> list[dict[str, Any]]:

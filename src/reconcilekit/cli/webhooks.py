@@ -1,7 +1,5 @@
 """What an installation with webhooks has besides: a Service, certificates and configurations."""
 
-import re
-
 import attrs
 
 from reconcilekit.cli.workload import CERTIFICATE_FOLDER, Installation, Manifest
@@ -17,8 +15,6 @@ from reconcilekit.runtime.webhooks.configurations import (
 )
 from reconcilekit.runtime.webhooks.endpoint import SERVICE_PORT, Service
 
-_OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-
 
 @attrs.frozen
 class WebhookManifests:
@@ -28,7 +24,7 @@ class WebhookManifests:
     _spec: ManagerSpec
 
     def __attrs_post_init__(self) -> None:
-        if (name := self._installation.certificate) is None:
+        if self._installation.certificate is None:
             if self._spec.has_webhooks and self._spec.settings.webhook_cert_dir:
                 raise SetupError(
                     "Nothing would be mounted at the Manager's webhook_cert_dir=. Name a Secret "
@@ -37,11 +33,6 @@ class WebhookManifests:
             return
         if not self._spec.has_webhooks:
             raise SetupError("This operator has no webhooks. Leave --webhook-certificate out.")
-        if not _OBJECT_NAME.fullmatch(name):
-            raise SetupError(
-                f"{name!r} cannot name a Secret. Give --webhook-certificate the name alone: it "
-                f"must be in the namespace {self._installation.namespace}."
-            )
 
     @property
     def _service(self) -> Service:

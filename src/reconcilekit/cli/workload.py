@@ -18,10 +18,12 @@ Manifest = dict[str, Any]
 
 # A StatefulSet puts its name and a hash in one label value.
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,50}[a-z0-9])?")
+_SECRET_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 # After the grace: saving the cancelled passes' statuses, posting Events and giving up the Lease.
 _SECONDS_TO_WIND_UP = 15
 _NOT_FOR_PODS = ("kubeconfig", "context", "identity")
 CERTIFICATE_FOLDER = "/etc/webhook-certificate"
+METRICS_CERTIFICATE_FOLDER = "/etc/metrics-certificate"
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +35,8 @@ class Installation:
     image: str
     certificate: str | None = None
     """The Secret to mount for its webhooks, if it does not make its own certificates."""
+    metrics_certificate: str | None = None
+    """The same, for its metrics."""
 
     def __attrs_post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -45,6 +49,12 @@ class Installation:
             raise SetupError(
                 f"{self.image!r} is no image. Give --image one such as example.com/operator:1.0."
             )
+        for of, secret in (("webhook", self.certificate), ("metrics", self.metrics_certificate)):
+            if secret is not None and not _SECRET_NAME.fullmatch(secret):
+                raise SetupError(
+                    f"{secret!r} cannot name a Secret. Give --{of}-certificate the name alone: it "
+                    "must be in the namespace of the pods."
+                )
 
     @property
     def labels(self) -> dict[str, str]:
@@ -60,11 +70,26 @@ class Installation:
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
 
 
+def can_have_replicas(spec: ManagerSpec, settings: Settings) -> bool:
+    # Webhooks need no coordination, and nor do tasks for every replica.
+    must_be_alone = spec.controllers or any(one.need_leader_election for one in spec.tasks)
+    return bool(settings.leader_election or settings.shard_group or not must_be_alone)
+
+
+def disruption_budget_for(installation: Installation) -> Manifest:
+    spec = {
+        "maxUnavailable": 1,
+        # Or pods that are failing would hold up the drain of their nodes.
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        "selector": {"matchLabels": installation.labels},
+    }
+    return installation.manifest("policy/v1", "PodDisruptionBudget") | {"spec": spec}
+
+
 def workload_for(
     installation: Installation, spec: ManagerSpec, settings: Settings, *, replicas: int | None
 ) -> Manifest:
-    # Webhooks alone need no coordination.
-    is_coordinated = bool(settings.leader_election or settings.shard_group or not spec.controllers)
+    is_coordinated = can_have_replicas(spec, settings)
     replicas = replicas or (2 if is_coordinated else 1)
     if replicas > 1 and not is_coordinated:
         raise SetupError(
@@ -74,6 +99,8 @@ def workload_for(
     pod = _pod(installation, settings, spec.shutdown_grace)
     if spec.has_webhooks:
         _add_webhooks(pod, installation, settings)
+    if settings.metrics_address:
+        _add_metrics(pod, installation, settings.metrics_address)
     strategy: dict[str, Any] = {"type": "Recreate"}
     if is_coordinated:
         pod["topologySpreadConstraints"] = [_spread_over_nodes(installation)]
@@ -139,9 +166,24 @@ def _add_webhooks(pod: dict[str, Any], installation: Installation, settings: Set
     # The Service must send reviews before the caches are filled, since a list can need conversion.
     container["readinessProbe"] = _probe("/readyz/webhooks", period=2, failures=6)
     if secret := installation.certificate:
-        pod["volumes"].append({"name": "certificate", "secret": {"secretName": secret}})
-        mount = {"name": "certificate", "mountPath": CERTIFICATE_FOLDER, "readOnly": True}
-        container["volumeMounts"].append(mount)
+        _mount(pod, "certificate", secret, CERTIFICATE_FOLDER)
+
+
+def _add_metrics(pod: dict[str, Any], installation: Installation, address: str) -> None:
+    ports, (_, port) = pod["containers"][0]["ports"], address_of(address)
+    if taken := next((one["name"] for one in ports if one["containerPort"] == port), None):
+        raise SetupError(
+            f"Port {port} is for {taken}. Give --metrics-address another, such as :8443."
+        )
+    ports.append({"name": "metrics", "containerPort": port})
+    if secret := installation.metrics_certificate:
+        _mount(pod, "metrics-certificate", secret, METRICS_CERTIFICATE_FOLDER)
+
+
+def _mount(pod: dict[str, Any], volume: str, secret: str, folder: str) -> None:
+    pod["volumes"].append({"name": volume, "secret": {"secretName": secret}})
+    mount = {"name": volume, "mountPath": folder, "readOnly": True}
+    pod["containers"][0]["volumeMounts"].append(mount)
 
 
 def _variables(settings: Settings) -> Iterator[dict[str, Any]]:

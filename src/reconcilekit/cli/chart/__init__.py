@@ -1,0 +1,1 @@
+"""Turns what `manifests` would print into a Helm chart."""
