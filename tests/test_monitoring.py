@@ -15,6 +15,8 @@ import yaml
 from aiohttp import test_utils, web
 
 import reconcilekit as rk
+from reconcilekit.cli.monitoring import MonitoringManifests
+from reconcilekit.cli.workload import Installation
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.runtime.webhooks.metrics import WebhookMetrics
 from reconcilekit.testing.binaries import fetch_packages
@@ -172,6 +174,7 @@ async def test_a_busy_operator_gives_data_to_every_query(
     elected = rk.Manager(http=targets["elected"], leader_election="election", **common, **serving)
     elected.add_webhook(webhook(Gadget, validate=allow))
     elected.add(Bundles())
+    elected.add_task(lambda client: anyio.sleep_forever(), name="idle")
 
     async with (
         scraping(binary, targets) as prometheus,
@@ -187,6 +190,11 @@ async def test_a_busy_operator_gives_data_to_every_query(
         # The rules' own cases are made up, so this ties the series that they name to real ones.
         named = r"(?:reconcilekit|workqueue|leader_election)_\w+(?:\{.*?\})?"
         await prometheus.wait_for_data(re.findall(named, " ".join(one["expr"] for one in RULES)))
+        # As `manifests --alerts` prints them.
+        installation = Installation(name="shop", namespace="shop-system", image="shop")
+        (printed,) = MonitoringManifests(installation, False, {}).alerts()
+        for rule in printed["spec"]["groups"][0]["rules"]:
+            assert not await prometheus.has_data(rule["expr"])
 
         for name, kind, labels in METRICS:
             series = f"{name}_count" if kind == "histogram" else name

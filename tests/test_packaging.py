@@ -123,6 +123,8 @@ def test_a_new_user_starts_tests_tries_and_ships_a_project(source, control_plane
     )
     assert [*yaml.safe_load_all(manifests)][-1]["metadata"]["name"] == "cache-warmer-operator"
     control_plane.kubectl("apply", "--dry-run=server", "-f-", input=manifests)
+    run(command, "manifests", module, "--image=i", "--chart=chart", **options)
+    assert "ReconcilekitWatchDown" in (tmp_path / "chart/templates/alerts.yaml").read_text()
 
 
 def test_a_copy_from_git_runs_an_operator(source, control_plane, namespace, tmp_path):

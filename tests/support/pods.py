@@ -34,11 +34,11 @@ async def install(plane, client, manifests, kubeconfig, *flags):
             await wait_granted(client, account, one["rules"][-1], one["metadata"].get("namespace"))
         elif one["kind"] == "CustomResourceDefinition":
             plane.kubectl("wait", f"crd/{one['metadata']['name']}", "--for=condition=Established")
-    _write_kubeconfig(plane, account, kubeconfig)
+    write_kubeconfig(plane, account, kubeconfig)
     return pod["containers"][0]
 
 
-def _write_kubeconfig(plane, account, path):
+def write_kubeconfig(plane, account, path):
     config = json.loads(plane.kubeconfig.read_text())
     token = plane.kubectl("create", "token", "--namespace", *account).strip()
     config["users"][0]["user"] = {"token": token}

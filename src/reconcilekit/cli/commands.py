@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from reconcilekit.cli.debug import shards, top, why
-from reconcilekit.cli.flags import coordination_flags, manager_flags, webhook_flags
+from reconcilekit.cli.flags import (
+    coordination_flags,
+    manager_flags,
+    metrics_flag,
+    metrics_flags,
+    shipping_flags,
+    webhook_flags,
+)
 from reconcilekit.cli.loading import load, load_for_printing, manager_of, resource_classes_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import dump_documents
@@ -44,6 +51,7 @@ _target = click.argument("target", metavar="FILE_OR_MODULE")
 @manager_flags
 @coordination_flags
 @webhook_flags
+@metrics_flags
 @click.option("--identity", metavar="NAME", help="This replica's name. Default: the hostname.")
 @click.option(
     "--kubeconfig",
@@ -169,33 +177,16 @@ def import_(
 )
 @manager_flags
 @coordination_flags
-def manifests(
-    target: str,
-    image: str,
-    name: str | None,
-    install_namespace: str | None,
-    replicas: int | None,
-    no_crds: bool,
-    webhook_certificate: str | None,
-    **flags: Any,
-) -> None:
-    """Print the CRDs, RBAC and Deployment that run the operator, as YAML.
+@metrics_flag
+@shipping_flags
+def manifests(target: str, no_crds: bool, webhook_certificate: str | None, **flags: Any) -> None:
+    """Print the CRDs, RBAC and Deployment that run the operator, as YAML or a Helm chart.
 
     The flags that `run` has too decide the RBAC, and are passed on to the pods.
     """
-    from reconcilekit.cli.manifests import manifests_of
+    from reconcilekit.cli.shipping import ship
 
-    found = manifests_of(
-        target,
-        Settings(**flags),
-        image=image,
-        name=name,
-        install_namespace=install_namespace,
-        replicas=replicas,
-        crds=not no_crds,
-        certificate=webhook_certificate,
-    )
-    sys.stdout.buffer.write(dump_documents(found))
+    ship(target, crds=not no_crds, certificate=webhook_certificate, **flags)
 
 
 @main.command()
