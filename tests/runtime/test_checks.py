@@ -7,7 +7,11 @@ from structlog.testing import capture_logs
 
 import reconcilekit as rk
 from reconcilekit.concurrency import background_tasks
+from reconcilekit.runtime.debug.routes import serving_routes
+from reconcilekit.runtime.manager import runtime_of
+from reconcilekit.runtime.settings import Settings
 from tests.support.gadgets import Noting, running
+from tests.support.kettles import Kettle, KettleV1
 from tests.support.looking import Port
 from tests.support.waiting import eventually
 
@@ -81,6 +85,18 @@ async def test_a_health_check_counts_only_once_the_manager_has_started(new_manag
         may_open.set()
         await manager.wait_ready()
         assert (await port.get("/healthz"))[0] == 503
+
+
+async def test_a_ready_check_does_not_keep_conversions_from_caches_that_wait_for_them():
+    port, manager = Port(), rk.Manager()
+    manager.add_conversion(KettleV1, Kettle, up=lambda wire: None, down=lambda wire: None)
+    manager.add_ready_check("warm", lambda: False)
+    runtime = runtime_of(manager)
+    async with serving_routes(runtime, Settings(http=port.address)):
+        assert "[-]warm" in (await port.get("/readyz"))[1]
+        assert "warm" not in (await port.get("/readyz/webhooks"))[1]
+        runtime.has_started = True
+        assert "[-]warm" in (await port.get("/readyz/webhooks"))[1]
 
 
 def test_a_check_that_cannot_work_is_refused():

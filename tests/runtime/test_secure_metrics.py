@@ -1,5 +1,6 @@
 """tests/cli/test_chart.py scrapes a self-signed port, with the RBAC that `manifests` gives."""
 
+import json
 import ssl
 
 import aiohttp
@@ -18,14 +19,23 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-def token_of(control_plane, namespace):
-    def make(name, *, may_read):
+def token_of(control_plane, client, namespace):
+    async def is_granted(name):
+        spec = {"user": f"system:serviceaccount:{namespace}:{name}"}
+        spec["nonResourceAttributes"] = {"path": "/metrics", "verb": "get"}
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        body = json.dumps({"spec": spec}).encode()
+        reply = await rest_client_of(client).connection.request("POST", path, body=body)
+        return json.loads(reply)["status"]["allowed"]
+
+    async def make(name, *, may_read):
         kubectl, role = control_plane.kubectl, f"{namespace}-{name}"
         kubectl("create", "serviceaccount", name, "-n", namespace)
         if may_read:
             kubectl("create", "clusterrole", role, "--verb=get", "--non-resource-url=/metrics")
             account = f"--serviceaccount={namespace}:{name}"
             kubectl("create", "clusterrolebinding", role, f"--clusterrole={role}", account)
+            await eventually(lambda: is_granted(name))
         return kubectl("create", "token", name, "-n", namespace).strip()
 
     return make
@@ -36,7 +46,8 @@ async def test_only_those_whom_the_cluster_allows_get_the_metrics(
 ):
     monkeypatch.setattr(certwatcher, "RELOAD_SECONDS", 0.02)
     plain, secure = Port(), Port()
-    reader, stranger = token_of("reader", may_read=True), token_of("stranger", may_read=False)
+    reader = await token_of("reader", may_read=True)
+    stranger = await token_of("stranger", may_read=False)
 
     def mount():
         authority = Authority()
@@ -89,7 +100,7 @@ async def test_only_those_whom_the_cluster_allows_get_the_metrics(
 async def test_a_verdict_expires_and_an_operator_without_the_permission_lets_nobody_in(
     control_plane, client, namespace, token_of
 ):
-    header, now = f"Bearer {token_of('reader', may_read=True)}", 0.0
+    header, now = f"Bearer {await token_of('reader', may_read=True)}", 0.0
     gate = access.Access(rest_client_of(client).connection, lambda: now)
 
     async def has_status_after(seconds, status):
@@ -97,7 +108,7 @@ async def test_a_verdict_expires_and_an_operator_without_the_permission_lets_nob
         now += seconds
         return (await gate.verdict_on(header)).status == status
 
-    await eventually(lambda: has_status_after(access.REFUSED_SECONDS, 200))
+    assert await has_status_after(0, 200)
     async with rk.Client.connect(kubeconfig=control_plane.kubeconfig_for("nobody")) as nobody:
         unable = access.Access(rest_client_of(nobody).connection)
         with capture_logs() as logs:

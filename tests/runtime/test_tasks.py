@@ -158,6 +158,27 @@ async def test_a_terminal_error_ends_the_manager(new_manager):
         await manager.serve()
 
 
+async def test_the_test_kit_runs_tasks_but_not_for_one_pass_and_opens_no_port(
+    rk_run, rk_reconcile, client, namespace, tmp_path
+):
+    runs = []
+
+    async def broken(client):
+        runs.append(None)
+        raise OSError("disk")
+
+    # It could not start with this folder, which is empty.
+    manager = rk.Manager(metrics_address="127.0.0.1:0", metrics_cert_dir=tmp_path)
+    manager.add(Noting())
+    manager.add_task(broken)
+    await rk_reconcile(manager, await client.create(gadget(namespace)))
+    assert not runs
+    async with rk_run(manager) as operator:
+        await eventually(manager.failures)
+        with pytest.raises(AssertionError, match="task broken: OSError: disk"):
+            await operator.settle()
+
+
 def test_a_task_that_cannot_work_is_refused():
     async def sweep(client): ...
 
