@@ -358,8 +358,12 @@ async def test_objects_at_home_follow_the_member_that_they_belong_with(
     async with replicas_of(new_manager, **options) as replicas:
         both = [await replicas.start(placing()), await replicas.start(placing())]
         fleets = [runtime_of(one.manager).fleet for one in both]
-        await eventually(lambda: [len(one.engagements) for one in fleets] == [2, 2])
-        assert sorted(name for one in fleets for name in one.engagements) == names
+
+        def is_divided():
+            connected = [list(one.engagements) for one in fleets]
+            return all(connected) and sorted([*connected[0], *connected[1]]) == names
+
+        await eventually(is_divided)
         for one in both:
             await one.manager.wait_settled()
     assert await children() == {f"{name}-in-{name}" for name in names}

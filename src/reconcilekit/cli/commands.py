@@ -157,9 +157,22 @@ def import_(
     sys.stdout.buffer.write(module_for(files, kinds, kubeconfig, context).encode())
 
 
+def _needing_no_image(ctx: click.Context, _: click.Parameter, is_set: bool) -> bool:
+    if is_set:
+        ctx.default_map = {"image": ""}
+    return is_set
+
+
 @main.command()
 @_target
 @click.option("--image", required=True, help="An image whose entry point runs the operator.")
+@click.option(
+    "--fleet-member",
+    is_flag=True,
+    is_eager=True,
+    callback=_needing_no_image,
+    help="Print the account, RBAC and CRDs for a member of the fleet instead. It needs no image.",
+)
 @click.option("--name", help="Names the workload and its account. Default: from the file's name.")
 @click.option(
     "--install-namespace",

@@ -86,7 +86,7 @@ def parts_of(target: str, flags: Settings, options: Options, *, everything: bool
 
     The CRDs and the alerts take time, and are made only if the flags or `everything` ask for them.
     """
-    name = _name_from(target) if options.name is None else options.name
+    name = name_from(target) if options.name is None else options.name
     is_namespace_ours = options.install_namespace is None
     installation = Installation(
         name=name,
@@ -124,7 +124,7 @@ def parts_of(target: str, flags: Settings, options: Options, *, everything: bool
     manifests = {
         "crds": list(map(webhooks.with_conversion, crds)),
         # Never one that the user named: `kubectl delete -f` would take all else in it too.
-        "namespace": [_own_namespace(installation)] if is_namespace_ours else [],
+        "namespace": [own_namespace(installation)] if is_namespace_ours else [],
         "service-account": [account],
         "rbac": [*roles, *monitoring.reader_role()],
         # After the RBAC, so that `kubectl delete -f` leaves no pod able to make the Secret again.
@@ -161,7 +161,7 @@ def _tell_of_cryptography(spec: ManagerSpec, settings: Settings) -> None:
         )
 
 
-def _name_from(target: str) -> str:
+def name_from(target: str) -> str:
     location = locate(target)
     text = location.stem if isinstance(location, Path) else location
     return re.sub(r"[-_. ]+", "-", text.lower()).strip("-")
@@ -214,7 +214,7 @@ def _warn_of_pitfalls(
         )
 
 
-def _own_namespace(installation: Installation) -> Manifest:
+def own_namespace(installation: Installation) -> Manifest:
     manifest = installation.manifest("v1", "Namespace", name=installation.namespace, namespace="")
     manifest["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = "restricted"
     return manifest

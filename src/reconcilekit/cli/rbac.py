@@ -51,7 +51,9 @@ def needs_of(
     """All it needs, less what a wider need covers. `home` is the namespace of its pods."""
     # A selector alone can come to match any namespace.
     watched = settings.named_namespaces or [EVERYWHERE]
-    needs = {need for one in declarations for need in _of_controller(one, watched)}
+    needs = set(_of_controllers(declarations, watched, in_member=False))
+    if spec.fleet and spec.fleet.namespace:
+        needs.update(_on(_SECRETS, ("list", "watch"), [spec.fleet.namespace]))
     needs.update(_of_webhooks(spec, watched))
     if spec.has_webhooks and settings.webhook_service and not settings.webhook_cert_dir:
         needs.update(_of_certificates(spec, Service.parse(settings.webhook_service)))
@@ -64,12 +66,35 @@ def needs_of(
     return {need for need in needs if not _wider(need) & needs}
 
 
+def needs_in_member(spec: ManagerSpec, settings: Settings, *, only: Sequence[str]) -> set[Need]:
+    """What it needs in each member of its fleet. Children may go anywhere, or `only` there."""
+    watched = settings.named_namespaces or [EVERYWHERE]
+    needs = set(_of_controllers(spec.declarations, watched, in_member=True))
+    for watch in (watch for one in spec.declarations for watch in one.fleet_children):
+        verbs = *_READ, "create", "patch", "delete"
+        needs.update(_on(target_of(watch.codec), verbs, only or [EVERYWHERE]))
+    if settings.namespace_selector and any(one.in_fleet for one in spec.declarations):
+        needs.update(_on(_NAMESPACES, ("list", "watch"), watched))
+    return {need for need in needs if not _wider(need) & needs}
+
+
 def guessed_targets(
     declarations: Sequence[Declaration | WebhookDeclaration | TaskSpec],
 ) -> list[Target]:
     """The untyped kinds whose plural and scope only a cluster knows."""
     targets = [target_of(codec) for one in declarations for codec in one.named_codecs()]
     return sorted({target for target in targets if target.namespaced is None})
+
+
+def _of_controllers(
+    declarations: Sequence[Declaration], watched: Sequence[str], *, in_member: bool
+) -> Iterator[Need]:
+    for one in declarations:
+        if one.in_fleet == in_member:
+            yield from _of_controller(one, watched)
+        for grant in one.permissions:
+            if (one.in_fleet if grant.in_fleet is None else grant.in_fleet) == in_member:
+                yield from _of_grants([grant], watched)
 
 
 def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator[Need]:
@@ -87,7 +112,6 @@ def _of_controller(declaration: Declaration, watched: Sequence[str]) -> Iterator
     # Events about cluster-scoped objects are kept in `default`.
     of_events = ["default"] if own.namespaced is False else watched
     yield from _on(_EVENTS, ("create", "patch"), of_events)
-    yield from _of_grants(declaration.permissions, watched)
 
 
 def _of_webhooks(spec: ManagerSpec, watched: Sequence[str]) -> Iterator[Need]:

@@ -9,6 +9,7 @@ import click
 
 from reconcilekit.cli.chart.files import RELEASE_NAMESPACE, chart_files
 from reconcilekit.cli.chart.folder import write_chart
+from reconcilekit.cli.fleet_member import member_manifests_of
 from reconcilekit.cli.manifests import Options, manifests_of, parts_of
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import dump_documents
@@ -16,8 +17,15 @@ from reconcilekit.runtime.settings import Settings
 from reconcilekit.telemetry.logs import printable
 
 
-def ship(target: str, *, chart: Path | None, **flags: Any) -> None:
+def ship(target: str, *, chart: Path | None, fleet_member: bool, **flags: Any) -> None:
     options = {name: flags.pop(name) for name in attrs.fields_dict(Options)}
+    if fleet_member:
+        if chart:
+            raise SetupError("A member of the fleet needs no chart. Leave --chart out.")
+        chosen = {name: options[name] for name in ("name", "install_namespace", "crds")}
+        found = member_manifests_of(target, Settings(**flags), **chosen)
+        sys.stdout.buffer.write(dump_documents(found))
+        return
     if chart is None:
         sys.stdout.buffer.write(dump_documents(manifests_of(target, Settings(**flags), **options)))
         return

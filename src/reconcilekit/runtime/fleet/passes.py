@@ -113,6 +113,7 @@ class FleetPass:
         # The children that this pass has tried to apply, by server, and the UIDs of those it has.
         # Two members may be one cluster, and neither must prune what was meant for the other.
         self._tried: dict[str, set[Any]] = {}
+        self._servers: dict[str, str] = {}
         self._applied_uids: set[str] = set()
         self._record = EMPTY
         self._recording = anyio.Lock()
@@ -221,7 +222,9 @@ class FleetPass:
 
     def _tried_in(self, name: str) -> set[Any]:
         access = (listing := self._members.listings.get(name)) and listing.access
-        return self._tried.setdefault(access.config.cluster.server if access else name, set())
+        # Its Secret may change before the pass prunes.
+        server = self._servers.setdefault(name, access.config.cluster.server if access else name)
+        return self._tried.setdefault(server, set())
 
     def _ownership_in(self, member: MemberChildren, copy: WorkingCopy[Any]) -> MemberOwnership:
         home, deps = Ownership(self._active, copy.entry), member.deps[self._declaration.name]

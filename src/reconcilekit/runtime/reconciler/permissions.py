@@ -55,6 +55,7 @@ class Grant(NamedTuple):
     subresource: str | None
     namespace: str | None
     cluster_wide: bool
+    in_fleet: bool | None
 
 
 class Permission:
@@ -63,6 +64,9 @@ class Permission:
     `resource` is a type, or text such as `"secrets"` or `"apps/deployments"`. `names` limits it to
     those objects. It holds where the operator watches, unless `namespace` names another place or
     `cluster_wide` asks for all. Only `reconcilekit manifests` reads it: it enforces nothing.
+
+    With a fleet, it holds where the reconciler's objects are. For what goes through
+    `ctx.client_for`, `in_fleet` says whether it is needed in the members or at home.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Permission:
         names: Sequence[str] | None = None,
         namespace: str | None = None,
         cluster_wide: bool = False,
+        in_fleet: bool | None = None,
     ) -> None:
         codec = None if isinstance(resource, str) else codec_for(resource)
         self._target = target_of(codec) if codec else _parse(str(resource))
@@ -88,6 +93,7 @@ class Permission:
             subresource,
             namespace,
             cluster_wide,
+            in_fleet,
         )
         self._check()
 
