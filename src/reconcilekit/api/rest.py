@@ -1,8 +1,9 @@
 """Reads and writes objects as JSON bytes."""
 
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -34,6 +35,11 @@ _SET_BY_SERVER = frozenset(
         "uid",
     )
 )
+
+write_listener: ContextVar[Callable[[Connection, Write, bytes], None] | None] = ContextVar(
+    "write_listener", default=None
+)
+"""Is given each write that succeeds in this context, through any client, and its reply."""
 
 
 @attrs.define(eq=False, repr=False, on_setattr=attrs.setters.NO_OP)
@@ -95,7 +101,7 @@ class RestClient:
             write.body = await self.storable(write.resource, write.body)
             body = write.encode()
         try:
-            return await self.connection.request(
+            reply = await self.connection.request(
                 write.method,
                 write.path,
                 params={**params, **write.params},
@@ -107,6 +113,9 @@ class RestClient:
         except KindNotServed:
             self.discovery.forget(write.resource.api_version)
             raise
+        if listener := write_listener.get():
+            listener(self.connection, write, reply)
+        return reply
 
     async def shape_of(self, resource: ApiResource) -> Shape | None:
         """The kind's schema, or None if the server does not publish it."""
