@@ -24,6 +24,13 @@ _SUMMARISED = ("cannot list or watch; retrying",)
 # C0 and C1 controls, which would let an object's text drive the terminal.
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ESCAPES_BUT_NEWLINE = {code: text for code, text in _ESCAPES.items() if code != ord("\n")}
+_renderer: Processor | None = None
+
+
+def render_with(renderer: Processor) -> None:
+    """Has `renderer` make the lines of the loggers that are set up from now on."""
+    global _renderer
+    _renderer = renderer
 
 
 def one_line(text: str) -> str:
@@ -181,6 +188,8 @@ def _processors() -> list[Processor]:
         # It prints no local variables, which may hold secrets.
         structlog.processors.ExceptionRenderer(_format_exception),
     ]
+    if _renderer:
+        return [*common, _renderer]
     if not _is_terminal():
         return [*common, structlog.processors.TimeStamper(fmt="iso"), _render_json]
     return [
