@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import attrs
 
@@ -13,7 +13,7 @@ from reconcilekit.api.files import CrdFile
 from reconcilekit.model.builtin import builtin_scopes
 from reconcilekit.model.crd import by_crd_name, crds_for, storage_class
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.resource import Definition, require_definition
+from reconcilekit.model.resource import require_definition
 from reconcilekit.testing.errors import KubectlError
 
 Crd = dict[str, Any]
@@ -29,6 +29,23 @@ _TIMEOUT = 60
 _KUBECTLS_WORDS = re.compile(r'error: error validating "STDIN": |; if you choose to ignore .*')
 
 
+class Kind(NamedTuple):
+    """What the installer must know of a class. Unlike the class, it can go to another process."""
+
+    group: str
+    version: str
+    kind: str
+    plural: str
+    crd_name: str
+    external: bool | None
+    is_in_protected_group: bool
+
+    @classmethod
+    def of(cls, resource_class: type) -> Self:
+        definition = require_definition(resource_class)
+        return cls(*(getattr(definition, name) for name in cls._fields))
+
+
 def _last_for_each_name(classes: Iterable[type]) -> list[Crd]:
     """A kind with a storage class gets all its versions."""
     kinds = by_crd_name(classes).values()
@@ -40,9 +57,9 @@ class CrdInstaller:
     """Puts CRDs on one control plane. Its methods block until the kinds can be used."""
 
     _kubectl: Callable[..., str]
-    _request: Callable[[str, str], Any]
+    _request: Callable[..., Any]
     _on_new_kinds: Callable[[], None]
-    _lock: threading.Lock = attrs.Factory(threading.Lock)
+    _lock: threading.RLock = attrs.Factory(threading.RLock)
     _generated: dict[str, Crd] = attrs.Factory(dict)
     """What was last generated from a class, by the CRD's name."""
     _revisions: dict[str, object] = attrs.Factory(dict)
@@ -79,11 +96,26 @@ class CrdInstaller:
         generate: Callable[[list[type]], list[Crd]] = _last_for_each_name,
     ) -> None:
         """Installs, updates or mends the CRDs of those classes whose kind nobody else provides."""
-        definitions = {cls: require_definition(cls) for cls in classes}
+        kinds = {cls: Kind.of(cls) for cls in classes}
         with self._lock:
-            live = {one.crd_name: self._get(one.crd_name) for one in definitions.values()}
-            own = [cls for cls, one in definitions.items() if self._is_own(one, live[one.crd_name])]
-            crds = {crd["metadata"]["name"]: crd for crd in generate(own)}
+            own = self.own_kinds(kinds.values())
+            crds = generate([cls for cls, kind in kinds.items() if kind in own])
+            self.install_generated(list(kinds.values()), crds)
+
+    def own_kinds(self, kinds: Iterable[Kind]) -> set[Kind]:
+        """Those that nobody else provides."""
+        return {kind for kind in kinds if self._is_own(kind, self._get(kind.crd_name))}
+
+    def install_generated(
+        self, kinds: Sequence[Kind], generated: Iterable[Crd], *, in_haste: bool = False
+    ) -> set[str]:
+        """Installs the CRDs of our own among `kinds`. Returns the names of new and altered ones.
+
+        `in_haste` updates a kind that is served already with one request, and does not wait.
+        """
+        crds = {crd["metadata"]["name"]: crd for crd in generated}
+        with self._lock:
+            live = {kind.crd_name: self._get(kind.crd_name) for kind in kinds}
             # Every test asks for its CRDs, and kubectl takes a good part of a second.
             new = {name for name, crd in crds.items() if self._generated.get(name) != crd}
             changed = {
@@ -91,22 +123,34 @@ class CrdInstaller:
                 for name, crd in live.items()
                 if (crd or name in crds) and _revision_of(crd) != self._revisions.get(name)
             }
-            if due := (new | changed) & crds.keys():
-                protected = {
-                    one.crd_name for one in definitions.values() if one.is_in_protected_group
-                }
-                marked = [_marked(crds[name], is_protected=name in protected) for name in due]
-                install_crds(self._kubectl, marked)
+            protected = {kind.crd_name for kind in kinds if kind.is_in_protected_group}
+            due = {
+                name: _marked(crds[name], is_protected=name in protected)
+                for name in (new | changed) & crds.keys()
+            }
+            served = {name for name in due if _is_served_as(live[name], crds[name])}
+            for name in served if in_haste else ():
+                self._update(due.pop(name))
+            if due:
+                install_crds(self._kubectl, list(due.values()))
             if others := changed - crds.keys():
                 wait_served(self._kubectl, others)
             self._note_revisions(new | changed)
             self._generated |= crds
-            if new or others:
+            if others or new - served:
                 self._on_new_kinds()
+        return new
+
+    def _update(self, crd: Crd) -> None:
+        """As `install_crds` has kubectl do it."""
+        query = "fieldManager=kubectl&force=true&fieldValidation=Strict"
+        reply = self._request("PATCH", f"{_CRDS}/{crd['metadata']['name']}?{query}", crd)
+        if reply["kind"] != crd["kind"]:
+            raise KubectlError(reply["message"])
 
     def require_external(self, classes: Iterable[type]) -> None:
         """Raises `SetupError` for an external class whose kind is not served."""
-        for definition in map(require_definition, classes):
+        for definition in map(Kind.of, classes):
             if definition.external and not self._plurals_of(definition):
                 raise SetupError(
                     f"{definition.kind} ({definition.group}/{definition.version}) is external, and "
@@ -114,7 +158,7 @@ class CrdInstaller:
                     "defines it too: install(..., crds=[FILE])"
                 )
 
-    def _is_own(self, definition: Definition, live: Crd | None) -> bool:
+    def _is_own(self, definition: Kind, live: Crd | None) -> bool:
         if definition.external or definition.plural in builtin_scopes(definition.group):
             return False
         if live:
@@ -122,7 +166,7 @@ class CrdInstaller:
         # Discovery lags behind a deletion, so it is not asked about a CRD that was ours.
         return definition.crd_name in self._generated or not self._is_provided(definition)
 
-    def _is_provided(self, definition: Definition) -> bool:
+    def _is_provided(self, definition: Kind) -> bool:
         """Whether the kind is served without a CRD of this name, and not by another class's."""
         for plural in self._plurals_of(definition):
             crd = self._get(f"{plural}.{definition.group}")
@@ -130,7 +174,7 @@ class CrdInstaller:
                 return True
         return False
 
-    def _is_built_in(self, definition: Definition) -> bool:
+    def _is_built_in(self, definition: Kind) -> bool:
         """Whether the API server, or one aggregated into it, serves the group without CRDs."""
         name = f"{definition.version}.{definition.group}"
         service = self._request("GET", f"/apis/apiregistration.k8s.io/v1/apiservices/{name}")
@@ -138,7 +182,7 @@ class CrdInstaller:
         is_for_crds = labels.get("kube-aggregator.kubernetes.io/automanaged") == "true"
         return service["kind"] == "APIService" and not is_for_crds
 
-    def _plurals_of(self, definition: Definition) -> list[str]:
+    def _plurals_of(self, definition: Kind) -> list[str]:
         root = f"/apis/{definition.group}" if definition.group else "/api"
         found = self._request("GET", f"{root}/{definition.version}")
         return [
@@ -174,6 +218,19 @@ def _is_from_class(crd: Crd) -> bool:
         for entry in crd["metadata"].get("managedFields", ())
         if entry["operation"] == "Apply" and "f:group" in entry["fieldsV1"].get("f:spec", {})
     )
+
+
+def _is_served_as(live: Crd | None, crd: Crd) -> bool:
+    """Whether the kind has these names and versions already, whatever its schema."""
+
+    def outline(names: dict[str, Any], versions: list[dict[str, Any]]) -> object:
+        served = [one["name"] for one in versions if one["served"]]
+        return names.get("kind"), names.get("shortNames") or [], served
+
+    if live is None:
+        return False
+    accepted, spec = live.get("status", {}).get("acceptedNames", {}), crd["spec"]
+    return outline(accepted, live["spec"]["versions"]) == outline(spec["names"], spec["versions"])
 
 
 def _revision_of(crd: Crd | None) -> object:

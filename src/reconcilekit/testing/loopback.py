@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import re
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import anyio
+import attrs
 import msgspec
 
 from reconcilekit.api.discovery import ApiResource
@@ -32,12 +34,28 @@ _TIMEOUT = 30.0
 _POLL_SECONDS = 0.01
 # A kind that hardly any operator reviews.
 _PROBED = ApiResource("v1", "PodTemplate", "podtemplates", True, False)
+_MARK = re.compile(r"port-\d+-loopback")
+LASTING = "dev.loopback"
+"""The name of the webhook configurations that `wire_lastingly` leaves in place."""
 
 
 def wire(plane: ControlPlane, runtime: ManagerRuntime) -> Settings:
     """Returns what it must run with: a free port, and a certificate that goes with the plane."""
-    runtime.add_server(functools.partial(_wired, plane))
-    folder, authority = Path(tempfile.mkdtemp(dir=plane.kubeconfig.parent)), Authority()
+    runtime.add_server(functools.partial(_wired, plane.kubeconfig, lasts=False))
+    return _settings(plane.kubeconfig)
+
+
+def wire_lastingly(kubeconfig: Path, runtime: ManagerRuntime) -> Settings:
+    """As `wire`, but the wiring stays until the next run replaces it.
+
+    Between runs the server then refuses what it cannot have reviewed or converted, as in a cluster.
+    """
+    runtime.add_server(functools.partial(_wired, kubeconfig, lasts=True))
+    return _settings(kubeconfig)
+
+
+def _settings(kubeconfig: Path) -> Settings:
+    folder, authority = Path(tempfile.mkdtemp(dir=kubeconfig.parent)), Authority()
     certificate, key = authority.issue_server()
     for name, pem in (
         ("ca.crt", authority.certificate),
@@ -50,93 +68,108 @@ def wire(plane: ControlPlane, runtime: ManagerRuntime) -> Settings:
 
 @contextlib.asynccontextmanager
 async def _wired(
-    plane: ControlPlane, runtime: ManagerRuntime, settings: Settings
+    kubeconfig: Path, runtime: ManagerRuntime, settings: Settings, *, lasts: bool
 ) -> AsyncIterator[None]:
     """A `Server` that follows the webhooks' own. Its changes are in force when the block begins."""
     if not (port := runtime.webhook_port):  # It was stopped while it started.
         yield
         return
     authority = Path(str(settings.webhook_cert_dir), "ca.crt").read_text(encoding="ascii")
-    url = Url(f"port-{port}.loopback", f"https://127.0.0.1:{port}", authority)
-    async with connect(plane.kubeconfig, None) as client, contextlib.AsyncExitStack() as stack:
+    run = f"port-{port}.loopback"
+    url = Url(LASTING if lasts else run, f"https://127.0.0.1:{port}", authority)
+    async with connect(kubeconfig, None) as client, contextlib.AsyncExitStack() as stack:
+        wiring = _Wiring(client, url, run, None if lasts else stack)
         for name in converted_crds(runtime.spec):
-            await stack.enter_async_context(_converting(client, name, url))
+            await wiring.convert(name)
         for resource, manifest in configurations_for(runtime.spec, settings, url).items():
-            await stack.enter_async_context(_configured(client, resource, manifest, url))
+            await wiring.configure(resource, manifest)
         yield
 
 
-@contextlib.asynccontextmanager
-async def _configured(
-    client: RestClient, resource: ApiResource, manifest: dict[str, Any], url: Url
-) -> AsyncIterator[None]:
-    """The API server takes a moment to heed a configuration, and does not say when it has.
+@attrs.frozen
+class _Wiring:
+    """Points the API server at one run's webhooks. Each method returns once that is heeded."""
 
-    So this adds a webhook that fails the dry run of one object, and tries that until it fails.
-    """
-    key, mark = Key("", url.configuration), f"{resource.kind.lower()}.{url.configuration}"
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": [_PROBED.plural]}
-    sentinel = {
-        "name": mark,
-        "admissionReviewVersions": ["v1"],
-        "clientConfig": url.client_config("/not-served"),
-        "rules": [rule | {"operations": ["CREATE"]}],
-        "objectSelector": {"matchLabels": {"probe": mark}},
-        "sideEffects": "None",
-    }
-    probe = {
-        "metadata": {"name": "probe", "labels": {"probe": mark}},
-        "template": {"spec": {"containers": [{"name": "none", "image": "none"}]}},
-    }
+    client: RestClient
+    url: Url
+    run: str
+    """Tells this run's wiring from that of another."""
+    undoing: contextlib.AsyncExitStack | None
 
-    async def is_heeded() -> bool:
-        try:
-            await client.write(Write(_PROBED, Key("default", ""), "create", probe, dry_run=True))
-        except ApiError as error:
-            return mark in str(error)
-        return False
+    async def configure(self, resource: ApiResource, manifest: dict[str, Any]) -> None:
+        """The API server takes a moment to heed a configuration, and does not say when it has.
 
-    manifest["webhooks"].insert(0, sentinel)
-    try:
-        await client.write(client.apply_write(resource, key, manifest))
-        await _wait_for(is_heeded, True, resource.kind)
-        yield
-    finally:
-        with anyio.CancelScope(shield=True), contextlib.suppress(NotFound):
+        So this adds a webhook that fails the dry run of one object, and tries that until it fails.
+        """
+        client, url = self.client, self.url
+        key, mark = Key("", url.configuration), f"{resource.kind.lower()}.{self.run}"
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": [_PROBED.plural]}
+        sentinel = {
+            "name": mark,
+            "admissionReviewVersions": ["v1"],
+            "clientConfig": url.client_config("/not-served"),
+            "rules": [rule | {"operations": ["CREATE"]}],
+            "objectSelector": {"matchLabels": {"probe": mark}},
+            "sideEffects": "None",
+        }
+        probe = {
+            "metadata": {"name": "probe", "labels": {"probe": mark}},
+            "template": {"spec": {"containers": [{"name": "none", "image": "none"}]}},
+        }
+
+        async def is_heeded() -> bool:
+            try:
+                await client.write(
+                    Write(_PROBED, Key("default", ""), "create", probe, dry_run=True)
+                )
+            except ApiError as error:
+                return mark in str(error)
+            return False
+
+        async def remove() -> None:
             await client.write(Write(resource, key, "delete", {}))
             await _wait_for(is_heeded, False, resource.kind)
 
+        self._undo_with(remove)
+        manifest["webhooks"].insert(0, sentinel)
+        await client.write(client.apply_write(resource, key, manifest))
+        await _wait_for(is_heeded, True, resource.kind)
 
-@contextlib.asynccontextmanager
-async def _converting(client: RestClient, name: str, url: Url) -> AsyncIterator[None]:
-    """A category goes along with the conversion, since discovery shows when that is heeded."""
-    key, mark = Key("", name), url.configuration.replace(".", "-")
-    spec = msgspec.json.decode(await client.read(CRDS, key, live=True))["spec"]
-    categories = spec["names"].get("categories", [])
-
-    async def is_heeded() -> bool:
-        crd = msgspec.json.decode(await client.read(CRDS, key, live=True))
-        served = next(one["name"] for one in crd["spec"]["versions"] if one["served"])
-        found = await client.connection.request("GET", f"/apis/{spec['group']}/{served}")
-        return any(
-            one["name"] == spec["names"]["plural"] and mark in one.get("categories", ())
-            for one in msgspec.json.decode(found)["resources"]
-        )
-
-    async def change(conversion: object, categories: list[str]) -> None:
-        patch = [
-            {"op": "add", "path": "/spec/conversion", "value": conversion},
-            {"op": "add", "path": "/spec/names/categories", "value": categories},
+    async def convert(self, name: str) -> None:
+        """A category goes along with the conversion, since discovery shows when that is heeded."""
+        client, key, mark = self.client, Key("", name), self.run.replace(".", "-")
+        spec = msgspec.json.decode(await client.read(CRDS, key, live=True))["spec"]
+        categories = [
+            one for one in spec["names"].get("categories", ()) if not _MARK.fullmatch(one)
         ]
-        await client.write(Write(CRDS, key, "patch", patch, JSON_PATCH))
-        await _wait_for(is_heeded, mark in categories, f"conversion of {name}")
 
-    try:
-        await change(conversion_for(url), [*categories, mark])
-        yield
-    finally:
-        with anyio.CancelScope(shield=True), contextlib.suppress(NotFound):
-            await change(spec["conversion"], categories)
+        async def is_heeded() -> bool:
+            crd = msgspec.json.decode(await client.read(CRDS, key, live=True))
+            served = next(one["name"] for one in crd["spec"]["versions"] if one["served"])
+            found = await client.connection.request("GET", f"/apis/{spec['group']}/{served}")
+            return any(
+                one["name"] == spec["names"]["plural"] and mark in one.get("categories", ())
+                for one in msgspec.json.decode(found)["resources"]
+            )
+
+        async def change(conversion: object, categories: list[str]) -> None:
+            patch = [
+                {"op": "add", "path": "/spec/conversion", "value": conversion},
+                {"op": "add", "path": "/spec/names/categories", "value": categories},
+            ]
+            await client.write(Write(CRDS, key, "patch", patch, JSON_PATCH))
+            await _wait_for(is_heeded, mark in categories, f"conversion of {name}")
+
+        self._undo_with(lambda: change(spec["conversion"], categories))
+        await change(conversion_for(self.url), [*categories, mark])
+
+    def _undo_with(self, undo: Callable[[], Awaitable[None]]) -> None:
+        async def surely() -> None:
+            with anyio.CancelScope(shield=True), contextlib.suppress(NotFound):
+                await undo()
+
+        if self.undoing is not None:
+            self.undoing.push_async_callback(surely)
 
 
 async def _wait_for(check: Callable[[], Awaitable[bool]], wanted: bool, subject: str) -> None:

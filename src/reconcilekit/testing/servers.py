@@ -18,6 +18,7 @@ from http.client import HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any
 
+from reconcilekit.api.write import APPLY_PATCH
 from reconcilekit.model.errors import SetupError
 from reconcilekit.telemetry.logs import get_logger
 from reconcilekit.testing.binaries import Binaries, require_local_extra
@@ -122,7 +123,7 @@ class Servers:
         _wait_until(self._is_ready, self.etcd, self.api_server)
 
     def request(self, method: str, path: str, body: object = None) -> Any:
-        """The API server's reply to an administrator. It needs no event loop."""
+        """The API server's reply to an administrator. It needs no event loop. A PATCH applies."""
         response, content = self._send(method, path, body, timeout=30)
         # A path that no API serves gets plain text, and not a Status.
         is_json = response.headers.get_content_type() == "application/json"
@@ -234,7 +235,8 @@ class Servers:
     def _send(
         self, method: str, path: str, body: object, *, timeout: float
     ) -> tuple[HTTPResponse, bytes]:
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        content_type = APPLY_PATCH if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": content_type}
         server = HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=timeout)
         with contextlib.closing(server):
             server.request(method, path, json.dumps(body) if body else None, headers)
