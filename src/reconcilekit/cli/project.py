@@ -59,7 +59,7 @@ def create_project(name: str, *, group: str, library: str | None) -> str:
         f"  cd {name}\n"
         '  pip install -e ".[test]"\n'
         "  pytest\n"
-        f"  reconcilekit dev {words['module']}.py --apply sample.yaml"
+        f"  reconcilekit dev {words['module']}.py --apply sample.yaml --reload --rbac"
     )
 
 

@@ -1,0 +1,78 @@
+"""For --rbac: the operator's account, what it is granted, and advice when that is too little."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from reconcilekit.cli.rbac import Need, needs_of, rbac_for
+from reconcilekit.cli.workload import Installation, Manifest
+from reconcilekit.runtime.builder import ManagerSpec, choose_by_mode
+from reconcilekit.runtime.reconciler.permissions import target_of
+from reconcilekit.runtime.settings import Settings
+
+_ACCOUNT = Installation(name="dev-operator", namespace="default", image="unused")
+USER = f"system:serviceaccount:{_ACCOUNT.namespace}:{_ACCOUNT.name}"
+GROUPS = ("system:serviceaccounts", f"system:serviceaccounts:{_ACCOUNT.namespace}")
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+# The API server's words, and then the client's advice, which is for a role written by hand.
+_REFUSAL = re.compile(
+    rf'User "{USER}" cannot (?P<verb>\w+) resource "(?P<plural>[^"/]*)/?(?P<subresource>[^"]*)" '
+    r'in API group "(?P<group>[^"]*)"( in the namespace "(?P<namespace>[^"]*)")?'
+    r"( at the cluster scope)?\.?( Bind this user to [^{]*\{[^}]*\}\.)?"
+)
+
+
+def needs_under(spec: ManagerSpec, settings: Settings) -> set[Need]:
+    """What `manifests` would grant, less the Leases and certificates that `dev` does without."""
+    namespaced = {
+        one.name for one in spec.declarations if target_of(one.codec).namespaced is not False
+    }
+    chosen = choose_by_mode(spec.declarations, settings, namespaced=namespaced)
+    return needs_of(chosen, spec, settings, home=_ACCOUNT.namespace)
+
+
+def manifests_for(needs: set[Need]) -> list[Manifest]:
+    return list(rbac_for(_ACCOUNT, needs))
+
+
+def roles_in(namespaces: set[str], needs: set[Need]) -> list[Manifest]:
+    """The roles and bindings that grant those of `needs` that are in these namespaces."""
+    manifests = manifests_for({need for need in needs if need.namespace in namespaces})
+    return [one for one in manifests if one["kind"] != "ServiceAccount"]
+
+
+def is_granted(request: Callable[[str, str, object], Any], need: Need) -> bool:
+    resource, _, subresource = need.resource.partition("/")
+    attributes = {
+        "namespace": need.namespace,
+        "verb": need.verb,
+        "group": need.group,
+        "resource": resource,
+        "subresource": subresource,
+        "name": next(iter(need.names), ""),
+    }
+    reply = request("POST", _REVIEWS, {"spec": {"user": USER, "resourceAttributes": attributes}})
+    return reply["kind"] == "SubjectAccessReview" and bool(reply["status"]["allowed"])
+
+
+def with_way_out(text: str, namespaces: Sequence[str]) -> str:
+    """Rewords each refusal of the operator's account, to name the `Permission` that it lacks.
+
+    `namespaces` are those that the operator is limited to.
+    """
+
+    def reword(refusal: re.Match[str]) -> str:
+        resource = f"{refusal['group']}/{refusal['plural']}".lstrip("/")
+        arguments = [f'"{resource}"', f'verbs=["{refusal["verb"]}"]']
+        if subresource := refusal["subresource"]:
+            arguments.append(f'subresource="{subresource}"')
+        if namespaces and (place := refusal["namespace"]) not in namespaces:
+            arguments.append(f'namespace="{place}"' if place else "cluster_wide=True")
+        return (
+            "the generated RBAC does not allow it.\n"
+            "Add this to the `permissions` of the reconciler, webhook or task:\n"
+            f"  rk.Permission({', '.join(arguments)})\n"
+        )
+
+    return _REFUSAL.sub(reword, text)
