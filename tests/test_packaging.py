@@ -105,7 +105,7 @@ def test_a_new_user_starts_tests_tries_and_ships_a_project(source, control_plane
     options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(site)}}
 
     assert "1 passed" in run(sys.executable, "-m", "pytest", "-Werror", **options)
-    dev = ("dev", f"{operator}.py", "--apply=sample.yaml", "--exit-when-settled")
+    dev = ("dev", f"{operator}.py", "--apply=sample.yaml", "--rbac", "--exit-when-settled")
     assert re.search(r"sample +True", run(command, *dev, **options))
 
     # As the image has it: built from only the files that are copied, and named as a module.

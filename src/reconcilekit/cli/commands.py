@@ -109,26 +109,40 @@ def crds(target: str) -> None:
     is_flag=True,
     help="Once all work is done, show the objects and exit: with 1 if any is failing.",
 )
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="Restart the operator when its files change, and keep the objects.",
+)
+@click.option(
+    "--rbac", is_flag=True, help="Give the operator only the permissions that `manifests` would."
+)
 @manager_flags
 def dev(
     target: str,
     sample_paths: tuple[Path, ...],
     crd_paths: tuple[Path, ...],
     exit_when_settled: bool,
+    reload: bool,
+    rbac: bool,
     **flags: Any,
 ) -> None:
     """Run the operator on a throwaway local control plane.
 
     Your own cluster and kubeconfig are never used.
     """
-    from reconcilekit.cli.dev import run_dev
+    from reconcilekit.cli.dev import Options, run_dev
 
     run_dev(
-        target,
-        sample_paths,
-        Settings(**flags),
-        crd_paths=crd_paths,
-        exit_when_settled=exit_when_settled,
+        Options(
+            target=target,
+            flags=Settings(**flags),
+            sample_paths=sample_paths,
+            crd_paths=crd_paths,
+            exit_when_settled=exit_when_settled,
+            reload=reload,
+            rbac=rbac,
+        )
     )
 
 
