@@ -15,9 +15,9 @@ from reconcilekit.cli.dev.logs import LogRenderer
 from reconcilekit.cli.dev.passes import PassPrinter
 from reconcilekit.cli.dev.screen import Screen
 from reconcilekit.runtime.manager import runtime_of
-from reconcilekit.runtime.settings import Settings
 from reconcilekit.telemetry import logs
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Gadget, Noting, config_map, gadget, running
+from tests.support.members import argo_cd_secret
 from tests.support.waiting import eventually
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\u202e[red]"
@@ -43,9 +43,11 @@ def watch(control_plane, namespace, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
     @contextlib.asynccontextmanager
-    async def watch(reconciler, stream):
-        manager = rk.Manager(kubeconfig=control_plane.kubeconfig, namespaces=[namespace])
-        manager.add(reconciler, backoff=NO_RETRIES)
+    async def watch(reconciler, stream, fleet=None):
+        manager = rk.Manager(
+            kubeconfig=control_plane.kubeconfig, namespaces=[namespace], fleet=fleet
+        )
+        manager.add(reconciler, backoff=NO_RETRIES, in_fleet=bool(fleet))
         runtime = runtime_of(manager)
         with contextlib.redirect_stderr(stream):
             screen = Screen()
@@ -125,21 +127,21 @@ async def test_a_batch_has_one_line_and_names_the_objects_that_failed(watch, cli
     assert f" {namespace}/g0: too small\n" in pipe.getvalue()
 
 
-async def test_a_pass_in_another_cluster_names_it(watch, client, namespace, control_plane):
+async def test_other_clusters_are_named(watch, client, namespace, control_plane):
     async def act(obj, ctx):
+        await ctx.client_for("").create(config_map(namespace, "at-home"))
+        await ctx.client.create(config_map(namespace, "beside-it"))
         obj.status.note = "seen"
 
     await client.create(gadget(namespace))
-    settings = Settings(kubeconfig=control_plane.kubeconfig, namespaces=(namespace,))
-    async with watch(Noting(act), pipe := io.StringIO()) as manager:
-        runtime = runtime_of(manager)
-        async with runtime.running_cluster("edge", settings, runtime.controllers):
-            await eventually(lambda: len(passes_in(pipe, namespace)) == 2)
+    await client.create(argo_cd_secret(namespace, "edge", control_plane, namespaces=namespace))
+    async with watch(Noting(act), pipe := io.StringIO(), rk.Fleet(namespace=namespace)):
+        pass
 
-    assert passes_in(pipe, namespace) == [
-        "Gadget ns/one initial settled patch status",
-        "Gadget ns/one@edge initial settled",
-    ]
+    assert passes_in(pipe, namespace)[0] == (
+        "Gadget ns/one@edge initial settled "
+        "create ConfigMap/at-home@(home) ConfigMap/beside-it, patch status"
+    )
 
 
 async def test_on_a_terminal_all_fits_and_users_text_stays_text(watch, client, namespace):

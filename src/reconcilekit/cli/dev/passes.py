@@ -9,6 +9,7 @@ import msgspec
 from rich.text import Text
 
 from reconcilekit.api.connection import Connection
+from reconcilekit.api.errors import ClusterUnavailable
 from reconcilekit.api.rest import write_listener
 from reconcilekit.api.write import Write
 from reconcilekit.cli.dev.screen import MARGIN, Screen, clock, text
@@ -83,7 +84,7 @@ class PassPrinter(Observer):
         if write.dry_run or (written := self._written.get(active)) is None:
             return
         subject, resource = active.subject, write.resource
-        cluster = self._cluster_at(connection, active)
+        cluster = self._cluster_at(connection)
         is_our_kind = (cluster, resource) == (subject.cluster, active.deps.primary.resource)
         verb = self._verb_of(write) if is_our_kind else _plain_verb(write)
         if is_our_kind and write.key == subject.key and not active.is_batch:
@@ -94,11 +95,16 @@ class PassPrinter(Observer):
         place = "" if cluster == subject.cluster else f"@{cluster or '(home)'}"
         written.append(Written(verb, f"{resource.kind}/{name}{place}"))
 
-    def _cluster_at(self, connection: Connection, active: ActivePass) -> str:
+    def _cluster_at(self, connection: Connection) -> str:
         """Its name, or its address if the Manager does not know it."""
-        for cluster in (active.deps.cluster, *self._runtime.clusters.values()):
-            if cluster.client.connection.server == connection.server:
-                return cluster.name
+        fleet = self._runtime.fleet
+        known = {name: one.client.connection for name, one in self._runtime.clusters.items()}
+        known |= {name: one.connection for name, one in fleet.engagements.items()} if fleet else {}
+        names = [name for name, one in known.items() if one.server == connection.server]
+        # Two members can be one server. A copy that impersonates shares the flow control.
+        names.sort(key=lambda name: known[name].flow_control is not connection.flow_control)
+        if names:
+            return names[0]
         return connection.server.rpartition("//")[2].rpartition("@")[2]
 
     def _verb_of(self, write: Write) -> str:
@@ -152,7 +158,12 @@ def _result_of(active: ActivePass) -> tuple[str, str]:
         return "cancelled", "yellow"
     results = list(active.results.values())
     if failed := sum(isinstance(one, Exception) for one in results):
+        # An outage is logged once, and not under each pass that it fails.
+        if all(isinstance(one, ClusterUnavailable) and one.reason == "Down" for one in results):
+            return "cluster down", "red"
         return "failed" if failed == len(results) else f"{failed} failed", "red"
+    if any(isinstance(one, ClusterUnavailable) for one in active.outcomes.values()):
+        return "cluster connecting", "yellow"
     if any(isinstance(one, Exception) for one in active.outcomes.values()):
         return "conflict, requeued", "yellow"
     if waits := [one.after for one in results if isinstance(one, Requeue)]:
