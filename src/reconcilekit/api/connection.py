@@ -7,8 +7,8 @@ import functools
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, Self, TypeVar
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
@@ -53,6 +53,19 @@ class ReplyTooLong(Exception):
     """A reply passed the `most_bytes` of its request, and the rest was not read."""
 
 
+class RequestSpan(Protocol):
+    """Follows one request through its attempts."""
+
+    def sending(self) -> Mapping[str, str]:
+        """The headers that carry its trace to the server."""
+
+    def answered(self, status: int) -> None: ...
+
+
+RequestTracer = Callable[[str, str, str], AbstractContextManager[RequestSpan | None]]
+"""Is given a request's server, method and path, and surrounds it."""
+
+
 class _GuardedBody(aiohttp.Payload):
     """A request body that calls its guard at the moment that it is written to the socket.
 
@@ -95,10 +108,14 @@ class _Call:
     warnings: list[str] | None = None
     most_bytes: int | None = None
     is_watch: bool = False
+    span: RequestSpan | None = None
 
 
 class Connection:
     """Sends requests to one cluster as one user. Every failure is an `ApiError`."""
+
+    tracer: ClassVar[RequestTracer | None] = None
+    """One for the whole process, as OpenTelemetry's provider is."""
 
     def __init__(self, config: ClientConfig, timeout: float, max_reply_bytes: int | None) -> None:
         """Makes the connection pool, which stays empty until the first request."""
@@ -172,10 +189,17 @@ class Connection:
         """
         call = _Call(method, path, params, accept, body, content_type, guard, warnings, most_bytes)
         seconds = self._timeout if timeout is None else timeout
+        if Connection.tracer is None:
+            return await self._reply(call, seconds, retry)
+        with Connection.tracer(self.server, method, path) as call.span:
+            return await self._reply(call, seconds, retry)
+
+    def _reply(self, call: _Call, seconds: float, retry: bool) -> Awaitable[bytes]:
+        params = call.params
         # A list that no pass waits for is a reflector's, and thousands of those can start at once.
         if params and "limit" in params and "continue" not in params and not is_in_a_pass():
-            return await self._in_turn(call, lambda: self._request(call, seconds, retry=retry))
-        return await self._request(call, seconds, retry=retry)
+            return self._in_turn(call, lambda: self._request(call, seconds, retry=retry))
+        return self._request(call, seconds, retry=retry)
 
     async def _request(self, call: _Call, seconds: float, *, retry: bool) -> bytes:
         async def attempt() -> bytes:
@@ -304,6 +328,8 @@ class Connection:
         ]
         if call.body is not None:
             headers.append(("Content-Type", call.content_type or JSON))
+        if call.span:
+            headers += call.span.sending().items()
         code = "<error>"
         try:
             response = await self._session.request(
@@ -320,6 +346,8 @@ class Connection:
             raise self.broken(error) from None
         finally:
             self.replies[code, call.method] += 1
+        if call.span:
+            call.span.answered(response.status)
         if "Warning" in response.headers:
             request = f"{call.method} {call.path}"
             texts = self._warning_logger.handle(response.headers.getall("Warning"), request)
