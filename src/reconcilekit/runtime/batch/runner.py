@@ -185,6 +185,8 @@ class BatchRunner:
         self._drop_others_removals(last.key, None)
         for batch in self._membership.batches_of(last.key):
             self._add(batch, last.key, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
+            if origin:
+                self._controller.lifecycle.woken(Request(self._cluster, last.key), origin)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self._batcher.paused()
@@ -276,6 +278,8 @@ class BatchRunner:
         name, request = _queue_name(self._cluster, batch), Request(self._cluster, key)
         if origin:
             self._batcher.add_echo(name, request, cause, origin)
+            woken = _subject(name, self._cluster) if key == WHOLE_BATCH else request
+            self._controller.lifecycle.woken(woken, origin)
         else:
             self._batcher.add(name, request, cause, lane, after)
 

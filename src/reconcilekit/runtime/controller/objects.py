@@ -100,6 +100,7 @@ class ObjectRunner:
         request = Request(self._cluster, entry.key)
         if origin:
             self._queue.add_echo(request, cause, origin, self._group(entry), is_fan_out)
+            self._controller.lifecycle.woken(request, origin)
             return
         self._queue.add(request, cause, lane, self._group(entry), after, is_fan_out)
         if lane is Lane.CHANGE and not after:
@@ -128,6 +129,8 @@ class ObjectRunner:
             last, has_moved=has_moved, was_finalized=was_finalized
         ):
             self.add(last, Cause.DELETE, origin.lane if origin else Lane.CHANGE)
+            if origin:
+                self._controller.lifecycle.woken(Request(self._cluster, last.key), origin)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -137,6 +137,9 @@ class Observer:
     def changed(self, request: Request) -> None:
         """Somebody else changed the object, and it has been queued."""
 
+    def woken(self, request: Request, origin: ActiveJob[Any]) -> None:
+        """A write by that job's pass has queued the object, or the whole batch."""
+
     def forgotten(self, request: Request) -> None:
         """The object has gone, or is no longer this replica's."""
 
@@ -271,6 +274,10 @@ class PassLifecycle:
     def changed(self, request: Request) -> None:
         for observer in self.observers:
             observer.changed(request)
+
+    def woken(self, request: Request, origin: ActiveJob[Any]) -> None:
+        for observer in self.observers:
+            observer.woken(request, origin)
 
     def forget(self, subject: Request, request: Request) -> None:
         self.failures.pop((subject, request), None)
