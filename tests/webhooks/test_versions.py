@@ -251,7 +251,7 @@ async def review(*objects, desired=V1):
     request = {"uid": "1", "desiredAPIVersion": desired, "objects": objects}
     body = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "request": request}
     kinds = versions_by_kind(spec_of(new_manager()).conversions)
-    reply = await converting.review(kinds, json.dumps(body).encode())
+    _, reply = await converting.review(kinds, json.dumps(body).encode())
     return json.loads(reply)["response"]
 
 

@@ -41,8 +41,8 @@ class _Envelope(msgspec.Struct, rename="camel"):
     request: _Request
 
 
-async def review(kinds: dict[tuple[str, str], Versions], body: bytes) -> bytes:
-    """Raises `ValueError` if `body` is no ConversionReview."""
+async def review(kinds: dict[tuple[str, str], Versions], body: bytes) -> tuple[bool, bytes]:
+    """Whether it succeeded, and the reply. Raises `ValueError` if `body` is no ConversionReview."""
     request = _decoded(body, _Envelope).request
     converted: list[msgspec.Raw] = []
     try:
@@ -54,8 +54,8 @@ async def review(kinds: dict[tuple[str, str], Versions], body: bytes) -> bytes:
                 await anyio.lowlevel.checkpoint()
     except ConversionError as error:
         get_logger().error("a conversion failed", error=str(error), exc_info=error.__cause__)
-        return _reply(uid=request.uid, result={"status": "Failure", "message": str(error)})
-    return _reply(uid=request.uid, result={"status": "Success"}, convertedObjects=converted)
+        return False, _reply(uid=request.uid, result={"status": "Failure", "message": str(error)})
+    return True, _reply(uid=request.uid, result={"status": "Success"}, convertedObjects=converted)
 
 
 def _converted(kinds: dict[tuple[str, str], Versions], wire: Wire, api_version: str) -> Wire:

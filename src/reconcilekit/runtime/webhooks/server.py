@@ -11,11 +11,13 @@ from reconcilekit.api.client import Client
 from reconcilekit.api.rest import RestClient, connect
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import DecodeError
+from reconcilekit.model.key import Key
 from reconcilekit.model.versions import versions_by_kind
 from reconcilekit.runtime.cluster import HOME
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.serving import Tls, serving_http
 from reconcilekit.runtime.settings import WEBHOOK_ADDRESS, Settings
+from reconcilekit.runtime.tracing.switch import is_tracing
 from reconcilekit.runtime.webhooks import certificates, converting
 from reconcilekit.runtime.webhooks.declaration import WebhookDeclaration
 from reconcilekit.runtime.webhooks.metrics import WebhookMetrics
@@ -31,6 +33,8 @@ MOST_CONVERSION_BYTES = 64 * 1024 * 1024
 DRAIN_SECONDS = 3.0
 
 Answer = Callable[[web.Request, bytes], Awaitable[bytes]]
+Note = Callable[[str], None]
+"""Tells a review's span its result."""
 
 
 @contextlib.asynccontextmanager
@@ -72,6 +76,7 @@ class _Routes:
         self._metrics = WebhookMetrics()
         self._reviewer = Reviewer()
         self._kinds = versions_by_kind(runtime.spec.conversions)
+        self._is_tracing = is_tracing()
         runtime.metrics.registry.register(self._metrics)
 
     def all(self) -> list[web.RouteDef]:
@@ -115,19 +120,37 @@ class _Routes:
             asked = request_in(body, codec.kind, api_versions)
             review = Review(declaration.name, codec, declaration.versions, asked, self._client)
             seconds = _patience(request.rel_url.raw_query_string, declaration.timeout)
-            result, reply = await self._reviewer.answer(step, declaration, review, seconds)
+            with self._span(f"{step.__name__} {declaration.name}", request, asked) as note:
+                result, reply = await self._reviewer.answer(step, declaration, review, seconds)
+                note(result)
             self._metrics.reviewed(path, result)
             return reply
 
         return self._route(path, admit)
 
-    async def _convert(self, _: web.Request, body: bytes) -> bytes:
+    async def _convert(self, request: web.Request, body: bytes) -> bytes:
         try:
-            return await converting.review(self._kinds, body)
+            with self._span("convert", request) as note:
+                is_converted, reply = await converting.review(self._kinds, body)
+                note("converted" if is_converted else "error")
         except ValueError:
             raise DecodeError(
                 "The body is no ConversionReview of apiextensions.k8s.io/v1."
             ) from None
+        return reply
+
+    def _span(
+        self, name: str, request: web.Request, asked: Request | None = None
+    ) -> contextlib.AbstractContextManager[Note]:
+        if not self._is_tracing:
+            return contextlib.nullcontext(lambda _: None)
+        from reconcilekit.runtime.tracing.reviews import review_attributes, review_span
+
+        if asked is None:
+            return review_span(name, request.headers, {})
+        key = Key(asked.namespace, asked.name)
+        attributes = review_attributes(asked.kind.kind, key, asked.operation, asked.dry_run)
+        return review_span(name, request.headers, attributes)
 
     def _client(self, request: Request) -> Client:
         return review_client(self._live, self._runtime.clusters.get(HOME), request)

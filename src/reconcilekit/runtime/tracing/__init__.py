@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. An operator without tracing imports only `switch.py`."""
