@@ -71,7 +71,7 @@ class _Session:
         hooks.on_request_headers_sent.append(self._guard_write)
         self._session = aiohttp.ClientSession(
             cookie_jar=aiohttp.DummyCookieJar(),
-            middlewares=(self._send_once,),
+            middlewares=(self._trace, self._send_once),
             read_bufsize=_READ_BUFFER_BYTES,
             trace_configs=[hooks],
         )
@@ -136,6 +136,20 @@ class _Session:
         # An exec begins with a GET.
         if self._guard and (request.method != "GET" or "Upgrade" in request.headers):
             self._guard()
+
+    async def _trace(
+        self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        if Connection.tracer is None:
+            return await handler(request)
+        server = self._connection.server
+        path = request.url.raw_path.removeprefix(URL(server).raw_path.rstrip("/"))
+        with Connection.tracer(server, request.method, path) as span:
+            request.headers.update(span.sending() if span else {})
+            response = await handler(request)
+            if span:
+                span.answered(response.status)
+            return response
 
     async def _send_once(
         self, request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType

@@ -26,6 +26,7 @@ from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.reconciler.declaration import declaration_of
 from reconcilekit.runtime.reconciler.permissions import Permission
 from reconcilekit.runtime.settings import DebugAccess, Mode, Settings
+from reconcilekit.runtime.tracing.switch import tracing
 from reconcilekit.runtime.webhooks.base import Webhook
 from reconcilekit.scheduling.fairness import Fairness, by_cluster
 from reconcilekit.scheduling.policy import (
@@ -314,7 +315,7 @@ def _add_check(
 
 
 def new_runtime(spec: ManagerSpec) -> ManagerRuntime:
-    runtime = ManagerRuntime(spec, servers=[_http_server, _metrics_server, _webhook_server])
+    runtime = ManagerRuntime(spec, [tracing, _http_server, _metrics_server, _webhook_server])
     runtime.metrics.registry.register(Gauges(runtime))
     return runtime
 
