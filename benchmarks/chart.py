@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.parameters import ALL_CONTENDERS, FIFO, KOPF, RECONCILEKIT, RELEASED
+from benchmarks.parameters import FIFO, KOPF, RECONCILEKIT, RELEASED
 from benchmarks.report.table import number
 from benchmarks.scenario import LATENCY
 from benchmarks.scenarios import cost, usual
@@ -88,7 +88,7 @@ def draw(runs: Sequence[Path], path: Path) -> bool:
 
     def measured(panels: Sequence[Panel]) -> Iterator[tuple[Panel, list[Trial]]]:
         for panel in panels:
-            found = (trials.get((panel.scenario, name)) for name in ALL_CONTENDERS)
+            found = (trials.get((panel.scenario, name)) for name in _COLOURS)
             if bars := [trial for trial in found if trial]:
                 yield panel, bars
 

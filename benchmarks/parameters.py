@@ -9,7 +9,8 @@ import attrs
 SIZES = ("tiny", "quick", "full")
 RECONCILEKIT, FIFO, KOPF = CONTENDERS = ("reconcilekit", "fifo", "kopf")
 RELEASED = "released"
-ALL_CONTENDERS = (RECONCILEKIT, RELEASED, FIFO, KOPF)
+TRACED = "traced"
+ALL_CONTENDERS = (RECONCILEKIT, TRACED, RELEASED, FIFO, KOPF)
 
 
 class TrialFailed(Exception):

@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -76,10 +76,13 @@ async def operator_process(
     on_report: Callable[..., None],
     *,
     first_on_path: Path | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Process]:
     """Calls `on_report` with the time of each report, and with its fields as keywords."""
-    # The user's own settings could point it at another cluster, or narrow what it sees.
-    env = {name: text for name, text in os.environ.items() if not name.startswith("RECONCILEKIT_")}
+    # The user's own settings could point it at another cluster, narrow it, or trace it.
+    settings = "RECONCILEKIT_", "OTEL_"
+    env = {name: text for name, text in os.environ.items() if not name.startswith(settings)}
+    env |= variables or {}
     if first_on_path:
         folders = [str(first_on_path), env.get("PYTHONPATH")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

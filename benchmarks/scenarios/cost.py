@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 
-from benchmarks.parameters import KOPF, RECONCILEKIT, Setup
+from benchmarks.parameters import KOPF, RECONCILEKIT, TRACED, Setup
 from benchmarks.scenario import Ceiling, Figures, Scenario, Target
 from benchmarks.trials.cost import CostTrial
 from reconcilekit import Key
@@ -74,5 +74,5 @@ SCENARIO = Scenario(
         Target(figure=STAMP_CPU, factor=0.4, against=KOPF),
         Ceiling(figure=STAMP_PASSES, most=1),
     ),
-    contenders=(RECONCILEKIT, KOPF),
+    contenders=(RECONCILEKIT, TRACED, KOPF),
 )

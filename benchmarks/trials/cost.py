@@ -9,14 +9,14 @@ from typing import Any
 
 import attrs
 
+from benchmarks.ipc.collector import Collector, collector_process
 from benchmarks.ipc.pass_counts import PassCounts, new_pass_counts, number_of
 from benchmarks.ipc.process import Process, operator_process
 from benchmarks.kinds.widgets import Widgets
-from benchmarks.parameters import KOPF, RECONCILEKIT
+from benchmarks.parameters import KOPF, TRACED
 from benchmarks.trials.widgets import WidgetTrial
 from reconcilekit import Key
 
-_MODULES = {RECONCILEKIT: "benchmarks.operators.cost", KOPF: "benchmarks.kopf.cost"}
 _QUIET_SECONDS = 0.25
 _MOST_QUIET_LOAD = 0.05
 
@@ -30,13 +30,15 @@ class CostProcess:
     start_seconds: float
     """From before the process began until each object had had a pass."""
     cpu_seconds_at_first_pass: float
+    collector: Collector | None
 
     async def cpu_seconds_when_quiet(self) -> float:
-        """Work that the operator has put off belongs to what caused it."""
+        """Work that the operator has put off, such as sending spans, belongs to what caused it."""
         while True:
+            is_sent = not self.collector or self.collector.passes >= sum(self.pass_counts.read())
             before = self.process.cpu_seconds()
             await asyncio.sleep(_QUIET_SECONDS)
-            if self.process.cpu_seconds() - before < _MOST_QUIET_LOAD * _QUIET_SECONDS:
+            if self.process.cpu_seconds() - before < _MOST_QUIET_LOAD * _QUIET_SECONDS and is_sent:
                 return before
 
 
@@ -52,14 +54,19 @@ class CostTrial(WidgetTrial):
         assert isinstance(self.cluster.kind, Widgets)
         with new_pass_counts(len(self.cluster.created_at)) as pass_counts:
             arguments = [self.cluster.kind.group, self.setup.workers, pass_counts.path, stamp]
-            module, began = _MODULES[self.contender], time.monotonic()
-            async with operator_process(
-                module, list(map(str, arguments)), self.kubeconfig, print
-            ) as process:
-                await pass_counts.wait_first_pass()
-                cpu_seconds = process.cpu_seconds()
-                await pass_counts.wait_all_passed()
-                yield CostProcess(process, pass_counts, time.monotonic() - began, cpu_seconds)
+            module = f"benchmarks.{'kopf' if self.contender == KOPF else 'operators'}.cost"
+            traced = collector_process() if self.contender == TRACED else contextlib.nullcontext()
+            async with traced as collector:
+                variables = collector.variables(self.setup.window_seconds) if collector else None
+                began = time.monotonic()
+                async with operator_process(
+                    module, list(map(str, arguments)), self.kubeconfig, print, variables=variables
+                ) as process:
+                    await pass_counts.wait_first_pass()
+                    cpu_seconds = process.cpu_seconds()
+                    await pass_counts.wait_all_passed()
+                    seconds = time.monotonic() - began
+                    yield CostProcess(process, pass_counts, seconds, cpu_seconds, collector)
 
     @contextlib.asynccontextmanager
     async def stamping_operator(self) -> AsyncIterator[CostProcess]:
