@@ -12,7 +12,7 @@ from opentelemetry import trace
 import reconcilekit as rk
 from reconcilekit.runtime.tracing import passes
 from reconcilekit.runtime.tracing.headers import parent_in
-from tests.support import kettles
+from tests.support import kettles, members
 from tests.support.gadgets import NO_RETRIES, QUICK_RETRIES, Gadget, Noting, config_map, gadget
 from tests.support.rbac import grant, kubeconfig_of, rule
 from tests.support.reviews import webhook
@@ -269,6 +269,24 @@ async def test_a_review_of_somebody_elses_write_is_a_trace_of_its_own(collector,
         await collector.wait_for("convert", result="converted")
         [review, *_] = await collector.wait_for("mutate kettle", operation="CREATE")
     assert (review.parent, review["name"], review["kind"]) == ("", "old", "Kettle")
+
+
+async def test_a_pass_in_a_member_that_joins_later_names_its_cluster(
+    collector, rk_run, rk_client, namespace, control_plane
+):
+    async def act(obj, ctx):
+        obj.status.note = "done"
+
+    manager = rk.Manager(fleet=rk.Fleet(namespace=namespace))
+    manager.add(Noting(act, name="gadgets"), in_fleet=True, selector=f"for={namespace}")
+    await rk_client.create(gadget(namespace, labels={"for": namespace}))
+    async with rk_run(manager):
+        kubeconfig = members.kubeconfig_of(control_plane)
+        await rk_client.create(members.member_secret(namespace, "edge", kubeconfig))
+        [root] = await collector.wait_for("reconcile gadgets")
+    assert root["k8s.cluster.name"] == "edge"
+    assert collector.child(collector.child(root, "pass"), "patch gadgets/status")
+    assert control_plane.token.encode() not in b"".join(collector.bodies)
 
 
 async def test_a_cancelled_pass_ends_its_spans(collector, rk_run, rk_client, namespace):
