@@ -7,6 +7,8 @@ nox.options.sessions = ["check"]
 
 def run_tests(session: nox.Session, *paths: str, **variables: str) -> None:
     arguments = session.posargs or paths
+    # Hundreds of tests start Python. Without bytecode, each would compile the library anew.
+    variables["PYTHONDONTWRITEBYTECODE"] = ""
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *arguments, env=variables)
 
 

@@ -52,6 +52,6 @@ def _check_converter(name: str, function: Converter) -> None:
         inspect.signature(function).bind({})
         if not inspect.iscoroutinefunction(function):
             return
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise SetupError(f"{name}= takes a plain function, not an async one: def {name}(wire) -> None")
