@@ -219,6 +219,10 @@ class BatchRunner:
         )
         return None if batch is None else self._slots.slot_of_batch(batch)
 
+    def subjects_of(self, key: Key) -> list[Request]:
+        batches = self._membership.batches_of(key)
+        return [Request(self._cluster, Key("", batch)) for batch in batches]
+
     def status_of(self, key: Key) -> KeyStatus | None:
         request, status_of = Request(self._cluster, key), self._controller.stats.status_of
         names = [

@@ -153,6 +153,9 @@ class ObjectRunner:
     def slot_of(self, entry: Entry) -> int:
         return self._slots.slot_of(entry)
 
+    def subjects_of(self, key: Key) -> list[Request]:
+        return [Request(self._cluster, key)]
+
     def status_of(self, key: Key) -> KeyStatus | None:
         return self._controller.stats.status_of(Request(self._cluster, key))
 

@@ -70,6 +70,9 @@ class Runner(PassSteps[Any], Protocol):
     def slot_of(self, entry: Entry) -> int | None:
         """The slot that its passes run in. `None` if it gets none."""
 
+    def subjects_of(self, key: Key) -> list[Request]:
+        """What its passes are for: the object itself, or its batches."""
+
     def status_of(self, key: Key) -> KeyStatus | None: ...
 
     def errors(self) -> dict[Request, str]:

@@ -32,6 +32,7 @@ class Engagement:
         """When it was engaged, went down or came back."""
         self.connection = MemberConnection(name, access.config, deps.fleet.timeout, self._probed)
         self.connection.replies = deps.replies
+        self.connection.flow_control.delayed_seconds = deps.delayed_seconds
         shared = Discovery(self.connection), SchemaCache(), deps.home.client.field_manager
         client = RestClient(self.connection, *shared, access.config.namespace)
         self.objects = MemberObjects(name, access, client, deps, self._note_problem)

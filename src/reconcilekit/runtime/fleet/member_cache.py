@@ -161,6 +161,7 @@ class MemberCache(abc.ABC):
                         await self._follow_slots(cluster)
                 finally:
                     informers, self.cluster = cluster.all_informers(), None
+                    self._deps.retire(informers)
                     self._connection.probe_path = "/api"
                     self.close_slots(self.fresh | self._catching_up)
                     with anyio.CancelScope(shield=True):

@@ -48,6 +48,8 @@ class FleetRuntime:
         self.duplicates: list[Listing] = []
         """Those that are ignored, because an older one has their name."""
         self.engagements: dict[str, Engagement] = {}
+        self.refused_since: dict[str, float] = {}
+        """Means something only while `refusal_of` has a reason."""
         self._assigner = None
         if sharding and sharding.by is by_cluster:
             self._assigner = OccupiedFirst(sharding.assigner)
@@ -202,6 +204,9 @@ class FleetRuntime:
             get_logger().info(f"a cluster has {'joined' if new else 'left'}", cluster=name)
         if not (old and new and old.access == new.access and old.refusal == new.refusal):
             was_unloadable = self._unloadable.pop(name, None)
+            self.refused_since.pop(name, None)
+            if new and new.refusal:
+                self.refused_since[name] = time.monotonic()
             self._review_soon(name)
             if was_unloadable or not (old and new and old.access and new.access):
                 self._wake(name, None)
@@ -284,7 +289,7 @@ class FleetRuntime:
 
     def _refuse(self, name: str, refusal: str) -> None:
         if self._unloadable.get(name) != refusal:
-            self._unloadable[name] = refusal
+            self._unloadable[name], self.refused_since[name] = refusal, time.monotonic()
             _log_refusal(name, refusal)
             self._wake(name, None)
         if engagement := self.engagements.get(name):

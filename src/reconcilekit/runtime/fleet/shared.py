@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import attrs
 
+from reconcilekit.api.throttle import Priority
+from reconcilekit.cache.informer import SharedInformer
 from reconcilekit.coordination.formats import slot_of
 from reconcilekit.coordination.sharding import Sharding
 from reconcilekit.runtime.cluster import Cluster
@@ -31,6 +33,15 @@ class FleetDeps:
     turns: SyncTurns = attrs.Factory(SyncTurns)
     replies: collections.Counter[tuple[str, str]] = attrs.Factory(collections.Counter)
     """Those of all members together, so that no series comes or goes with one."""
+    delayed_seconds: dict[Priority, float] = attrs.Factory(lambda: dict.fromkeys(Priority, 0.0))
+    past_lists: collections.Counter[tuple[str, str]] = attrs.Factory(collections.Counter)
+    past_watch_errors: collections.Counter[tuple[str, str]] = attrs.Factory(collections.Counter)
+
+    def retire(self, informers: list[SharedInformer]) -> None:
+        """Keeps their counts, by apiVersion and kind, so that no counter goes down."""
+        for one in informers:
+            self.past_lists[one.api_version, one.kind] += one.lists
+            self.past_watch_errors[one.api_version, one.kind] += one.list_watch.errors
 
     def slot_of(self, cluster: str) -> int | None:
         """The one slot that all objects of a member are in. `None` if they are spread."""
