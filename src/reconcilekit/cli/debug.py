@@ -1,4 +1,4 @@
-"""The commands that look inside a running operator: `why`, `top` and `shards`."""
+"""The commands that look inside a running operator: `why`, `top`, `shards` and `clusters`."""
 
 import functools
 import json
@@ -13,14 +13,15 @@ import msgspec
 from yarl import URL
 
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.debug.reports import Explanation, Snapshot, describe
+from reconcilekit.runtime.debug.reports import Explanation, FleetReport, Snapshot, describe
 from reconcilekit.runtime.settings import address_of
 
+_ADDRESS = "127.0.0.1:8080"
 _http = click.option(
     "--http",
     "address",
     envvar="RECONCILEKIT_HTTP",
-    default="127.0.0.1:8080",
+    default=_ADDRESS,
     show_default=True,
     metavar="HOST:PORT",
     help="Where the operator listens, or kubectl port-forward does.",
@@ -34,15 +35,20 @@ _TIMEOUT = aiohttp.ClientTimeout(total=10)
 @click.command()
 @click.argument("subject", metavar="KIND/NAME")
 @click.option("--namespace", "-n", default="default", show_default=True, metavar="NAME")
+@click.option(
+    "--cluster", default="", metavar="NAME", help="The member of the fleet that it is in."
+)
 @_http
 @_json
-def why(subject: str, namespace: str, address: str, as_json: bool) -> None:
+def why(subject: str, namespace: str, cluster: str, address: str, as_json: bool) -> None:
     """Say why an object is, or is not, being worked on."""
     kind, _, name = subject.partition("/")
     if not (kind and name):
         raise SetupError(f"{subject!r} is no KIND/NAME. Use, for example, website/blog.")
-    query = {"kind": kind, "namespace": namespace, "name": name}
+    query = {"kind": kind, "namespace": namespace, "name": name, "cluster": cluster}
     explanations = _ask(address, "why", list[Explanation], query)
+    if cluster and not all(one.cluster for one in explanations):
+        raise SetupError(f"The operator at {address} is of a release without fleets.")
     if as_json:
         _print_json(explanations)
     else:
@@ -78,6 +84,20 @@ def top(address: str, as_json: bool) -> None:
 )
 @click.option("--kubeconfig", envvar="RECONCILEKIT_KUBECONFIG", metavar="FILE")
 @click.option("--context", envvar="RECONCILEKIT_CONTEXT", metavar="NAME")
+@click.option(
+    "--key", "keys", multiple=True, metavar="KEY", help="Say who holds this shard key. Repeatable."
+)
+@click.option(
+    "--cluster",
+    "clusters",
+    multiple=True,
+    metavar="NAME",
+    help="Say who holds this cluster of the fleet. Repeatable.",
+)
+@click.option(
+    "--fleet-namespace", metavar="NAME", help="Say who holds each cluster that has a Secret there."
+)
+@click.option("--fleet-selector", metavar="SELECTOR", help="The Fleet's selector, if it has one.")
 @_json
 def shards(as_json: bool, **where: Any) -> None:
     """Show the members of a shard group, or of all in a namespace, as their Leases tell."""
@@ -88,6 +108,31 @@ def shards(as_json: bool, **where: Any) -> None:
         _print_json(groups)
     else:
         print_groups(groups)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option(
+    "--http",
+    "addresses",
+    envvar="RECONCILEKIT_HTTP",
+    multiple=True,
+    default=[_ADDRESS],
+    show_default=True,
+    metavar="HOST:PORT",
+    help="Where a replica listens, or kubectl port-forward does. Repeat it for each replica.",
+)
+@_json
+def clusters(names: tuple[str, ...], addresses: tuple[str, ...], as_json: bool) -> None:
+    """Show each cluster of the fleet: its state, holder and last error. Name one to see it all."""
+    from reconcilekit.cli.clusters import gather, only, print_details, print_fleet
+
+    fleet, errors = gather(addresses, lambda address: _ask(address, "clusters", FleetReport))
+    if fleet:
+        fleet = only(names, fleet) if names else fleet
+        (_print_json if as_json else print_details if names else print_fleet)(fleet)
+    if errors:
+        raise SetupError("\n".join(errors))
 
 
 def _print_json(report: object) -> None:
@@ -113,8 +158,9 @@ def _ask(address: str, route: str, cls: type[T], query: Mapping[str, str] | None
     try:
         return msgspec.json.decode(body, type=cls)
     except msgspec.MsgspecError:
+        with_what = " with a fleet" if cls is FleetReport else ""
         raise SetupError(
-            f"What answers at {address} is no reconcilekit operator (HTTP {status}). "
+            f"What answers at {address} is no reconcilekit operator{with_what} (HTTP {status}). "
             "Name the right address with --http."
         ) from None
 

@@ -22,15 +22,18 @@ def text(value: object, style: str = "") -> Text:
 
 
 def table(headers: str, rows: Iterable[Iterable[object]], *, without: str = "") -> Table:
-    """In `headers`, `>` marks a column of figures. The others are cut if the screen is narrow."""
+    """In `headers`, `>` marks a column of figures. The others are cut if the screen is narrow.
+
+    `without` has the headers of columns to leave out.
+    """
     made = Table(box=None, pad_edge=False, header_style="bold")
-    titles = headers.split()
-    for header in (title for title in titles if title != without):
+    titles, hidden = headers.split(), without.split()
+    for header in (title for title in titles if title not in hidden):
         is_figure = header.startswith(">")
         title = text(header.removeprefix(">").replace("_", " "))
         made.add_column(title, justify="right" if is_figure else "left", no_wrap=is_figure)
     for row in rows:
-        made.add_row(*(text(cell) for at, cell in enumerate(row) if titles[at] != without))
+        made.add_row(*(text(cell) for at, cell in enumerate(row) if titles[at] not in hidden))
     return made
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from reconcilekit.cli.tables import console, table, text
 from reconcilekit.model.errors import SetupError
-from reconcilekit.runtime.debug.reports import LeaseReport, Snapshot, duration
+from reconcilekit.runtime.debug.reports import FleetSummary, LeaseReport, Snapshot, duration
 
 _LANES = ">CHANGE >CATCH-UP >BACKGROUND"
 
@@ -40,10 +40,13 @@ def draw(
     top: list[Table | Text] = [text(f"{now.identity}, up {duration(now.uptime)}", "bold")]
     if now.lease:
         top.append(text(_lease(now.lease)))
+    if now.fleet:
+        top.append(text(_fleet(now.fleet)))
     lists: dict[str, list[tuple[object, ...]]] = {
-        f"GROUP CONTROLLER >BUSY {_LANES} >WAIT HELD": [
+        f"GROUP CLUSTER CONTROLLER >BUSY {_LANES} >WAIT HELD": [
             (
                 one.name or '""',
+                one.cluster,
                 one.controller,
                 one.running,
                 *one.depth.values(),
@@ -52,11 +55,13 @@ def draw(
             )
             for one in now.groups
         ],
-        "RUNNING CONTROLLER LANE CAUSE >FOR": [
-            (one.key, one.controller, one.lane, one.cause, duration(one.seconds))
+        "RUNNING CLUSTER CONTROLLER LANE CAUSE >FOR": [
+            (one.key, one.cluster, one.controller, one.lane, one.cause, duration(one.seconds))
             for one in now.running
         ],
-        "FAILING CONTROLLER ERROR": [(one.key, one.controller, one.error) for one in now.failures],
+        "FAILING CLUSTER CONTROLLER ERROR": [
+            (one.key, one.cluster, one.controller, one.error) for one in now.failures
+        ],
     }
     shown = {headers: rows for headers, rows in lists.items() if rows}
     if height:
@@ -64,7 +69,10 @@ def draw(
         while sum(map(len, shown.values())) > max(room, len(shown)):
             max(shown.values(), key=len).pop()
     obvious = "CONTROLLER" if len(now.controllers) == 1 else ""
-    tables = [_controllers(now, before), *(table(*one, without=obvious) for one in shown.items())]
+    tables = [_controllers(now, before)]
+    for headers, rows in shown.items():
+        unused = "" if any(row[1] for row in rows) else "CLUSTER"
+        tables.append(table(headers, rows, without=f"{obvious} {unused}"))
     return [*top, *(part for one in tables for part in (text(""), one))]
 
 
@@ -87,6 +95,19 @@ def _controllers(now: Snapshot, before: Snapshot | None) -> Table:
             for one in now.controllers
         ],
     )
+
+
+def _fleet(fleet: FleetSummary) -> str:
+    """The names come last, so that a narrow screen cuts those."""
+    counts = fleet.states | {"duplicate": fleet.duplicates}
+    parts = [", ".join(f"{count} {state}" for state, count in counts.items() if count)]
+    if fleet.parked:
+        parts.append(f"objects parked: {fleet.parked}")
+    for state, names in (("down", fleet.down), ("refused", fleet.refused)):
+        if names:
+            more = ", ..." if fleet.states[state] > len(names) else ""
+            parts.append(f"{state}: {', '.join(names)}{more}")
+    return f"Fleet: {'; '.join(parts) or 'no clusters'}"
 
 
 def _lease(lease: LeaseReport) -> str:

@@ -6,6 +6,18 @@ import msgspec
 
 from reconcilekit.telemetry.logs import one_line
 
+MOST_ROWS = 20
+CLUSTER_STATES = (
+    "refused",
+    "down",
+    "connecting",
+    "ready",
+    "between replicas",
+    "on another replica",
+    "unused",
+)
+"""When replicas see one member differently, the earlier state says more."""
+
 
 class _Report(msgspec.Struct, kw_only=True, rename="camel"):
     """The base of all reports, whose JSON is in camelCase."""
@@ -20,6 +32,14 @@ class PassReport(_Report):
     cause: str
     lane: str
     result: str
+
+
+class ClusterState(_Report):
+    """One member of the fleet, and how it bears on an object."""
+
+    name: str
+    state: str
+    detail: str = ""
 
 
 class Explanation(_Report):
@@ -44,6 +64,10 @@ class Explanation(_Report):
     last_error: str | None = None
     passes: list[PassReport] = msgspec.field(default_factory=list)
     """The newest first."""
+    cluster: str = ""
+    """The member that it is in, or `""` at home."""
+    clusters: list[ClusterState] = msgspec.field(default_factory=list)
+    """The members that its passes use and cannot, or else those that have such an object."""
 
 
 class ControllerReport(_Report):
@@ -67,6 +91,8 @@ class GroupReport(_Report):
     depth: dict[str, int]
     longest_wait: dict[str, float]
     held_by: str | None
+    cluster: str = ""
+    """Of a batch in a member. Any other group can have objects in several."""
 
 
 class RunReport(_Report):
@@ -77,6 +103,7 @@ class RunReport(_Report):
     cause: str
     lane: str
     seconds: float
+    cluster: str = ""
 
 
 class FailureReport(_Report):
@@ -85,6 +112,7 @@ class FailureReport(_Report):
     controller: str
     key: str
     error: str
+    cluster: str = ""
 
 
 class LeaseReport(_Report):
@@ -100,6 +128,45 @@ class LeaseReport(_Report):
     holders: dict[str, int]
 
 
+class ClusterReport(_Report):
+    """One member of the fleet, as `replica` sees it."""
+
+    name: str
+    state: str
+    replica: str
+    origin: str
+    labels: dict[str, str]
+    holder: str | None = None
+    """The replica that has all its objects, if one has."""
+    seconds: float | None = None
+    """Since it was connected to, went down, came back or was refused."""
+    objects: int | None = None
+    """Those that are cached from it."""
+    parked: int = 0
+    last_error: str | None = None
+    duplicates: list[str] = msgspec.field(default_factory=list)
+    """The origins of those that have its name too, and are ignored."""
+
+
+class FleetReport(_Report):
+    """All the members, as one or more replicas see them."""
+
+    replicas: list[str]
+    lease: str | None
+    """The name of their election or shard group."""
+    clusters: list[ClusterReport]
+
+
+class FleetSummary(_Report):
+    """The fleet in a few figures."""
+
+    states: dict[str, int]
+    down: list[str]
+    refused: list[str]
+    duplicates: int
+    parked: int
+
+
 class Snapshot(_Report):
     """A whole process. The lists hold only the busiest, longest or first few."""
 
@@ -110,6 +177,7 @@ class Snapshot(_Report):
     running: list[RunReport]
     failures: list[FailureReport]
     lease: LeaseReport | None
+    fleet: FleetSummary | None = None
 
 
 _HEADLINES = {
@@ -121,6 +189,10 @@ _HEADLINES = {
     "polling": "settled and polling; the next pass is in {time}",
     "waiting": "not finished; the next pass is in {time}",
     "on another replica": "on another replica: {replica}",
+    "parked": "parked until its cluster is back",
+    "cluster down": "out of reach, because its cluster is down",
+    "cluster refused": "out of reach, because its cluster is refused",
+    "cluster connecting": "waiting for its cluster to connect",
 }
 
 
@@ -141,7 +213,8 @@ def _lines(it: Explanation) -> Iterator[str]:
     headline = _HEADLINES.get(it.state, "{state}").format(
         time=time, replica=it.replica, state=it.state
     )
-    yield f"{it.kind} {it.key} is {headline}"
+    where = f" in {it.cluster}" if it.cluster else ""
+    yield f"{it.kind} {it.key}{where} is {headline}"
     facts = {
         "Reason": it.detail,
         "Controller": it.controller,
@@ -153,6 +226,8 @@ def _lines(it: Explanation) -> Iterator[str]:
         "Last error": it.last_error,
     }
     yield from (f"  {name + ':':<12}{fact}" for name, fact in facts.items() if fact)
+    for position, cluster in enumerate(_clusters(it)):
+        yield f"  {'' if position else 'Clusters:':<12}{cluster}"
     if it.passes:
         yield f"  {'ENDED':<12}{'WAITED':<9}{'TOOK':<9}{'LANE':<12}{'CAUSE':<10}RESULT"
     for past in it.passes:
@@ -160,6 +235,13 @@ def _lines(it: Explanation) -> Iterator[str]:
             f"  {duration(past.ended_ago) + ' ago':<12}{duration(past.waited):<9}"
             f"{duration(past.took):<9}{past.lane:<12}{past.cause:<10}{past.result}"
         )
+
+
+def _clusters(it: Explanation) -> Iterator[str]:
+    for one in it.clusters[:MOST_ROWS]:
+        yield f"{one.name}: {one.state}" + (f". {one.detail}" if one.detail else "")
+    if len(it.clusters) > MOST_ROWS:
+        yield f"and {len(it.clusters) - MOST_ROWS} more, which --json lists"
 
 
 def _ahead(it: Explanation) -> str:

@@ -4,9 +4,12 @@ import collections
 import heapq
 import itertools
 import time
+from typing import TYPE_CHECKING
 
+from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.debug.reports import (
+    MOST_ROWS,
     ControllerReport,
     FailureReport,
     GroupReport,
@@ -19,7 +22,9 @@ from reconcilekit.runtime.sharding.handover import Handover
 from reconcilekit.scheduling.policy import Lane
 from reconcilekit.scheduling.stats import Backlog
 
-MOST_ROWS = 20
+if TYPE_CHECKING:
+    from reconcilekit.runtime.debug.members import Members
+
 _OTHER_GROUPS = "(other)"
 _LANES = [str(lane) for lane in Lane]
 
@@ -35,12 +40,15 @@ def snapshot(runtime: ManagerRuntime) -> Snapshot:
             cause=str(run.job.cause),
             lane=str(run.job.lane),
             seconds=now - run.began,
+            cluster=run.subject.cluster,
         )
         for controller in groups
         for run in controller.running()
     ]
     failures = (
-        FailureReport(controller=controller.name, key=str(request.key), error=error)
+        FailureReport(
+            controller=controller.name, key=str(request.key), error=error, cluster=request.cluster
+        )
         for controller in groups
         for request, error in controller.errors().items()
     )
@@ -55,7 +63,29 @@ def snapshot(runtime: ManagerRuntime) -> Snapshot:
         running=heapq.nlargest(MOST_ROWS, runs, key=lambda run: run.seconds),
         failures=list(itertools.islice(failures, MOST_ROWS)),
         lease=lease_of(runtime.handover) if runtime.handover else None,
+        fleet=members_of(runtime).summary() if runtime.fleet else None,
     )
+
+
+def members_of(runtime: ManagerRuntime) -> "Members":
+    """Raises SetupError without a fleet. Only an operator that has one imports its code."""
+    if runtime.fleet is None:
+        raise SetupError(
+            "This operator is still starting."
+            if runtime.spec.fleet
+            else "This operator has no fleet. A Manager gets one with fleet=rk.Fleet(...)."
+        )
+    from reconcilekit.runtime.debug.members import Members
+
+    return Members(runtime, runtime.fleet)
+
+
+def split_group(controller: Controller, group: str) -> tuple[str, str]:
+    """Its cluster and its name. The queue knows a batch in a member by both."""
+    if controller.spec.declaration.in_fleet and controller.needs_all_objects:
+        cluster, _, name = group.partition("\x1f")
+        return cluster, name
+    return "", group
 
 
 def groups_of(controller: Controller) -> list[GroupReport]:
@@ -63,7 +93,7 @@ def groups_of(controller: Controller) -> list[GroupReport]:
     running = collections.Counter(run.group for run in controller.running())
     backlogs = {name: Backlog() for name in running} | controller.stats.backlogs()
 
-    def report(title: str, names: list[str]) -> GroupReport:
+    def report(cluster: str, title: str, names: list[str]) -> GroupReport:
         merged = [backlogs[name] for name in names]
         return GroupReport(
             controller=controller.name,
@@ -74,6 +104,7 @@ def groups_of(controller: Controller) -> list[GroupReport]:
                 str(lane): max(one.longest_wait[lane] for one in merged) for lane in Lane
             },
             held_by=merged[0].limit,
+            cluster=cluster,
         )
 
     ranked = sorted(
@@ -81,8 +112,8 @@ def groups_of(controller: Controller) -> list[GroupReport]:
     )
     held = [name for name in ranked[MOST_ROWS:] if backlogs[name].limit]
     free = [name for name in ranked[MOST_ROWS:] if not backlogs[name].limit]
-    busiest = [report(name, [name]) for name in ranked[:MOST_ROWS]]
-    return busiest + [report(_OTHER_GROUPS, names) for names in (held, free) if names]
+    busiest = [report(*split_group(controller, name), [name]) for name in ranked[:MOST_ROWS]]
+    return busiest + [report("", _OTHER_GROUPS, names) for names in (held, free) if names]
 
 
 def summary_of(
