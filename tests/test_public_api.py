@@ -26,6 +26,7 @@ from reconcilekit.runtime.manager import runtime_of
 from reconcilekit.runtime.settings import Settings, variable_of
 from reconcilekit.testing.harness import Harness
 from tests.support.gadgets import Gadget, Noting, gadget, running
+from tests.support.members import member_secret
 from tests.support.signatures import call_lines, module_lines
 from tests.support.waiting import eventually
 
@@ -149,6 +150,7 @@ def test_the_routes_and_their_json():
         "why ": list[reports.Explanation],
         "top ": reports.Snapshot,
         "shards ": list[shards.ShardGroupReport],
+        "clusters ": reports.FleetReport,
     }.items():
         lines += json_lines(title, msgspec.inspect.type_info(cls))
     check("routes and JSON", lines)
@@ -192,7 +194,9 @@ async def test_what_a_running_operator_shows(control_plane, client, namespace, c
     busy.add(noting := Noting(fail_and_then_hang), workers=1)
     busy.add(Batches())
     elected = rk.Manager(**common, leader_election="one")
-    sharded = rk.Manager(**common, sharding=rk.Sharding(group="many"))
+    await client.create(member_secret(namespace, "broken", "no kubeconfig"))
+    fleet = rk.Fleet(namespace=namespace)
+    sharded = rk.Manager(**common, sharding=rk.Sharding(group="many"), fleet=fleet)
     for manager in (elected, sharded):
         manager.add(Noting())
     async with running(busy), running(elected), running(sharded):

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from reconcilekit.cli.debug import shards, top, why
+from reconcilekit.cli.debug import clusters, shards, top, why
 from reconcilekit.cli.flags import (
     coordination_flags,
     manager_flags,
@@ -35,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[why, top, shards],
+    commands=[why, top, shards, clusters],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="reconcilekit")

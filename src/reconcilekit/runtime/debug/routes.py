@@ -13,7 +13,7 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.debug.inspection import explain
-from reconcilekit.runtime.debug.snapshot import snapshot
+from reconcilekit.runtime.debug.snapshot import members_of, snapshot
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.serving import serving_http
 from reconcilekit.runtime.settings import Settings
@@ -78,13 +78,20 @@ def routes_of(
 
     async def why(request: web.Request) -> web.Response:
         _check_caller(request, open_debug)
-        kind, namespace, name = (
-            request.query.get(one, "") for one in ("kind", "namespace", "name")
+        kind, namespace, name, cluster = (
+            request.query.get(one, "") for one in ("kind", "namespace", "name", "cluster")
         )
         if not (kind and name):
             raise web.HTTPBadRequest(text="Give kind= and name=.")
         try:
-            return _json(await explain(runtime, kind, Key(namespace or "default", name)))
+            return _json(await explain(runtime, kind, Key(namespace or "default", name), cluster))
+        except SetupError as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+
+    async def clusters(request: web.Request) -> web.Response:
+        _check_caller(request, open_debug)
+        try:
+            return _json(members_of(runtime).report())
         except SetupError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
 
@@ -95,6 +102,7 @@ def routes_of(
         web.get("/metrics", metrics),
         web.get("/debug/top", top),
         web.get("/debug/why", why),
+        web.get("/debug/clusters", clusters),
     ]
 
 
