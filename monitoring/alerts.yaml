@@ -80,6 +80,31 @@ groups:
             Run `kubectl logs POD` for {{ $labels.instance }} to see why the watch fails. Look for
             a missing permission, a deleted CRD or an API server that is out of reach.
 
+      - alert: ReconcilekitClusterDown
+        # One alert for a member, however many replicas see it and whichever holds it.
+        expr: max by (namespace, job, name) (reconcilekit_cluster_unavailable{state="down"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The cluster {{ $labels.name }} is down, and its work waits.
+          description: >-
+            Run `reconcilekit clusters` against the replicas of {{ $labels.job }} for its error.
+            Look for a server that is out of reach, expired credentials, or a missing permission
+            or CRD.
+
+      - alert: ReconcilekitClusterRefused
+        expr: |
+          max by (namespace, job, name) (reconcilekit_cluster_unavailable{state=~"refused|duplicate"})
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A Secret for the cluster {{ $labels.name }} is broken, unsafe or a duplicate.
+          description: >-
+            Run `reconcilekit clusters` against any replica of {{ $labels.job }} to see which Secret
+            it is, and what to change in it.
+
       - alert: ReconcilekitLeaseStale
         expr: reconcilekit_lease_fresh == 0
         for: 2m

@@ -245,3 +245,46 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="ReconcilekitReplicaDown"}', value: 1}
+
+  - name: A cluster is down for two replicas, and then for one
+    interval: 1m
+    input_series:
+      - series: reconcilekit_cluster_unavailable{job="outage", instance="a", name="eu-1", state="down"}
+        values: 1+0x2
+      - series: reconcilekit_cluster_unavailable{job="outage", instance="b", name="eu-1", state="down"}
+        values: 1+0x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="ReconcilekitClusterDown"}', value: 1}
+
+  - name: Every replica refuses a cluster
+    interval: 1m
+    input_series:
+      - series: reconcilekit_cluster_unavailable{job="refusal", instance="a", name="eu-1", state="refused"}
+        values: 1+0x5
+      - series: reconcilekit_cluster_unavailable{job="refusal", instance="b", name="eu-1", state="refused"}
+        values: 1+0x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="ReconcilekitClusterRefused"}', value: 1}
+
+  - name: Two Secrets name one cluster
+    interval: 1m
+    input_series:
+      - series: reconcilekit_cluster_unavailable{job="twice", instance="a", name="eu-1", state="duplicate"}
+        values: 1+0x5
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="ReconcilekitClusterRefused"}', value: 1}

@@ -25,6 +25,7 @@ from reconcilekit.testing.sandbox import Sandbox
 from reconcilekit.testing.servers import free_port
 from tests.support.gadgets import QUICK_RETRIES, Gadget, Noting, gadget, running
 from tests.support.looking import Port
+from tests.support.members import argo_cd_secret, member_secret
 from tests.support.reviews import allow, webhook
 from tests.support.waiting import eventually
 
@@ -154,7 +155,7 @@ async def choices_of(prometheus, variable):
 
 
 async def test_a_busy_operator_gives_data_to_every_query(
-    binary, control_plane, client, namespace, tmp_path
+    binary, control_plane, client, namespace, proxy, tmp_path
 ):
     await control_plane.install(Gadget)
     targets = {"sharded": Port().address, "elected": Port().address}
@@ -164,7 +165,13 @@ async def test_a_busy_operator_gives_data_to_every_query(
         "lease_namespace": namespace,
         "lease_duration": 3,
     }
-    sharded = rk.Manager(http=targets["sharded"], sharding=rk.Sharding(group="shards"), **common)
+    proxy.refuse()
+    await client.create(argo_cd_secret(namespace, "near", control_plane))
+    await client.create(argo_cd_secret(namespace, "far", control_plane, server=proxy.url))
+    await client.create(member_secret(namespace, "broken", "no kubeconfig"))
+    sharding, fleet = rk.Sharding(group="shards"), rk.Fleet(namespace=namespace)
+    sharded = rk.Manager(http=targets["sharded"], sharding=sharding, fleet=fleet, **common)
+    sharded.add(Bundles(), in_fleet=True)
     fairness = rk.Fairness(by=rk.by_label("tenant"), quotas={"trial": rk.Quota(rate=0.5)})
     sharded.add(Noting(work), fairness=fairness, backoff=QUICK_RETRIES)
     certificate, key = Authority().issue_server()
@@ -266,7 +273,7 @@ def test_each_alert_names_a_command_and_is_in_the_docs():
 
 
 def test_the_docs_list_every_metric_with_its_type():
-    registry = rk.Manager().registry
+    registry = rk.Manager(fleet=rk.Fleet(namespace="fleet")).registry
     registry.register(WebhookMetrics())
     served = {
         family.name + ("_total" if family.type == "counter" else ""): family.type
