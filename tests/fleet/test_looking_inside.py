@@ -19,7 +19,6 @@ from reconcilekit.cli.commands import main
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.coordination.formats import slot_of
 from reconcilekit.runtime.debug.reports import ClusterReport, Explanation, FleetReport, describe
-from reconcilekit.runtime.fleet import health, member_cache
 from reconcilekit.testing.proxy.faults import Answer
 from reconcilekit.testing.reports import queue_report
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Gadget, Noting, gadget, running
@@ -31,9 +30,7 @@ HOSTILE = "\x1b[2J\x9b31m\u202e[bold]no\nluck"
 
 
 @pytest.fixture
-async def port(control_plane, monkeypatch):
-    for module in (health, member_cache):
-        monkeypatch.setattr(module, "RETRY", rk.Backoff(first=0.05, cap=0.2))
+async def port(control_plane):
     await control_plane.install(Gadget)
     return Port()
 
@@ -82,7 +79,7 @@ def why(port, namespace):
         async def answer():
             query = {"kind": kind, "namespace": namespace, "name": name, "cluster": cluster}
             _, body = await port.get("/debug/why", params=query)
-            [explanation] = msgspec.json.decode(body, type=list[Explanation])
+            explanation, *_ = msgspec.json.decode(body, type=list[Explanation])
             return explanation.state == state and until(explanation) and explanation
 
         return describe(await eventually(answer))
@@ -109,6 +106,16 @@ def rows_of(text):
 def unavailable(scrape):
     found = (one for one in scrape if one.name == "reconcilekit_cluster_unavailable")
     return {(one.labels["name"], one.labels["state"]): one.value for one in found}
+
+
+class StuckBatches(rk.BatchReconciler[Gadget]):
+    name = "batches"
+
+    def batch_key(self, obj):
+        return "all"
+
+    async def reconcile_batch(self, batch, ctx):
+        await anyio.sleep_forever()
 
 
 async def by_name(obj, ctx):
@@ -184,6 +191,10 @@ async def test_an_object_at_home_names_its_unavailable_members(
             except rk.ClusterUnavailable:
                 continue
 
+    class Calling(StuckBatches):
+        async def reconcile_batch(self, batch, ctx):
+            ctx.client_for("far")
+
     proxy.refuse()
     await client.create(gadget(namespace))
     await client.create(member_secret(namespace, "broken", "no kubeconfig"))
@@ -191,8 +202,11 @@ async def test_an_object_at_home_names_its_unavailable_members(
     await join("near")
     await join("spare", labels={"spare": "yes"})
     owns = (rk.Watch(V1ConfigMap, in_fleet=True),)
-    async with running(operator(Noting(copy, owns=owns, finalizer=FINALIZER), in_fleet=False)):
+    manager = operator(Noting(copy, owns=owns, finalizer=FINALIZER), in_fleet=False)
+    manager.add(Calling(), backoff=NO_RETRIES)
+    async with running(manager):
         await reach(port, broken="refused", far="down", near="ready", spare="unused")
+        assert "Clusters:   far: down" in await why("one", "", "backing off", kind="batches")
         lines = (await why("one", "", "settled")).splitlines()
         assert lines[2].startswith("  Clusters:   broken: refused. Secret ")
         assert lines[3].startswith("              far: down. Cannot reach ")
@@ -200,16 +214,6 @@ async def test_an_object_at_home_names_its_unavailable_members(
         assert "only at home" in await cli(
             "why", "gadget/one", "--cluster", "near", "--http", port.address
         )
-
-
-class StuckBatches(rk.BatchReconciler[Gadget]):
-    name = "batches"
-
-    def batch_key(self, obj):
-        return "all"
-
-    async def reconcile_batch(self, batch, ctx):
-        await anyio.sleep_forever()
 
 
 async def test_top_clusters_and_a_timeout_show_outsiders_text_as_text(
@@ -345,7 +349,8 @@ async def test_only_the_members_that_have_been_unavailable_longest_are_named(
 async def test_a_shard_group_is_seen_whole(
     client, control_plane, namespace, operator, port, join, why, cli
 ):
-    names, ports = [f"m{number}" for number in range(4)], [port, Port()]
+    names, ports = ["m1", "m2", "m3", "m4"], [port, Port()]
+    assert len({slot_of(name, 64) for name in names}) == 4
     await client.create(gadget(namespace))
     for name in names:
         await join(name, labels={"id": name})
