@@ -1,7 +1,7 @@
 """The HTTP routes of a running Manager."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -83,17 +83,13 @@ def routes_of(
         )
         if not (kind and name):
             raise web.HTTPBadRequest(text="Give kind= and name=.")
-        try:
+        with _as_bad_request():
             return _json(await explain(runtime, kind, Key(namespace or "default", name), cluster))
-        except SetupError as error:
-            raise web.HTTPBadRequest(text=str(error)) from None
 
     async def clusters(request: web.Request) -> web.Response:
         _check_caller(request, open_debug)
-        try:
+        with _as_bad_request():
             return _json(members_of(runtime).report())
-        except SetupError as error:
-            raise web.HTTPBadRequest(text=str(error)) from None
 
     return [
         web.get("/healthz", healthz),
@@ -120,6 +116,14 @@ def _check_caller(request: web.Request, open_debug: bool) -> None:
             text="The debug routes answer only callers on localhost. Use kubectl port-forward, or "
             "start the operator with --debug-access any."
         )
+
+
+@contextlib.contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise web.HTTPBadRequest(text=str(error)) from None
 
 
 def _json(report: object) -> web.Response:
