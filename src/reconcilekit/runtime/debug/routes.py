@@ -1,7 +1,7 @@
 """The HTTP routes of a running Manager."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,7 +13,7 @@ from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.runtime.debug.inspection import explain
-from reconcilekit.runtime.debug.snapshot import snapshot
+from reconcilekit.runtime.debug.snapshot import members_of, snapshot
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.serving import serving_http
 from reconcilekit.runtime.settings import Settings
@@ -78,15 +78,18 @@ def routes_of(
 
     async def why(request: web.Request) -> web.Response:
         _check_caller(request, open_debug)
-        kind, namespace, name = (
-            request.query.get(one, "") for one in ("kind", "namespace", "name")
+        kind, namespace, name, cluster = (
+            request.query.get(one, "") for one in ("kind", "namespace", "name", "cluster")
         )
         if not (kind and name):
             raise web.HTTPBadRequest(text="Give kind= and name=.")
-        try:
-            return _json(await explain(runtime, kind, Key(namespace or "default", name)))
-        except SetupError as error:
-            raise web.HTTPBadRequest(text=str(error)) from None
+        with _as_bad_request():
+            return _json(await explain(runtime, kind, Key(namespace or "default", name), cluster))
+
+    async def clusters(request: web.Request) -> web.Response:
+        _check_caller(request, open_debug)
+        with _as_bad_request():
+            return _json(members_of(runtime).report())
 
     return [
         web.get("/healthz", healthz),
@@ -95,6 +98,7 @@ def routes_of(
         web.get("/metrics", metrics),
         web.get("/debug/top", top),
         web.get("/debug/why", why),
+        web.get("/debug/clusters", clusters),
     ]
 
 
@@ -112,6 +116,14 @@ def _check_caller(request: web.Request, open_debug: bool) -> None:
             text="The debug routes answer only callers on localhost. Use kubectl port-forward, or "
             "start the operator with --debug-access any."
         )
+
+
+@contextlib.contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise web.HTTPBadRequest(text=str(error)) from None
 
 
 def _json(report: object) -> web.Response:
