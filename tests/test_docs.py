@@ -126,6 +126,11 @@ def test_the_readme_links_to_every_page():
     assert set(PAGES) - {target_of(link, readme) for link in links_on(readme)} == {readme}
 
 
+def test_the_readme_shows_the_operator_that_its_command_runs():
+    [shown] = blocks(ROOT / "README.md", "python")
+    assert shown.strip() == (ROOT / "examples/widget.py").read_text(encoding="utf-8").strip()
+
+
 def import_page(page):
     body = [node for block in blocks(page, "python") for node in ast.parse(block, page).body]
     code = compile(ast.Module(body, []), page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -2,7 +2,8 @@
 
 The JSON in the Leases and the slot hash have their fixtures in coordination/test_formats.py, the
 batch record in runtime/test_record.py, the owner's mark in runtime/test_pruning.py,
-and the App controller in app_controller/test_marks.py.
+the record of members in fleet/test_fleet_setup.py, and the App controller in
+app_controller/test_marks.py.
 """
 
 import json

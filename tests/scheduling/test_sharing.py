@@ -6,6 +6,8 @@ import pytest
 
 from reconcilekit.scheduling.fairness import Fairness
 from reconcilekit.scheduling.policy import Lane, LanePolicy, Quota
+from reconcilekit.scheduling.priority_queue import SCOPE_END
+from reconcilekit.scheduling.scheduler import Scheduler
 from tests.scheduling.helpers import (
     assert_nothing_is_left,
     drain,
@@ -334,3 +336,13 @@ def test_a_group_inherits_nothing_from_one_that_has_emptied(clock):
             queue.finish(job)
         drain(queue)
         assert_nothing_is_left(queue)
+
+
+def test_a_batch_has_its_quota_in_each_cluster_by_itself():
+    fairness = Fairness(quotas={"lb": Quota(max_workers=1)})
+    queue = Scheduler(workers=8, fairness=fairness, lanes=LanePolicy(seats=0))
+    for key in range(6):
+        queue.add(key, lane=Lane.BACKGROUND, group=f"{key % 2}{SCOPE_END}lb")
+    assert sorted(job.key for job in iter(queue.take, None)) == [0, 1]
+    fairness.update(quotas={"lb": Quota(max_workers=2)})
+    assert sorted(job.key for job in iter(queue.take, None)) == [2, 3]

@@ -52,6 +52,8 @@ def _check_converter(name: str, function: Converter) -> None:
         inspect.signature(function).bind({})
         if not inspect.iscoroutinefunction(function):
             return
-    except (TypeError, ValueError):
+    except TypeError:
         pass
+    except ValueError:
+        return  # Some built-in functions have no signature.
     raise SetupError(f"{name}= takes a plain function, not an async one: def {name}(wire) -> None")

@@ -104,7 +104,9 @@ class ManagerRuntime:
 
     def health(self) -> dict[str, str | None]:
         """Each check, with what is wrong if it fails. Only what a restart would mend counts."""
-        informers = [] if self._is_stopping else self.all_informers()
+        # A member's informers are left out: a member must not be able to restart the operator.
+        secrets = self.fleet.provider.informers if self.fleet else ()
+        informers = [] if self._is_stopping else [*self.all_informers(), *secrets]
         kinds = [m.kind for m in informers if any(one.is_dead for one in m.reflectors.values())]
         # The process is ending, but a thread or a lifespan may keep it from exiting.
         names = [one.name for one in self.controllers if one.dispatcher.has_failed]

@@ -25,6 +25,8 @@ from reconcilekit.scheduling.shares import Charge, FairQueue, LaneShares, Limite
 
 # There is a fair queue for each lane, and this one for the seats.
 SEATS = 3
+SCOPE_END = "\x1f"
+"""A group named `scope + SCOPE_END + name` is one of its own, with the quota given for `name`."""
 # Reading an enum's attribute is slow enough to show in a dispatch.
 _CHANGE = Lane.CHANGE
 
@@ -302,9 +304,9 @@ class Arbiter:
                 self.quotas.pop(name, None)
         if total:
             self._total.set_quota(total, now)
-        for name in list(self.group_limits if default else quotas):
-            if limits := self.group_limits.get(name):
-                limits.set_quota(self.quotas.get(name, self.default), now)
+        for name, limits in list(self.group_limits.items()):
+            if default or name in quotas or name.partition(SCOPE_END)[2] in quotas:
+                limits.set_quota(self._quota_of(name), now)
                 self._review(limits, now)
         for queue in self.queues:
             queue.wake()
@@ -314,7 +316,7 @@ class Arbiter:
         if limits is None:
             limits = self.group_limits[name] = self._spare or GroupLimits(name)
             limits.name, self._spare = name, None
-            if (quota := self.quotas.get(name, self.default)) is not limits.quota:
+            if (quota := self._quota_of(name) if self.quotas else self.default) is not limits.quota:
                 limits.set_quota(quota, self.clock())
         return limits
 
@@ -382,6 +384,10 @@ class Arbiter:
         for queue in self.queues:
             if queue.key_queue.items:
                 queue.wake()
+
+    def _quota_of(self, name: str) -> Quota:
+        _, is_scoped, own = name.partition(SCOPE_END)
+        return self.quotas.get(name) or self.quotas.get(own if is_scoped else name, self.default)
 
     def _review(self, limits: GroupLimits, now: float) -> None:
         """Lets a group compete again or, if it has no keys, drops its record when that is safe."""

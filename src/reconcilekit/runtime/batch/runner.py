@@ -39,6 +39,7 @@ from reconcilekit.scheduling.policy import (
     Cause,
     Lane,
 )
+from reconcilekit.scheduling.priority_queue import SCOPE_END
 from reconcilekit.scheduling.stats import KeyStatus
 
 
@@ -311,7 +312,7 @@ class BatchRunner:
 
 def _queue_name(cluster: str, batch: str) -> str:
     """Batches are per cluster. At home, the queue and the quotas know one by its key alone."""
-    return f"{cluster}\x1f{batch}" if cluster else batch
+    return cluster + SCOPE_END + batch if cluster else batch
 
 
 def _subject(queue_name: str, cluster: str) -> Request:

@@ -20,6 +20,7 @@ from reconcilekit.runtime.debug.reports import (
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.sharding.handover import Handover
 from reconcilekit.scheduling.policy import Lane
+from reconcilekit.scheduling.priority_queue import SCOPE_END
 from reconcilekit.scheduling.stats import Backlog
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def members_of(runtime: ManagerRuntime) -> "Members":
 def split_group(controller: Controller, group: str) -> tuple[str, str]:
     """Its cluster and its name. The queue knows a batch in a member by both."""
     if controller.spec.declaration.in_fleet and controller.needs_all_objects:
-        cluster, _, name = group.partition("\x1f")
+        cluster, _, name = group.partition(SCOPE_END)
         return cluster, name
     return "", group
 

@@ -65,6 +65,8 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
         fits = not inspect.iscoroutinefunction(function)
     except TypeError:
         fits = False
+    except ValueError:
+        fits = True  # Some built-in functions have no signature.
     if not fits:
         raise SetupError(
             f"{name} must be a plain (not async) function of ({', '.join(parameters)}), "
