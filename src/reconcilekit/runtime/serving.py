@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 import anyio
 import attrs
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from reconcilekit.model.errors import SetupError
@@ -22,6 +24,15 @@ IDLE_SECONDS = 30.0
 _ACCEPTS_AT_ONCE = 16
 _BACKLOG = 1024
 _FLAGS = {"webhooks": "--webhook-address", "metrics": "--metrics-address"}
+
+
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
+    """The error for a malformed request quotes it, and so perhaps a bearer token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_SERVER_LOG = logging.getLogger("aiohttp.server.reconcilekit")
+_SERVER_LOG.addFilter(_is_safe_to_log)
 
 
 @attrs.frozen
@@ -192,6 +203,7 @@ async def serving_http(
     runner = web.AppRunner(
         application,
         access_log=None,
+        logger=_SERVER_LOG,
         shutdown_timeout=tls.answer_seconds if tls else 1,
         handler_cancellation=True,
     )
