@@ -1,5 +1,6 @@
 """tests/cli/test_chart.py scrapes a self-signed port, with the RBAC that `manifests` gives."""
 
+import asyncio
 import json
 import ssl
 
@@ -42,7 +43,7 @@ def token_of(control_plane, client, namespace):
 
 
 async def test_only_those_whom_the_cluster_allows_get_the_metrics(
-    new_manager, token_of, proxy, tmp_path, monkeypatch
+    new_manager, token_of, proxy, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(certwatcher, "RELOAD_SECONDS", 0.02)
     plain, secure = Port(), Port()
@@ -85,6 +86,12 @@ async def test_only_those_whom_the_cluster_allows_get_the_metrics(
             assert len(proxy.seen(path="/tokenreviews")) == 3
             assert len(proxy.seen(path="/subjectaccessreviews")) == 2
 
+            # As from a file that ends in a newline. aiohttp's own error quotes the header.
+            answer, ask = await asyncio.open_connection(*secure.address.split(":"), ssl=trust)
+            ask.write(f"GET /metrics HTTP/1.1\r\nAuthorization: Bearer {reader}\n\r\n\r\n".encode())
+            assert b" 400 " in await answer.readline()
+            ask.close()
+
             assert await get(reader, "/debug/top") == (404, False)
             status, text = await plain.get("/metrics")
             assert (status, "--metrics-address" in text) == (404, True)
@@ -94,7 +101,7 @@ async def test_only_those_whom_the_cluster_allows_get_the_metrics(
             trust = mount()
             await eventually(lambda: "reloaded the metrics' certificate" in str(logs))
             assert await get(reader) == (200, True)
-    assert reader not in str(logs)
+    assert reader not in str(logs) + caplog.text
 
 
 async def test_a_verdict_expires_and_an_operator_without_the_permission_lets_nobody_in(
@@ -112,7 +119,8 @@ async def test_a_verdict_expires_and_an_operator_without_the_permission_lets_nob
     async with rk.Client.connect(kubeconfig=control_plane.kubeconfig_for("nobody")) as nobody:
         unable = access.Access(rest_client_of(nobody).connection)
         with capture_logs() as logs:
-            assert [(await unable.verdict_on(header)).status for _ in range(2)] == [503, 503]
+            for one in (header, header, "Bearer a"):
+                assert (await unable.verdict_on(one)).status == 503
     (line,) = logs
     assert "tokenreviews" in line["error"]
     assert "manifests --metrics-address" in line["hint"]
@@ -120,6 +128,20 @@ async def test_a_verdict_expires_and_an_operator_without_the_permission_lets_nob
     control_plane.kubectl("delete", "clusterrolebinding", f"{namespace}-reader")
     assert await has_status_after(access.ALLOWED_SECONDS - 1, 200)
     await eventually(lambda: has_status_after(access.ALLOWED_SECONDS, 403))
+
+
+async def test_many_bad_tokens_cost_few_reviews_and_keep_no_known_scraper_out(proxy, token_of):
+    header, now = f"Bearer {await token_of('reader', may_read=True)}", 0.0
+    async with rk.Client.connect(kubeconfig=proxy.kubeconfig) as client:
+        gate = access.Access(rest_client_of(client).connection, lambda: now)
+        assert (await gate.verdict_on(header)).status == 200
+        now += access.ALLOWED_SECONDS
+        statuses = [(await gate.verdict_on(f"Bearer bad-{one}")).status for one in range(30)]
+        assert statuses == [401] * 10 + [429] * 20
+        assert (await gate.verdict_on(header)).status == 200
+        assert len(proxy.seen(path="/tokenreviews")) == 12
+        now += 1
+        assert (await gate.verdict_on("Bearer bad-29")).status == 401
 
 
 def test_the_verdicts_that_are_remembered_are_bounded():
