@@ -72,6 +72,13 @@ def test_without_the_extra_it_says_how_to_get_it_and_runs(run_process):
     assert 'pip install ".[tracing]"' in warning["error"]
 
 
+def test_a_variable_that_fails_the_import_of_the_sdk_stops_no_operator(run_process):
+    done = run_process(OTEL_TRACES_EXPORTER="console", OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT="many")
+    warning = json.loads(done.stderr.splitlines()[0])
+    assert warning["event"] == "tracing is off"
+    assert "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT" in warning["error"]
+
+
 def test_the_process_exits_while_its_collector_hangs(run_process, collector):
     """Its first span is being exported by then, and the exporter would wait for ten minutes."""
     collector.released.clear()

@@ -60,11 +60,7 @@ def install_provider(exporter_names: Sequence[str], service: str, replica: str) 
     classes = [_exporter_class(name) for name in exporter_names]
     defaults = Resource.create({"service.name": service, "service.instance.id": replica})
     resource = defaults.merge(OTELResourceDetector().detect())
-    try:
-        provider = Provider([cls() for cls in classes], resource)
-    except Exception as error:
-        raise SetupError(f"OpenTelemetry refuses an OTEL_ variable: {error}") from None
-    trace.set_tracer_provider(provider)
+    trace.set_tracer_provider(Provider([cls() for cls in classes], resource))
 
 
 def _exporter_class(name: str) -> type[SpanExporter]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from reconcilekit.model.errors import SetupError
+from reconcilekit.model.errors import SetupError, text_of
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.settings import Settings
 from reconcilekit.telemetry.logs import get_logger
@@ -33,6 +33,9 @@ def tracing(
     except ImportError as error:
         problem = f"The OTEL_ variables need the `tracing` extra (missing: {error.name})."
         get_logger().warning("tracing is off", error=f"{problem} {_INSTALL}")
+    except Exception as error:  # The SDK reads some variables as early as its import.
+        problem = f"OpenTelemetry cannot start. Check the OTEL_ variables: {text_of(error)}"
+        get_logger().warning("tracing is off", error=problem)
     if not is_tracing():
         return contextlib.nullcontext()
     from reconcilekit.runtime.tracing.instrument import instrumented
