@@ -184,10 +184,14 @@ def test_a_task_that_cannot_work_is_refused():
 
     async def without_client(): ...
 
+    def blocking(client): ...
+
     (manager := rk.Manager()).add_task(sweep)
+    manager.add_task(lambda client: sweep(client), name="wrapped")
     for task, options, told in [
         (sweep, {}, "Two tasks are named 'sweep'"),
         (without_client, {}, "client: rk.Client"),
+        (blocking, {}, "blocking must be an `async def`"),
         (None, {}, "without calling it"),
         (sweep, {"name": ""}, "cannot name a task"),
         (sweep, {"name": "b", "permissions": ["pods"]}, "list of rk.Permission"),

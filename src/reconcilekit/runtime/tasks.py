@@ -76,6 +76,13 @@ def _check_function(task: Callable[..., object]) -> None:
             "A task is a function such as `async def sweep(client: rk.Client)`. "
             "Pass it without calling it: manager.add_task(sweep)."
         ) from None
+    # A lambda or a decorator may return a coroutine. Any other function would block the loop.
+    is_async = any(map(inspect.iscoroutinefunction, (task, inspect.unwrap(task))))
+    if inspect.isroutine(task) and not is_async and task.__name__ != "<lambda>":
+        raise SetupError(
+            f"The task {task.__name__} must be an `async def` without `yield`. "
+            "Inside it, give blocking calls to anyio.to_thread.run_sync."
+        )
 
 
 class Tasks:
