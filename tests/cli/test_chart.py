@@ -219,6 +219,21 @@ def test_the_values_reach_their_objects(write, render, helm, chart):
     assert "--leader-election" in helm("template", chart, "--set=replicaCount=2", code=1)
 
 
+def test_values_as_helms_users_give_them(write, render, helm, chart, tmp_path):
+    write("--metrics-address=:8443", *EXTRAS, "--monitoring-label=app.kubernetes.io/instance=main")
+    found = render(serviceAccount={"name": ""}, rbac={"create": False})
+    pod = found["Deployment", "home", "notes"]["spec"]["template"]["spec"]
+    assert pod["serviceAccountName"] == "notes"
+    assert ("ServiceAccount", "home", "notes") in found
+    assert not [kind for kind, _, _ in found if "Role" in kind]
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        labels = found[kind, "home", "notes"]["metadata"]["labels"]
+        assert labels["app.kubernetes.io/instance"] == "main"
+    # Helm would make 1.1 of it, and 2.0250101e+07 of a date.
+    (file := tmp_path / "bare.yaml").write_text("image: {tag: 1.10}")
+    assert "image.tag in quotes" in helm("template", chart, "--values", file, code=1)
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -15,10 +15,6 @@ from reconcilekit.model.yamltext import dump_documents
 # Stand for what only Helm knows, while the manifests are made.
 RELEASE_NAMESPACE = "reconcilekit-release-namespace"
 _ACCOUNT = "reconcilekit-release-account"
-_WORDS = {
-    RELEASE_NAMESPACE: "{{ .Release.Namespace }}",
-    _ACCOUNT: "{{ .Values.serviceAccount.name }}",
-}
 _IMAGE = (
     '"{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}'
     '{{ with .Values.image.digest }}@{{ . }}{{ end }}"'
@@ -36,6 +32,15 @@ _MORE_LABELS = {
     "PrometheusRule": ".Values.alerts.labels",
 }
 _KEEP = '(ternary (dict "helm.sh/resource-policy" "keep") (dict) .Values.crds.keep)'
+_HELMS_LABELS = {
+    "app.kubernetes.io/instance": ".Release.Name",
+    "app.kubernetes.io/managed-by": ".Release.Service",
+}
+_TAG_IS_TEXT = (
+    '{{- if kindIs "float64" .Values.image.tag }}\n'
+    '{{- fail "Put image.tag in quotes, or Helm reads it as a number and rewrites it." }}\n'
+    "{{- end }}\n"
+)
 _ONE_REPLICA = (
     "{{- if gt (int .Values.replicaCount) 1 }}\n"
     '{{- fail "The replicas would all work on the same objects. Set replicaCount to 1, or write '
@@ -48,15 +53,31 @@ def chart_files(parts: Parts) -> dict[str, str]:
     """By path. `parts` must be for the namespace `RELEASE_NAMESPACE`."""
     files = {"Chart.yaml": _chart(parts), "values.yaml": _values(parts)}
     for part, manifests in parts.manifests.items():
-        documents = (_with_values(copy.deepcopy(one), part, parts) for one in manifests)
-        if not (text := "".join(f"---\n{template_of(one, _WORDS)}" for one in documents)):
+        if not (text := "".join(_document(one, part, parts) for one in manifests)):
             continue
         if condition := _CONDITIONS.get(part):
-            text = f"{{{{- if {condition} }}}}\n{text}{{{{- end }}}}\n"
-        if part == "workload" and not parts.is_coordinated:
-            text = _ONE_REPLICA + text
+            text = _only_if(condition, text)
+        if part == "workload":
+            text = _TAG_IS_TEXT + ("" if parts.is_coordinated else _ONE_REPLICA) + text
         files[f"templates/{part}.yaml"] = text
     return files
+
+
+def _document(manifest: Manifest, part: str, parts: Parts) -> str:
+    template = template_of(_with_values(copy.deepcopy(manifest), part, parts), _words(parts))
+    is_scrapers_binding = "roleRef" in manifest and part != "rbac"
+    text = f"---\n{template}"
+    return _only_if(_CONDITIONS["rbac"], text) if is_scrapers_binding else text
+
+
+def _only_if(condition: str, text: str) -> str:
+    return f"{{{{- if {condition} }}}}\n{text}{{{{- end }}}}\n"
+
+
+def _words(parts: Parts) -> dict[str, str]:
+    # By Helm's custom, an empty name asks for the chart's own.
+    account = f'{{{{ .Values.serviceAccount.name | default "{parts.installation.name}" }}}}'
+    return {RELEASE_NAMESPACE: "{{ .Release.Namespace }}", _ACCOUNT: account}
 
 
 def _image_of(parts: Parts) -> tuple[str, str, str]:
@@ -103,10 +124,14 @@ def _yaml(**fields: object) -> str:
 def _with_values(manifest: Manifest, part: str, parts: Parts) -> Manifest:
     kind, spec = manifest["kind"], manifest.get("spec", {})
     annotations = {"crds": [_KEEP], "service-account": [".Values.serviceAccount.annotations"]}
-    labels = [_MORE_LABELS[kind]] if kind in _MORE_LABELS else []
-    if labels:  # Those from flags are defaults in the values.
-        manifest["metadata"]["labels"] = parts.installation.labels
-    _extend_metadata(manifest["metadata"], labels, annotations.get(part, []))
+    _extend_metadata(manifest["metadata"], [], annotations.get(part, []))
+    if chosen := _MORE_LABELS.get(kind):
+        # A Prometheus may select by any label, so these replace ours. The flags' are defaults.
+        own = {key: json.dumps(value) for key, value in parts.installation.labels.items()}
+        pairs = " ".join(f'"{key}" {value}' for key, value in (own | _HELMS_LABELS).items())
+        manifest["metadata"]["labels"] = Block(
+            _merged([chosen, f"dict {pairs}", ".Values.commonLabels"])
+        )
     if part == "workload":
         spec["replicas"] = Inline("{{ int .Values.replicaCount }}")
         pods = spec["template"]
@@ -115,16 +140,16 @@ def _with_values(manifest: Manifest, part: str, parts: Parts) -> Manifest:
     elif part == "service-account":
         manifest["metadata"]["name"] = _ACCOUNT
     elif part == "rbac":
-        _adapt_rbac(manifest)
+        _adapt_rbac(manifest, _words(parts))
     elif kind == "PodDisruptionBudget":
         spec["maxUnavailable"] = Inline("{{ .Values.podDisruptionBudget.maxUnavailable }}")
     elif kind == "ServiceMonitor":
         names = "interval", "relabelings", "metricRelabelings"
         spec["endpoints"][0] |= {name: Block(f".Values.serviceMonitor.{name}") for name in names}
-    own = f"system:serviceaccount:{RELEASE_NAMESPACE}:"
+    prefix = f"system:serviceaccount:{RELEASE_NAMESPACE}:"
     for condition in _match_conditions(manifest):
         condition["expression"] = condition["expression"].replace(
-            f"'{own}{parts.installation.name}'", f"'{own}{_ACCOUNT}'"
+            f"'{prefix}{parts.installation.name}'", f"'{prefix}{_ACCOUNT}'"
         )
     return manifest
 
@@ -136,20 +161,22 @@ def _match_conditions(manifest: Manifest) -> Iterator[dict[str, str]]:
 
 def _extend_metadata(metadata: Manifest, labels: list[str], annotations: list[str]) -> None:
     metadata["labels"] = metadata.get("labels", {}) | {
-        "app.kubernetes.io/instance": Inline("{{ quote .Release.Name }}"),
-        "app.kubernetes.io/managed-by": Inline("{{ quote .Release.Service }}"),
+        key: Inline(f"{{{{ quote {value} }}}}") for key, value in _HELMS_LABELS.items()
     }
     for field, sources in {
         "labels": [*labels, ".Values.commonLabels"],
         "annotations": [*annotations, ".Values.commonAnnotations"],
     }.items():
-        # A value that was set to null is missing, which `merge` would refuse.
-        safe = [one if one is _KEEP else f"({one} | default dict)" for one in sources]
-        pipeline = f"merge (dict) {' '.join(safe)}"
+        pipeline = _merged(sources)
         if own := metadata.get(field):  # Selectors go by these, so no value may replace them.
             own[More(f"omit ({pipeline}) {' '.join(map(json.dumps, own))}")] = None
         else:
             metadata[field] = Block(pipeline)
+
+
+def _merged(sources: list[str]) -> str:
+    """The first wins. A value that was set to null is missing, which `merge` would refuse."""
+    return f"merge (dict) {' '.join(f'({one} | default dict)' for one in sources)}"
 
 
 def _extend_pod(pod: dict[str, Any]) -> None:
@@ -171,7 +198,7 @@ def _extend_pod(pod: dict[str, Any]) -> None:
         container[name] = Block(f".Values.{name}")
 
 
-def _adapt_rbac(manifest: Manifest) -> None:
+def _adapt_rbac(manifest: Manifest, words: dict[str, str]) -> None:
     for subject in manifest.get("subjects", ()):
         subject["name"] = _ACCOUNT
     metadata = manifest["metadata"]
@@ -179,6 +206,6 @@ def _adapt_rbac(manifest: Manifest) -> None:
         return
     # The release may be installed there, and its own Role has the same name.
     suffix = f'{{{{ if eq .Release.Namespace "{namespace}" }}}}:named{{{{ end }}}}'
-    name = Inline(f'{quoted(metadata["name"], _WORDS)[:-1]}{suffix}"')
+    name = Inline(f'{quoted(metadata["name"], words)[:-1]}{suffix}"')
     for holder in (metadata, manifest.get("roleRef", {})):
         holder["name"] = name
