@@ -5,8 +5,7 @@ from reconcilekit.cli.manifests import generate_crds, name_from, own_namespace
 from reconcilekit.cli.rbac import needs_in_member, rbac_for
 from reconcilekit.cli.workload import Installation, Manifest
 from reconcilekit.model.errors import SetupError
-from reconcilekit.model.resource import definition_of
-from reconcilekit.runtime.builder import ManagerSpec
+from reconcilekit.runtime.fleet.kinds import classes_in_member
 from reconcilekit.runtime.manager import spec_of
 from reconcilekit.runtime.settings import Settings
 
@@ -23,17 +22,7 @@ def member_manifests_of(
     installation = Installation(name=name, namespace=namespace, image="unused")
     needs = needs_in_member(spec, flags.over(spec.settings), only=flags.named_namespaces)
     return [
-        *(generate_crds(classes_in_member(spec)) if crds else ()),
+        *(generate_crds(classes_in_member(spec.declarations)) if crds else ()),
         *([own_namespace(installation)] if install_namespace is None else ()),
         *rbac_for(installation, needs),
-    ]
-
-
-def classes_in_member(spec: ManagerSpec) -> list[type]:
-    """The operator's own kinds that it reconciles, owns or watches in the members."""
-    codecs = [codec for one in spec.declarations if one.in_fleet for codec in one.codecs()]
-    codecs += [watch.codec for one in spec.declarations for watch in one.fleet_children]
-    definitions = {codec.cls: definition_of(codec.cls) for codec in codecs}
-    return [
-        cls for cls, definition in definitions.items() if definition and not definition.external
     ]
