@@ -14,8 +14,9 @@ import pytest
 
 if TYPE_CHECKING:
     from reconcilekit import Client, Result
-    from reconcilekit.testing import ControlPlane, FaultProxy, Operator
+    from reconcilekit.testing import ControlPlane, FaultProxy, LocalFleet, Operator
     from reconcilekit.testing.harness import Harness
+    from reconcilekit.testing.plane_pool import PlanePool
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +49,15 @@ def rk_proxy(request: pytest.FixtureRequest, _rk_harness: Harness) -> FaultProxy
 
 
 @pytest.fixture
+def rk_fleet(
+    request: pytest.FixtureRequest, _rk_harness: Harness, _rk_pool: PlanePool
+) -> LocalFleet:
+    """`await rk_fleet.join("paris")` gives the test's operator a member: a real control plane."""
+    fleet: LocalFleet = _on_the_tests_loop(request, "rk_fleet")
+    return fleet
+
+
+@pytest.fixture
 def rk_run(_rk_harness: Harness) -> Callable[..., AbstractAsyncContextManager[Operator]]:
     """`async with rk_run(manager) as operator:` runs a Manager or reconciler in the background."""
     return _rk_harness.run
@@ -70,6 +80,24 @@ def _rk_harness(
     for name in ("KUBERNETES_SERVICE_HOST", "RECONCILEKIT_KUBECONFIG", "RECONCILEKIT_CONTEXT"):
         monkeypatch.delenv(name, raising=False)
     return Harness(rk_control_plane, rk_namespace)
+
+
+@pytest.fixture
+def _rk_pool(rk_control_plane: ControlPlane, _rk_pools: dict[ControlPlane, PlanePool]) -> PlanePool:
+    from reconcilekit.testing.plane_pool import PlanePool
+
+    for home in [home for home in _rk_pools if home is not rk_control_plane]:
+        _rk_pools.pop(home).close()
+    return _rk_pools.setdefault(rk_control_plane, PlanePool(rk_control_plane))
+
+
+@pytest.fixture(scope="session")
+def _rk_pools() -> Iterator[dict[ControlPlane, PlanePool]]:
+    """The pool of the last home. An override of `rk_control_plane` may have a narrower scope."""
+    pools: dict[ControlPlane, PlanePool] = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
 
 
 def _on_the_tests_loop(request: pytest.FixtureRequest, name: str) -> Any:
@@ -96,6 +124,13 @@ def _async_fixtures(runner: str, fixture: Callable[..., Any]) -> object:
 
             async with FaultProxy(rk_control_plane) as proxy:
                 yield proxy
+
+        @fixture(name=f"_rk_fleet_for_{runner}")  # type: ignore[untyped-decorator]
+        async def fleet(
+            self, _rk_harness: Harness, _rk_pool: PlanePool
+        ) -> AsyncIterator[LocalFleet]:
+            async with _rk_harness.fleet(_rk_pool) as fleet:
+                yield fleet
 
     return Fixtures()
 

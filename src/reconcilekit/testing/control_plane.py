@@ -1,9 +1,11 @@
 """The local control plane, as its users see it."""
 
 import contextlib
+import copy
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -144,3 +146,26 @@ def servers_of(plane: ControlPlane) -> Servers:
     if (servers := plane._running) is None:  # noqa: SLF001
         raise SetupError("This ControlPlane is not running. Use it inside its `with` block.")
     return servers
+
+
+def another_like(plane: ControlPlane) -> ControlPlane:
+    """One with the same options, which is not running."""
+    other = copy.copy(plane)
+    other._running = None  # noqa: SLF001
+    return other
+
+
+@contextlib.contextmanager
+def running_together(planes: Sequence[ControlPlane]) -> Iterator[None]:
+    """As a `with` for each, but they start side by side."""
+    with contextlib.ExitStack() as running:
+        # A failure or Ctrl-C kills the servers first, which ends the threads that wait for them.
+        with ThreadPoolExecutor(len(planes)) as threads, contextlib.ExitStack() as starting:
+            starts = []
+            for plane in map(running.push, planes):
+                binaries = find_binaries(plane._version)  # noqa: SLF001
+                servers = starting.enter_context(plane._starting(binaries))  # noqa: SLF001
+                starts.append(threads.submit(plane._start, servers))  # noqa: SLF001
+            for start in starts:
+                start.result()
+        yield

@@ -10,7 +10,8 @@ import attrs
 from prometheus_client import CollectorRegistry, Metric
 
 from reconcilekit.api.client import Client, rest_client_of
-from reconcilekit.api.files import Paths
+from reconcilekit.api.errors import ClusterUnavailable
+from reconcilekit.api.files import Paths, read_crds
 from reconcilekit.api.kubeconfig import Kubeconfig
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.checks import checked_namespaces
@@ -20,19 +21,28 @@ from reconcilekit.model.key import Key
 from reconcilekit.model.resource import definition_of
 from reconcilekit.model.untyped import Untyped
 from reconcilekit.runtime.controller.controller import ControllerSpec
+from reconcilekit.runtime.fleet.base import Fleet
+from reconcilekit.runtime.fleet.kinds import classes_in_member
 from reconcilekit.runtime.manager import Manager, new_runtime, running_as, runtime_of, spec_of
+from reconcilekit.runtime.passes.failures import CONNECTING
 from reconcilekit.runtime.passes.lifecycle import ActivePass, Observer
 from reconcilekit.runtime.reconciler.base import BaseReconciler
 from reconcilekit.runtime.settings import Settings
 from reconcilekit.scheduling.policy import Outcome, Result
 from reconcilekit.testing.control_plane import ControlPlane, servers_of
+from reconcilekit.testing.fleet import LocalFleet, Members, connect_to
 from reconcilekit.testing.operator import TIMEOUT, Operator
+from reconcilekit.testing.plane_pool import PlanePool
 from reconcilekit.testing.reports import is_same_kind, object_report
 
 Runnable = Manager | BaseReconciler[Any]
 
 # A pass that never ends must not hold up each test for the production grace.
 _LONGEST_GRACE_SECONDS = 2.0
+_NO_PASS_IN_A_FLEET = (
+    "rk_reconcile cannot run a pass that needs a member of the fleet. An operator connects to a "
+    "member only once it needs it, so one pass is not enough. Use rk_run and operator.settle()."
+)
 
 
 class Harness:
@@ -41,12 +51,17 @@ class Harness:
     def __init__(self, plane: ControlPlane, namespace: str) -> None:
         self._plane = plane
         self._namespace = namespace
+        self._members = Members()
+        self._has_fleet = False
+
+    def connect(self) -> contextlib.AbstractAsyncContextManager[Client]:
+        return connect_to(self._plane, self._namespace)
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Client]:
-        async with Client.connect(kubeconfig=self._plane.kubeconfig) as client:
-            rest_client_of(client).namespace = self._namespace
-            yield client
+    async def fleet(self, pool: PlanePool) -> AsyncIterator[LocalFleet]:
+        self._has_fleet = True
+        async with self.connect() as home, contextlib.AsyncExitStack() as stack:
+            yield LocalFleet(home, self._members, pool, stack)
 
     @contextlib.asynccontextmanager
     async def run(
@@ -61,32 +76,36 @@ class Harness:
         timeout: float = TIMEOUT,
     ) -> AsyncIterator[Operator]:
         """Installs the files of `crds` and its own classes' CRDs, and runs it for the block."""
-        manager = _manager_of(operator)
+        manager = self._manager_of(operator)
         if crds:
             await self._plane.install(crds=crds)
         await self._install_crds_of(manager)
+        if spec_of(manager).fleet:
+            files = await anyio.to_thread.run_sync(read_crds, crds)
+            await self._members.require(files, classes_in_member(spec_of(manager).declarations))
         if all_namespaces and namespaces is not None:
             raise SetupError("Give rk_run either namespaces= or all_namespaces=True.")
         watched = () if all_namespaces else checked_namespaces(namespaces) or (self._namespace,)
-        with _fresh_runtime(self._plane, manager, self._overrides(watched, kubeconfig)):
+        overrides = self._overrides(watched, kubeconfig)
+        with _fresh_runtime(self._plane, manager, overrides, fleet=self._fleet_of(manager)):
             async with self.connect() as client, _serving(manager, timeout=timeout):
-                yield Operator(manager, client)
+                yield Operator(manager, client, self._members)
 
     async def reconcile(
         self, operator: Runnable, obj: object, /, *, timeout: float = TIMEOUT
     ) -> Result | None:
         """Runs one pass on the stored object. Returns its result, or raises what it raised."""
         __tracebackhide__ = True
-        manager = _manager_of(operator)
+        manager = self._manager_of(operator)
         async with self.connect() as client:
             codec, _, key = await rest_client_of(client).locate(obj, None, None)
+            controller = attrs.evolve(_controller_for(manager, codec), only=key)
             await self._install_crds_of(manager)
             # Nothing converts yet, so the object may not fit its class.
             is_converted = bool(spec_of(manager).conversions)
             cls = Untyped.of(codec.api_version, codec.kind) if is_converted else codec.cls
             stored = await client.get(cls, key.name, namespace=key.namespace)
         overrides = self._overrides((key.namespace or self._namespace,), None)
-        controller = attrs.evolve(_controller_for(manager, codec), only=key)
         single = _SinglePass(manager)
         with _fresh_runtime(
             self._plane,
@@ -95,6 +114,7 @@ class Harness:
             controllers=[controller],
             observers=[lambda _: single],
             tasks=[],
+            fleet=self._fleet_of(manager),
         ):
             async with _serving(manager, timeout=timeout):
                 with anyio.move_on_after(timeout) as wait:
@@ -102,9 +122,25 @@ class Harness:
                 if wait.cancelled_caught:
                     report = await object_report(manager, codec_for(cls), key, stored)
                     raise AssertionError(f"The pass had not ended after {timeout:g} s.\n{report}")
+        if isinstance(outcome, ClusterUnavailable) and outcome.reason == CONNECTING:
+            raise SetupError(_NO_PASS_IN_A_FLEET) from outcome
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def _manager_of(self, operator: Runnable) -> Manager:
+        if isinstance(operator, Manager):
+            return operator
+        manager = Manager(fleet=Fleet(namespace=self._namespace) if self._has_fleet else None)
+        manager.add(operator)
+        return manager
+
+    def _fleet_of(self, manager: Manager) -> Fleet | None:
+        """Its Secrets are in the test's namespace, so no test sees the members of another."""
+        fleet = spec_of(manager).fleet
+        if fleet is None or fleet.provider is not None:
+            return fleet
+        return attrs.evolve(fleet, namespace=self._namespace)
 
     async def _install_crds_of(self, manager: Manager) -> None:
         # Not `install`, which insists on external kinds: the watch on one may be optional.
@@ -126,22 +162,17 @@ class Harness:
         )
 
 
-def _manager_of(operator: Runnable) -> Manager:
-    if isinstance(operator, Manager):
-        return operator
-    manager = Manager()
-    manager.add(operator)
-    return manager
-
-
 def _controller_for(manager: Manager, codec: Codec[Any]) -> ControllerSpec:
     controllers = spec_of(manager).controllers
     found = [one for one in controllers if is_same_kind(one.declaration.codec, codec)]
+    found = [one for one in found if not one.declaration.in_fleet] or found[:1]
     if len(found) != 1:
         raise SetupError(
             f"{len(found)} of these reconcilers are for {codec.kind} ({codec.api_version}). "
             "Pass the one reconciler that is to run."
         )
+    if found[0].declaration.in_fleet or found[0].declaration.fleet_children:
+        raise SetupError(_NO_PASS_IN_A_FLEET)
     return found[0]
 
 

@@ -9,6 +9,7 @@ from reconcilekit.api.client import Client, rest_client_of
 from reconcilekit.model.encoding import to_json
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.manager import Manager
+from reconcilekit.testing.fleet import Members
 from reconcilekit.testing.reports import failures_of, object_report, queue_report
 
 T = TypeVar("T")
@@ -20,9 +21,10 @@ _POLL_SECONDS = 0.02
 class Operator:
     """What `rk_run` gives. A wait that times out raises AssertionError, and says what it saw."""
 
-    def __init__(self, manager: Manager, client: Client) -> None:
+    def __init__(self, manager: Manager, client: Client, members: Members | None = None) -> None:
         self.manager = manager
         self._client = client
+        self._members = members or Members()
 
     async def settle(self, *, allow_failures: bool = False, timeout: float = TIMEOUT) -> None:
         """Waits until all that was written so far is dealt with, and no object is failing."""
@@ -43,6 +45,7 @@ class Operator:
         /,
         *,
         namespace: str | None = None,
+        cluster: str = "",
         condition: str | None = None,
         until: Callable[[T], object] | None = None,
         timeout: float = TIMEOUT,
@@ -54,6 +57,7 @@ class Operator:
         obj: T,
         /,
         *,
+        cluster: str = "",
         condition: str | None = None,
         until: Callable[[T], object] | None = None,
         timeout: float = TIMEOUT,
@@ -66,6 +70,7 @@ class Operator:
         /,
         *,
         namespace: str | None = None,
+        cluster: str = "",
         condition: str | None = None,
         until: Callable[[Any], object] | None = None,
         timeout: float = TIMEOUT,
@@ -73,7 +78,8 @@ class Operator:
         """Returns the object once it exists, has `condition`, and `until(obj)` is true.
 
         `condition` is a type such as `"Ready"`, or `"Ready=False"`. It does not count while it, or
-        the status, has an `observedGeneration` behind the object's.
+        the status, has an `observedGeneration` behind the object's. `cluster` names a member of
+        `rk_fleet` to look in.
         """
         __tracebackhide__ = True
         has_condition = _check_for(condition)
@@ -83,7 +89,7 @@ class Operator:
 
         wishes = [condition and f"have the condition {condition}", until and "satisfy `until`"]
         wish = " and ".join(filter(None, wishes)) or "appear"
-        return await self._wait(target, name, namespace, is_there, wish, timeout)
+        return await self._wait(target, name, namespace, cluster, is_there, wish, timeout)
 
     async def wait_gone(
         self,
@@ -92,32 +98,36 @@ class Operator:
         /,
         *,
         namespace: str | None = None,
+        cluster: str = "",
         timeout: float = TIMEOUT,
     ) -> None:
         """Waits until there is no such object. It takes an object, or a type and name."""
         __tracebackhide__ = True
-        await self._wait(target, name, namespace, lambda obj: obj is None, "go", timeout)
+        await self._wait(target, name, namespace, cluster, lambda obj: obj is None, "go", timeout)
 
     async def _wait(
         self,
         target: object,
         name: str | None,
         namespace: str | None,
+        cluster: str,
         is_done: Callable[[Any], bool],
         wish: str,
         timeout: float,
     ) -> Any:
         __tracebackhide__ = True
-        codec, _, key = await rest_client_of(self._client).locate(target, name, namespace)
+        client = self._members.client_of(cluster) if cluster else self._client
+        codec, _, key = await rest_client_of(client).locate(target, name, namespace)
         deadline = anyio.current_time() + timeout
         while True:
-            obj = await self._client.get_or_none(codec.cls, key.name, namespace=key.namespace)
+            obj = await client.get_or_none(codec.cls, key.name, namespace=key.namespace)
             if is_done(obj):
                 return obj
             if anyio.current_time() >= deadline:
-                report = await object_report(self.manager, codec, key, obj)
+                report = await object_report(self.manager, codec, key, obj, cluster)
+                place = f" in cluster {cluster}" if cluster else ""
                 raise AssertionError(
-                    f"{codec.kind} {key} did not {wish} within {timeout:g} s.\n{report}"
+                    f"{codec.kind} {key}{place} did not {wish} within {timeout:g} s.\n{report}"
                     f"{failures_of(self.manager)}"
                 )
             await anyio.sleep(_POLL_SECONDS)

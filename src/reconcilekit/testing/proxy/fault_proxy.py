@@ -163,3 +163,9 @@ class FaultProxy:
 
     def _note(self, request: Request) -> None:
         """Sees each request before any fault does."""
+
+
+def accept_only(proxy: FaultProxy, token: str | None) -> None:
+    """Makes `token` an administrator's. The server rejects the one that was given before."""
+    real = f"Bearer {proxy._plane.token}"  # noqa: SLF001
+    proxy._relay.stand_ins = {f"Bearer {token}": real} if token else {}  # noqa: SLF001

@@ -107,6 +107,8 @@ class Relay:
         self._server = URL(server)
         self._note = note
         self._watches: set[OpenWatch] = set()
+        self.stand_ins: dict[str, str] = {}
+        """Values of the Authorization header, and what the server is sent in their place."""
         self.stalls = Holds()
         self.delays = Holds()
         self.answers = Stage[Answer]()
@@ -151,7 +153,11 @@ class Relay:
             query_string=incoming.rel_url.raw_query_string,
             encoded=True,
         )
-        sent = [pair for pair in incoming.headers.items() if pair[0].lower() not in _NOT_FORWARDED]
+        sent = [
+            (name, self.stand_ins.get(value, value) if name.lower() == "authorization" else value)
+            for name, value in incoming.headers.items()
+            if name.lower() not in _NOT_FORWARDED
+        ]
         async with self._session.request(
             request.method, url, headers=sent, data=request.body or None, allow_redirects=False
         ) as upstream:
