@@ -37,6 +37,8 @@ MADE_BY_THE_LIBRARY = {
     "Context",
     "Fault",
     "Job",
+    "LocalFleet",
+    "MemberCluster",
     "Operator",
 }
 INTRODUCTION = """\

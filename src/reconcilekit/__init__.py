@@ -3,7 +3,8 @@
 Only the names in the `__all__` of `reconcilekit` and `reconcilekit.testing` are public, with those
 of their members that have no leading underscore. Every other module may change in any release.
 So may the constructors of the classes that only the library makes: `Admission`, `Batch`,
-`Cache`, `Change`, `Client`, `Context`, `Job`, `testing.Fault` and `testing.Operator`.
+`Cache`, `Change`, `Client`, `Context`, `Job`, `testing.Fault`, `testing.LocalFleet`,
+`testing.MemberCluster` and `testing.Operator`.
 """
 
 from reconcilekit.api.client import Client
