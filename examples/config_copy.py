@@ -1,4 +1,10 @@
-"""Copies a ConfigMap to the members of a fleet that a selector picks, and reports on each."""
+r"""Copies a ConfigMap to the members of a fleet that a selector picks, and reports on each.
+
+Try it:
+
+    reconcilekit dev examples/config_copy.py --cluster paris --cluster ohio \
+        --apply examples/config_copy.yaml
+"""
 
 import attrs
 from kubernetes_asyncio.client import V1ConfigMap, V1ObjectMeta

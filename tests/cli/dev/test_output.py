@@ -43,11 +43,11 @@ def watch(control_plane, namespace, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
     @contextlib.asynccontextmanager
-    async def watch(reconciler, stream, fleet=None):
+    async def watch(reconciler, stream, fleet=None, *, at_home=False):
         manager = rk.Manager(
             kubeconfig=control_plane.kubeconfig, namespaces=[namespace], fleet=fleet
         )
-        manager.add(reconciler, backoff=NO_RETRIES, in_fleet=bool(fleet))
+        manager.add(reconciler, backoff=NO_RETRIES, in_fleet=bool(fleet) and not at_home)
         runtime = runtime_of(manager)
         with contextlib.redirect_stderr(stream):
             screen = Screen()
@@ -142,6 +142,25 @@ async def test_other_clusters_are_named(watch, client, namespace, control_plane)
         "Gadget ns/one@edge initial settled "
         "create ConfigMap/at-home@(home) ConfigMap/beside-it, patch status"
     )
+
+
+async def test_a_member_that_is_connecting_or_down_is_the_result(
+    watch, client, namespace, control_plane, rk_fleet
+):
+    async def act(obj, ctx):
+        await ctx.client_for("edge").list(V1ConfigMap, namespace=namespace)
+
+    edge = await rk_fleet.join("edge", plane=control_plane)
+    await client.create(gadget(namespace))
+    fleet, pipe = rk.Fleet(namespace=namespace, timeout=30), io.StringIO()
+    async with watch(Noting(act), pipe, fleet, at_home=True) as manager:
+        await manager.wait_settled()
+        edge.proxy.refuse()
+        await client.patch(gadget(namespace), {"spec": {"size": 2}})
+        await eventually(manager.failures)
+
+    results = [one.split(" ", 3)[3] for one in passes_in(pipe, namespace)]
+    assert list(dict.fromkeys(results)) == ["cluster connecting", "settled", "cluster down"]
 
 
 async def test_on_a_terminal_all_fits_and_users_text_stays_text(watch, client, namespace):

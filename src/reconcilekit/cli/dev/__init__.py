@@ -2,6 +2,6 @@
 
 from reconcilekit.cli.dev.cluster import apply_samples
 from reconcilekit.cli.dev.command import run_dev
-from reconcilekit.cli.dev.options import Options
+from reconcilekit.cli.dev.options import Options, parse_clusters
 
-__all__ = ["Options", "apply_samples", "run_dev"]
+__all__ = ["Options", "apply_samples", "parse_clusters", "run_dev"]

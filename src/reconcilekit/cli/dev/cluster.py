@@ -36,22 +36,25 @@ class Plan:
     """Those that the operator is limited to."""
     needs: set[Need]
     """Empty without --rbac."""
-    configurations: set[str]
+    configurations: set[str] = attrs.Factory(set)
     """The kinds of webhook configuration that it has."""
-    converted: set[str]
+    converted: set[str] = attrs.Factory(set)
     """The names of the CRDs whose versions it converts."""
 
 
 class LocalCluster:
     """A running control plane. It remembers what it was given, and sends only what differs."""
 
-    def __init__(self, plane: ControlPlane, *, rbac: bool) -> None:
+    def __init__(self, plane: ControlPlane, *, rbac: bool, is_member: bool = False) -> None:
+        self._account = access.IN_MEMBER if is_member else access.AT_HOME
+        self._user = access.user_of(self._account)
         self.plane = plane
         self.crds = servers_of(plane).crds
         self.operators_kubeconfig = (
-            plane.kubeconfig_for(access.USER, groups=access.GROUPS) if rbac else plane.kubeconfig
+            plane.kubeconfig_for(self._user, groups=access.GROUPS) if rbac else plane.kubeconfig
         )
         self._namespaces: list[str] = []
+        self._created: set[str] = set()
         self._needs: set[Need] = set()
         self._configurations: set[str] = set()
         self._converted: set[str] = set()
@@ -90,6 +93,15 @@ class LocalCluster:
         apply_samples(self.plane, _not_in(self._samples, samples), namespaces=())
         self._samples = list(samples)
 
+    def apply_manifests(self, manifests: list[dict[str, Any]]) -> None:
+        if manifests:
+            _apply(self.plane, manifests)
+
+    def create_namespaces(self, names: Iterable[str]) -> None:
+        new = set(names) - self._created
+        _create_namespaces(self.plane, new)
+        self._created |= new
+
     def _unwire_what_is_not_in(self, plan: Plan) -> None:
         """The operator wires the webhooks that it has, but knows nothing of those that it had."""
         for kind in self._configurations - plan.configurations:
@@ -106,15 +118,15 @@ class LocalCluster:
         """Replaces the operator's roles, and waits until the authorizer has heard of them."""
         before, after = _places(self._needs), _places(needs)
         _create_namespaces(self.plane, filter(None, after - before))
-        if stale := access.roles_in(before - after, self._needs):
+        if stale := access.roles_in(self._account, before - after, self._needs):
             self.plane.kubectl("delete", "--ignore-not-found", "-f-", input=_as_stream(stale))
         try:
-            _apply(self.plane, access.manifests_for(needs))
+            _apply(self.plane, access.manifests_for(self._account, needs))
         except KubectlError as error:
             raise SetupError(f"The API server refused the operator's RBAC: {error}") from None
         deadline, request = time.monotonic() + _GRANT_SECONDS, servers_of(self.plane).request
         for need in needs - self._needs:
-            while not access.is_granted(request, need):
+            while not access.is_granted(request, self._user, need):
                 if time.monotonic() > deadline:
                     raise SetupError(f"The API server did not grant {need.verb} {need.resource}.")
                 time.sleep(0.02)
@@ -140,6 +152,12 @@ def apply_samples(
     objects = [sample for sample in samples if sample.kind != _CRD]
     objects.sort(key=lambda sample: sample.kind != "Namespace")
     _file_by_file(objects, functools.partial(_apply, plane))
+
+
+def namespaces_of(samples: Sequence[Sample]) -> set[str]:
+    """Those that the samples are, or are in."""
+    names = (sample.name if sample.kind == "Namespace" else sample.namespace for sample in samples)
+    return set(filter(None, names))
 
 
 def describe_samples(plane: ControlPlane, samples: Sequence[Sample]) -> str:

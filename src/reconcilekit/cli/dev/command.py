@@ -17,6 +17,8 @@ from reconcilekit.testing.binaries import require_local_extra
 def run_dev(options: Options) -> None:
     if options.reload and options.exit_when_settled:
         raise click.UsageError("--reload never exits by itself. Drop it or --exit-when-settled.")
+    if options.fleet_sample_paths and not options.clusters:
+        raise click.UsageError("--apply-in-fleet needs a member. Add one with --cluster NAME.")
     locate(options.target)
     options = attrs.evolve(options, flags=options.flags.over(from_environment(os.environ)))
     screen = Screen()

@@ -28,6 +28,7 @@ class LogRenderer:
     _screen: Screen
     namespaces: Sequence[str] = ()
     """Those that the operator is limited to."""
+    runs_in_fleet: bool = False
 
     def __call__(self, _logger: object, _method: str, event: EventDict) -> str:
         fields = dict(event)
@@ -56,6 +57,9 @@ class LogRenderer:
         details = "\n".join(filter(None, [rest, "" if error in trace else error, trace]))
         return "\n".join([*self._screen.wrapped(head, body), *self._details(details)])
 
+    def with_way_out(self, message: str) -> str:
+        return with_way_out(message, self.namespaces, runs_in_fleet=self.runs_in_fleet)
+
     def _failure(self, fields: EventDict, trace: str) -> list[str]:
         """Goes on from the pass's line, which has just been printed."""
         error = trace or str(fields.get("error"))
@@ -64,7 +68,7 @@ class LogRenderer:
         return [*self._details(which + error, "red"), *retry]
 
     def _details(self, details: str, style: str = "") -> list[str]:
-        return self._screen.block(with_way_out(details, self.namespaces), style)
+        return self._screen.block(self.with_way_out(details), style)
 
 
 def _users_frames(trace: str) -> str:

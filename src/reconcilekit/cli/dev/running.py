@@ -16,15 +16,20 @@ import click
 from reconcilekit.cli.dev import access
 from reconcilekit.cli.dev.cluster import Plan
 from reconcilekit.cli.dev.environment import Environment
+from reconcilekit.cli.dev.fleet import SECRETS_FOR_A_PROVIDER, FleetPlan
 from reconcilekit.cli.dev.logs import LogRenderer
 from reconcilekit.cli.dev.options import Options
 from reconcilekit.cli.dev.passes import PassPrinter
 from reconcilekit.cli.dev.screen import Screen
 from reconcilekit.cli.loading import load, manager_of, resource_classes_of
 from reconcilekit.cli.manifests import generate_crds
+from reconcilekit.cli.rbac import needs_in_member
+from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
+from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.builder import ManagerSpec
+from reconcilekit.runtime.fleet.kinds import classes_in_member
 from reconcilekit.runtime.manager import Manager, run_with_flags, runtime_of, spec_of
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.settings import Settings
@@ -64,10 +69,12 @@ def run_operator(
         flags = wire_lastingly(addresses.admin_kubeconfig, runtime).over(flags)
     settings = flags.over(spec.settings)
     logs.namespaces = settings.named_namespaces
+    logs.runs_in_fleet = any(one.in_fleet for one in spec.declarations)
     only_failures = settings.log_level in ("warning", "error")
     spec.observers.append(lambda name: PassPrinter(screen, runtime, name, only_failures))
 
-    environment.install(_plan_of(module, spec, settings, environment, rbac=options.rbac))
+    fleet = _prepare_fleet(options, spec, settings, environment)
+    environment.install(_plan_of(module, spec, settings, environment, rbac=options.rbac), fleet)
     if spec.has_webhooks:
         runtime.add_server(functools.partial(_once_reviewed, environment.apply_samples))
     else:
@@ -79,8 +86,7 @@ def run_operator(
             run_with_flags(manager, flags, alongside=task)
         except SystemExit as end:
             if isinstance(end.code, str):
-                message = access.with_way_out(end.code.removeprefix("Error: "), logs.namespaces)
-                raise SetupError(message) from None
+                raise SetupError(logs.with_way_out(end.code.removeprefix("Error: "))) from None
             if end.code:
                 raise
 
@@ -107,6 +113,34 @@ def _plan_of(
         needs=access.needs_under(spec, settings) if rbac else set(),
         configurations={resource.kind for resource in configured_resources(spec)},
         converted=set(converted_crds(spec)),
+    )
+
+
+def _prepare_fleet(
+    options: Options, spec: ManagerSpec, settings: Settings, environment: Environment
+) -> FleetPlan | None:
+    """With --cluster, Secrets take the place of a provider, whose members may be real ones."""
+    if spec.fleet is None:
+        if options.clusters:
+            raise SetupError(
+                f"{options.target} has no fleet. Leave --cluster out, or give its Manager "
+                'fleet=rk.Fleet(namespace="fleet").'
+            )
+        return None
+    if replaces_provider := bool(options.clusters) and spec.fleet.provider is not None:
+        spec.fleet = attrs.evolve(spec.fleet, provider=None, namespace=SECRETS_FOR_A_PROVIDER)
+    kinds = {cls: Kind.of(cls) for cls in classes_in_member(spec.declarations)}
+    own = environment.own_kinds(list(kinds.values()))
+    return FleetPlan(
+        namespace=spec.fleet.namespace,
+        selector=Selector.parse(spec.fleet.selector),
+        replaces_provider=replaces_provider,
+        member=Plan(
+            kinds=list(kinds.values()),
+            crds=crds_for([cls for cls, kind in kinds.items() if kind in own]),
+            namespaces=settings.named_namespaces,
+            needs=needs_in_member(spec, settings, only=()) if options.rbac else set(),
+        ),
     )
 
 

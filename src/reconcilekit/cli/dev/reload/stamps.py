@@ -24,7 +24,7 @@ class Sources:
     """The files of one run of the operator, as they were when it read them."""
 
     _manifest_paths: list[Path]
-    """The files and folders of --apply and --crds."""
+    """The files and folders of --apply, --apply-in-fleet and --crds."""
     _stamps: dict[Path, Stamp] = attrs.field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:

@@ -62,7 +62,10 @@ class Supervisor:
                 self._child.stop(signal.SIGTERM, patience=None)
 
     def _start(self) -> None:
-        self._sources = Sources([*self._options.sample_paths, *self._options.crd_paths])
+        options = self._options
+        self._sources = Sources(
+            [*options.sample_paths, *options.fleet_sample_paths, *options.crd_paths]
+        )
         if isinstance(self._location, Path):
             self._sources.add(self._location, stamp_of(self._location))
         self._watcher.watch({Path.cwd(), *self._sources.folders()})
