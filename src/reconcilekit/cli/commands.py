@@ -105,6 +105,21 @@ def crds(target: str) -> None:
     help="A file or folder with another project's CRDs. Repeatable.",
 )
 @click.option(
+    "--cluster",
+    "clusters",
+    multiple=True,
+    metavar="NAME[:KEY=VALUE,...]",
+    help="Start a member of the operator's fleet, with these labels. Repeatable.",
+)
+@click.option(
+    "--apply-in-fleet",
+    "fleet_sample_paths",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="YAML",
+    help="As --apply, but for every --cluster. Repeatable.",
+)
+@click.option(
     "--exit-when-settled",
     is_flag=True,
     help="Once all work is done, show the objects and exit: with 1 if any is failing.",
@@ -122,6 +137,8 @@ def dev(
     target: str,
     sample_paths: tuple[Path, ...],
     crd_paths: tuple[Path, ...],
+    clusters: tuple[str, ...],
+    fleet_sample_paths: tuple[Path, ...],
     exit_when_settled: bool,
     reload: bool,
     rbac: bool,
@@ -131,7 +148,7 @@ def dev(
 
     Your own cluster and kubeconfig are never used.
     """
-    from reconcilekit.cli.dev import Options, run_dev
+    from reconcilekit.cli.dev import Options, parse_clusters, run_dev
 
     run_dev(
         Options(
@@ -139,6 +156,8 @@ def dev(
             flags=Settings(**flags),
             sample_paths=sample_paths,
             crd_paths=crd_paths,
+            clusters=parse_clusters(clusters),
+            fleet_sample_paths=fleet_sample_paths,
             exit_when_settled=exit_when_settled,
             reload=reload,
             rbac=rbac,
