@@ -50,6 +50,7 @@ async def test_a_member_gets_copies_samples_crds_and_rbac_and_goes_with_ctrl_c(s
     flags = "--cluster=paris:region=eu", "--apply=home.yaml", "--apply-in-fleet=lamp.yaml", "--rbac"
     dev = start(files, "copies.py", *flags)
     await dev.says(r"(?s)\A(?=.*apply ConfigMap/limits@paris)(?=.*Lamp default/a@paris .*failed)")
+    assert "record clusters, apply ConfigMap/limits@paris" in dev.output
     assert "--context paris" in dev.output
     permission = await dev.says(r"rk\.Permission\(.*\)")
     assert permission == 'rk.Permission("secrets", verbs=["list"], in_fleet=True)'

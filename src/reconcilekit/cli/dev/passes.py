@@ -45,6 +45,7 @@ class PassPrinter(Observer):
         declarations = runtime.spec.declarations
         own = next(one for one in declarations if one.name == name)
         self._finalizer = own.finalizer
+        self._has_fleet_children = bool(own.fleet_children)
         shares_kind = sum(one.codec.kind == own.codec.kind for one in declarations) > 1
         self._suffix = f" ({name})" if shares_kind else ""
 
@@ -112,6 +113,8 @@ class PassPrinter(Observer):
         if write.verb != "patch" or not isinstance(write.body, dict):
             return _plain_verb(write)
         metadata = write.body.get("metadata") or {}
+        if self._has_fleet_children and self._finalizer in (metadata.get("annotations") or ()):
+            return "record clusters"
         if self._finalizer and "finalizers" in metadata:
             is_kept = self._finalizer in (metadata["finalizers"] or ())
             return "add finalizer" if is_kept else "remove finalizer"
