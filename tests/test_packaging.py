@@ -112,8 +112,9 @@ def test_a_new_user_starts_tests_tries_and_ships_a_project(source, control_plane
     dockerfile = (folder / "Dockerfile").read_text()
     context = tmp_path / "context"
     context.mkdir()
-    for name in re.search(r"^COPY (.*) /project/$", dockerfile, re.MULTILINE)[1].split():
-        shutil.copy(folder / name, context)
+    for pattern in re.search(r"^COPY (.*) /project/$", dockerfile, re.MULTILINE)[1].split():
+        for path in folder.glob(pattern):
+            shutil.copy(path, context)
     with zipfile.ZipFile(wheel(context)) as built:
         built.extractall(site)
     module = json.loads(dockerfile.partition("ENTRYPOINT")[2])[-1]

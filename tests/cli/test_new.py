@@ -61,6 +61,21 @@ def test_a_library_at_a_url_needs_no_build_context(new):
     assert "--build-context" not in files["README.md"]
 
 
+def test_a_module_that_is_added_later_reaches_the_image(new):
+    new("shop")
+    Path("shop/kinds.py").touch()
+
+    def modules(patterns):
+        found = (path for one in patterns for path in Path("shop").glob(one.lstrip("/")))
+        return {path.name for path in found if path.suffix == ".py"}
+
+    lines = Path("shop/Dockerfile").read_text().splitlines()
+    copied = next(one for one in lines if one.endswith(" /project/")).split()[1:-1]
+    build = tomllib.loads(Path("shop/pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    packed = build["targets"]["wheel"]["include"]
+    assert modules(copied) == modules(packed) == {"shop_operator.py", "kinds.py"}
+
+
 @pytest.mark.parametrize("library", ["my clone", "my clone/reconcilekit-1-py3-none-any.whl"])
 def test_a_library_on_this_machine_is_copied_to_where_the_project_looks(new, tmp_path, library):
     Path("my clone").mkdir()
