@@ -190,8 +190,9 @@ def test_a_task_that_cannot_work_is_refused():
     manager.add_task(lambda client: sweep(client), name="wrapped")
     for task, options, told in [
         (sweep, {}, "Two tasks are named 'sweep'"),
-        (without_client, {}, "client: rk.Client"),
         (blocking, {}, "blocking must be an `async def`"),
+        (without_client, {}, "client: rk.Client.*must take the client"),
+        (lambda client, more: None, {}, "no other argument"),
         (None, {}, "without calling it"),
         (sweep, {"name": ""}, "cannot name a task"),
         (sweep, {"name": "b", "permissions": ["pods"]}, "list of rk.Permission"),

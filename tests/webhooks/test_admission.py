@@ -313,6 +313,7 @@ async def test_a_handler_that_fails_costs_one_review_and_leaks_nothing(rk_run, r
     assert list(lines) == list(by_name)
     assert lines["raises"]["at"][-1].endswith("in raises")
     assert any(place.endswith("in hangs") for place in lines["hangs"]["at"])
+    assert lines["raises"]["error"].startswith("KeyError. Its text is left out")
     assert "must return None" in lines["returns"]["error"]
     assert not any(text in f"{logs} {errors}" for text in ("aHVudGVyMg", "hunter2"))
 

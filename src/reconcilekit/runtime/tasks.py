@@ -72,9 +72,13 @@ def _check_function(task: Callable[..., object]) -> None:
     try:
         inspect.signature(task).bind("client")
     except (TypeError, ValueError):
+        way_out = (
+            "It must take the client, and need no other argument."
+            if callable(task)
+            else "Pass it without calling it: manager.add_task(sweep)."
+        )
         raise SetupError(
-            "A task is a function such as `async def sweep(client: rk.Client)`. "
-            "Pass it without calling it: manager.add_task(sweep)."
+            f"A task is a function such as `async def sweep(client: rk.Client)`. {way_out}"
         ) from None
     # A lambda or a decorator may return a coroutine. Any other function would block the loop.
     is_async = any(map(inspect.iscoroutinefunction, (task, inspect.unwrap(task))))

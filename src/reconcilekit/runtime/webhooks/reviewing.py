@@ -21,6 +21,10 @@ Step = Callable[[WebhookDeclaration, Review], Awaitable[None]]
 
 # The text of any other error may quote the object, or a Secret that the handler has read.
 _QUOTE_NO_VALUES = (DecodeError, Forbidden, NotFound, Unauthorized, Unreachable)
+_TEXT_LEFT_OUT = (
+    ". Its text is left out, since it may quote a Secret. "
+    "To see it, catch the exception and log it with `request.log`."
+)
 _MOST_FRAMES = 20
 
 
@@ -145,7 +149,7 @@ class Reviewer:
             review.log.error(f"`{step.__name__}` {problem}, and was cancelled", at=where)
         else:
             problem = f"raised {type(error).__name__}"
-            text = f": {text_of(error)}" if isinstance(error, _QUOTE_NO_VALUES) else ""
+            text = f": {text_of(error)}" if isinstance(error, _QUOTE_NO_VALUES) else _TEXT_LEFT_OUT
             where = _places(traceback.walk_tb(error.__traceback__))
             review.log.error(
                 f"`{step.__name__}` failed", error=type(error).__name__ + text, at=where
