@@ -24,6 +24,7 @@ from reconcilekit.cli.dev.screen import Screen
 from reconcilekit.cli.loading import load, manager_of, resource_classes_of
 from reconcilekit.cli.manifests import generate_crds
 from reconcilekit.cli.rbac import needs_in_member
+from reconcilekit.cli.versions import warn_of_unconverted_versions
 from reconcilekit.model.crd import crds_for
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.key import Key
@@ -106,9 +107,12 @@ def _plan_of(
 ) -> Plan:
     kinds = {cls: Kind.of(cls) for cls in resource_classes_of(module)}
     own = environment.own_kinds(list(kinds.values()))
+    classes = [cls for cls, kind in kinds.items() if kind in own]
+    crds = generate_crds(classes)
+    warn_of_unconverted_versions(classes, spec.conversions)
     return Plan(
         kinds=list(kinds.values()),
-        crds=generate_crds([cls for cls, kind in kinds.items() if kind in own]),
+        crds=crds,
         namespaces=settings.named_namespaces,
         needs=access.needs_under(spec, settings) if rbac else set(),
         configurations={resource.kind for resource in configured_resources(spec)},

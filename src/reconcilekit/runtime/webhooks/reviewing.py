@@ -25,6 +25,7 @@ _TEXT_LEFT_OUT = (
     ". Its text is left out, since it may quote a Secret. "
     "To see it, catch the exception and log it with `request.log`."
 )
+_NOT_THE_USERS = ("reconcilekit", "asyncio", "anyio", "aiohttp")
 _MOST_FRAMES = 20
 
 
@@ -178,5 +179,5 @@ def _places(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
     return [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in frames
-        if frame.f_code.co_filename != __file__
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
     ][-_MOST_FRAMES:]
