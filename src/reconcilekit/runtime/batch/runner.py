@@ -150,6 +150,9 @@ class BatchRunner:
     def serves(self, batch: str) -> bool:
         return self._slots.serves(self._slots.slot_of_batch(batch))
 
+    def has_members(self, batch: str) -> bool:
+        return bool(self._membership.members.get(batch))
+
     def add(
         self,
         entry: Entry,

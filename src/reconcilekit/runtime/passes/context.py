@@ -125,9 +125,11 @@ class Context:
             raise SetupError(
                 "ctx.prune() may delete nothing. Name types in `prunes`: (V1ConfigMap,)."
             )
-        await prune(ownership, kept := listed(keep), self._applied_by_client)
         if deps.fleet:
-            await deps.fleet(self._active).prune(self._copy_of(owner, "ctx.prune", "owner"), kept)
+            fleet, copy = deps.fleet(self._active), self._copy_of(owner, "ctx.prune", "owner")
+            await fleet.prune(copy, ownership, listed(keep), self._applied_by_client)
+        else:
+            await prune(ownership, listed(keep), self._applied_by_client)
 
     async def save(self, obj: object, /) -> None:
         """Writes the object's changed status, labels and annotations now, and refreshes it.

@@ -53,7 +53,10 @@ class PassInFleet(Protocol):
 
     async def apply(self, copy: Any, cluster: str, child: T, *, recreate: bool) -> T: ...
 
-    async def prune(self, copy: Any, keep: Sequence[object]) -> None: ...
+    async def prune(
+        self, copy: Any, home: Any, keep: Sequence[object], applied: set[tuple[str, str, Key]]
+    ) -> None:
+        """At home, where `home` is the object's `Ownership`, and then in the members."""
 
     async def end_children(self, copy: Any, *, is_orphaning: bool) -> None:
         """Raises unless the object's finalizer may go."""

@@ -1,7 +1,7 @@
 """Deletes the children that an object no longer wants, and those that Kubernetes cannot collect."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from reconcilekit.api.discovery import ApiResource
@@ -27,9 +27,12 @@ def listed(keep: Any) -> list[object]:
 
 
 async def prune(
-    ownership: Ownership, keep: Sequence[object], applied: set[tuple[str, str, Key]]
+    ownership: Ownership,
+    keep: Sequence[object],
+    applied: set[tuple[str, str, Key]],
+    spared: Container[str] = (),
 ) -> None:
-    """`applied` is what the pass has sent through `ctx.client.apply`."""
+    """`applied` is what the pass has sent through `ctx.client.apply`. `spared` has UIDs."""
     owned = [one for one in ownership.deps.owned.values() if one.is_pruned]
     kept = [_matcher(one, ownership.owner.key.namespace) for one in keep]
     for informer in (informer for one in owned for informer in one.informers):
@@ -37,7 +40,11 @@ async def prune(
         for child in children_of(informer.store, ownership.owner.uid):
             name, any_name = (kind.group, kind.kind, child.key), (kind.group, kind.kind, None)
             is_wanted = name in ownership.tried or any_name in ownership.tried or name in applied
-            if not (is_wanted or any(matches(kind, child.key) for matches in kept)):
+            if not (
+                is_wanted
+                or child.uid in spared
+                or any(matches(kind, child.key) for matches in kept)
+            ):
                 await ownership.check_owner()
                 await _delete_if_ours(ownership, kind, child)
 
