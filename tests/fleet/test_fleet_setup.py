@@ -72,6 +72,8 @@ def test_what_is_unsafe_is_refused_until_the_author_allows_it(secret, option):
         (member_secret("f", "eu", f"token: {TOKEN}: [x"), "not YAML"),
         (member_secret("f", "eu", TOKEN), "not YAML with a kubeconfig"),
         (member_secret("f", "eu", "{}"), "no context"),
+        (member_secret("f", "eu", "a: &a [x, x]\nb: [*a, *a]"), "YAML aliases"),
+        (member_secret("f", "eu", f"a: [{'x,' * 20_000}]"), "too much"),
         (with_kubeconfig(server=f"https://me:{TOKEN}@member.invalid"), "server must be a URL"),
         (with_kubeconfig(**{"client-key-data": f"{TOKEN}!"}), "not a valid kubeconfig"),
         (from_argo(config=f'{{"bearerToken": {TOKEN}}}'), "not Argo CD's JSON"),

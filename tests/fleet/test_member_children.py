@@ -1,5 +1,6 @@
 """An object at home has children in members. The example shows it on separate control planes."""
 
+import contextlib
 import json
 
 import anyio
@@ -20,7 +21,8 @@ from tests.support.gadgets import (
     gadget,
     running,
 )
-from tests.support.members import Secret, argo_cd_secret, kubeconfig_of, member_secret
+from tests.support.members import Secret, argo_cd_secret, kubeconfig_of, member_secret, problem_of
+from tests.support.proxy import SpyProxy
 from tests.support.replicas import replicas_of
 from tests.support.waiting import eventually
 
@@ -136,8 +138,8 @@ def placing(act=None):
 
 @pytest.fixture
 def operate(new_manager):
-    def start(reconciler=None, **options):
-        manager = new_manager()
+    def start(reconciler=None, *, scope=None, **options):
+        manager = new_manager(**scope or {})
         manager.add(reconciler or placing(), **options)
         return running(manager)
 
@@ -386,3 +388,130 @@ async def test_two_members_that_are_one_cluster_do_not_prune_each_others_childre
         await client.patch(gadget(namespace), {"spec": {"source": "new"}})
         await manager.wait_settled()
     assert (await member.get(V1ConfigMap, "one", namespace=namespace)) == before
+
+
+async def test_with_home_as_a_member_neither_prunes_the_others_children(
+    client, control_plane, namespace, operate, join
+):
+    async def act(obj, ctx):
+        await ctx.apply(config_map(namespace, "by-reference"))
+        if obj.spec.size == 1:
+            await ctx.apply(config_map("default", f"{namespace}-marked"))
+            with contextlib.suppress(rk.ClusterUnavailable):
+                await ctx.apply(config_map(namespace, "in-member"), cluster="local")
+        await ctx.prune()
+
+    async def names():
+        found = await client.list(V1ConfigMap)
+        return {one.metadata.name for one in found if namespace in str(one.metadata)} - {
+            "kube-root-ca.crt"
+        }
+
+    owns = rk.Watch(V1ConfigMap, anywhere=True), rk.Watch(V1ConfigMap, in_fleet=True)
+    reconciler = Noting(act, owns=owns, prunes=(V1ConfigMap,), finalizer=FINALIZER)
+    await client.create(gadget(namespace))
+    async with SpyProxy(control_plane) as home, SpyProxy(control_plane) as local:
+        await join("local", control_plane, server=local.url)
+        scope = {"kubeconfig": home.kubeconfig, "namespaces": [namespace, "default"]}
+
+        def deletes():
+            return home.seen(method="DELETE") + local.seen(method="DELETE")
+
+        async with operate(reconciler, scope=scope) as manager:
+            await eventually(lambda: deletes() or runtime_of(manager).is_idle())
+            assert not deletes()
+            await manager.wait_settled()
+            local.refuse()
+            await eventually(lambda: problem_of(manager, "local"))
+            await manager.wait_settled()
+            local.heal()
+            await manager.wait_settled()
+            assert (len(await names()), deletes()) == (3, [])
+            await client.patch(gadget(namespace), {"spec": {"size": 2}})
+            await manager.wait_settled()
+            assert await names() == {"by-reference"}
+
+
+async def test_a_member_that_leaves_in_mid_request_holds_no_pass(
+    client, member_proxy, namespace, operate, join
+):
+    reasons_given = []
+
+    async def act(obj, ctx):
+        far = ctx.client_for("far")
+        for _ in range(2):
+            try:
+                await far.create(config_map(namespace))
+            except rk.ClusterUnavailable as error:
+                reasons_given.append(error.reason)
+
+    await join("far", server=member_proxy.url)
+    await client.create(gadget(namespace))
+    stall = member_proxy.stall(method="POST")
+    async with operate(Noting(act)):
+        await eventually(lambda: stall.hits)
+        await client.delete(Secret, "far", namespace=namespace)
+        await eventually(lambda: reasons_given == ["Connecting"] * 2)
+
+
+async def test_a_new_leader_whose_watch_of_secrets_lags_prunes_nothing(
+    client, control_plane, member_plane, member_proxy, namespace, new_manager, children
+):
+    async def act(obj, ctx):
+        for cluster in ctx.clusters(selector="region=eu"):
+            await ctx.apply(config_map(namespace), cluster=cluster)
+        await ctx.prune()
+
+    async def move_to(region):
+        config = kubeconfig_of(member_plane, server=member_proxy.url)
+        await client.apply(member_secret(namespace, "far", config, region=region))
+
+    await move_to("us")
+    await client.create(gadget(namespace))
+    options = {"leader_election": "fleet", "lease_namespace": namespace, "lease_duration": 5}
+    async with SpyProxy(control_plane) as home, replicas_of(new_manager, **options) as replicas:
+        first = await replicas.start(placing(act))
+        await eventually(lambda: first.reconciler.passes)
+        second = await replicas.start(placing(act), kubeconfig=home.kubeconfig)
+        home.hold_watches(path="secrets")
+        await move_to("eu")
+        await eventually(children)
+        await first.stop()
+        await eventually(lambda: second.reconciler.passes and member_proxy.open_watches())
+        await eventually(runtime_of(second.manager).is_idle)
+        assert (await children(), member_proxy.seen(method="DELETE")) == ({"one"}, [])
+
+
+async def test_a_batch_that_lost_an_object_still_hears_of_members(client, namespace, operate, join):
+    seen = []
+
+    class Batches(rk.BatchReconciler[Gadget]):
+        def batch_key(self, obj):
+            return "all"
+
+        async def reconcile_batch(self, batch, ctx):
+            seen.append((len(batch.members()), list(ctx.clusters())))
+
+    for name in ("one", "two"):
+        await client.create(gadget(namespace, name))
+    async with operate(Batches()) as manager:
+        await manager.wait_settled()
+        await client.delete(gadget(namespace, "two"))
+        await manager.wait_settled()
+        await join("far")
+        await manager.wait_settled()
+        assert seen[-1] == (1, ["far"])
+        await client.delete(gadget(namespace))
+        await manager.wait_settled()
+        assert not runtime_of(manager).fleet._observers[0].dependents.by_target
+
+
+async def test_an_owner_is_told_of_children_in_a_namespace_that_is_no_longer_allowed(
+    client, member, member_plane, namespace, operate
+):
+    await client.apply(argo_cd_secret(namespace, "far", member_plane, namespaces=namespace))
+    await client.create(gadget(namespace, source="far"))
+    async with operate(backoff=NO_RETRIES) as manager:
+        await manager.wait_settled()
+        await client.apply(argo_cd_secret(namespace, "far", member_plane, namespaces="other"))
+        await eventually(lambda: reasons(client, namespace, "ClusterChanged", "far"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import weakref
 
@@ -342,3 +343,55 @@ async def test_a_provider_of_ones_own(member, member_plane, namespace, serve, ne
         lists.put_nowait(["b"])
         await eventually(lambda: reconciler.clusters() == {"a", "b"})
         await eventually(lambda: reconciler.released_keys == [("a", "one")])
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [{"tls-server-name": ".localhost"}, {"server": "https://127.0.0.1\\:1"}],
+    ids=["fails when it is used", "fails when it is loaded"],
+)
+async def test_an_address_that_cannot_be_used_stops_nothing_else(
+    member, namespace, serve, join, cluster
+):
+    await member.create(gadget(namespace))
+    await join("good")
+    await join("typo", cluster=cluster)
+    async with serve(reconciler := InFleet()) as manager:
+        await manager.wait_settled()
+        why = problem_of(manager, "typo") or runtime_of(manager).fleet.refusal_of("typo")
+        assert (reconciler.clusters(), "Error)" in why) == ({"good"}, True)
+
+
+async def test_a_plugin_that_is_slower_than_the_timeout_gets_to_finish(
+    member, member_plane, namespace, serve, join, new_manager
+):
+    version = "client.authentication.k8s.io/v1"
+    issued = json.dumps({"apiVersion": version, "status": {"token": member_plane.token}})
+    arguments = ["-c", 'sleep 0.7; echo "$0"', issued]
+    await member.create(gadget(namespace))
+    await join("far", exec={"command": "sh", "apiVersion": version, "args": arguments})
+    fleet = rk.Fleet(namespace=namespace, timeout=0.5, allow_exec=True)
+    async with serve(reconciler := InFleet(), manager=new_manager(fleet=fleet)):
+        await eventually(reconciler.clusters)
+
+
+async def test_a_released_hook_that_hangs_does_not_hold_up_the_shutdown(
+    client, member, namespace, serve, join
+):
+    has_begun, outcomes = anyio.Event(), []
+
+    class Hanging(InFleet):
+        async def released(self, keys, cluster=""):
+            has_begun.set()
+            await anyio.sleep(20)
+            outcomes.append("waited for")
+
+    await member.create(gadget(namespace))
+    await join("far")
+    async with serve(reconciler := Hanging()) as manager:
+        await eventually(reconciler.clusters)
+        await client.delete(Secret, "far", namespace=namespace)
+        await has_begun.wait()
+        manager.stop()
+        await eventually(lambda: runtime_of(manager).has_ended)
+    assert outcomes == []

@@ -10,6 +10,7 @@ from reconcilekit.api.credentials import credentials_for
 from reconcilekit.api.errors import ApiError, ClusterUnavailable
 from reconcilekit.api.flow_control import is_in_a_pass
 from reconcilekit.runtime.fleet.health import Prober, suggests_outage
+from reconcilekit.runtime.passes.failures import CONNECTING
 
 DOWN = "Down"
 _REQUEST_SECONDS = 30.0
@@ -30,10 +31,16 @@ class MemberConnection(Connection):
         self, name: str, config: ClientConfig, timeout: float, on_change: Callable[[], None]
     ) -> None:
         super().__init__(config, _REQUEST_SECONDS, _MOST_REPLY_BYTES)
-        self.prober = Prober(self._probe, timeout, on_change)
+        self.prober = Prober(self._probe, self.identity, timeout, on_change)
         self.probe_path = "/api"
         """Once a kind is watched, an object of that kind, so that a dead etcd shows too."""
         self._name = name
+
+    async def aclose(self) -> None:
+        """Passes of objects at home may still hold a client. They are woken for what comes next."""
+        message = f"The connection to cluster {self._name} was closed."
+        self.prober.stop(ClusterUnavailable(message, reason=CONNECTING))
+        await super().aclose()
 
     def swap_credentials(self, config: ClientConfig) -> None:
         """Open watches go on. Raises SetupError, and then keeps the old ones."""
@@ -55,6 +62,8 @@ class MemberConnection(Connection):
                         raise
                 finally:
                     timer.cancel()
+        if isinstance(closed := prober.error, ClusterUnavailable):
+            raise ClusterUnavailable(closed.message, reason=closed.reason)
         raise down(self._name, prober.error.message if prober.error else "")
 
     async def _probe(self) -> bytes:

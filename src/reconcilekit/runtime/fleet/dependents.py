@@ -38,6 +38,9 @@ class Dependents:
         if not targets:
             del self._targets[subject], self._slots[subject]
 
+    def drop(self, subject: Request) -> None:
+        self.keep_only(subject, frozenset())
+
     def drop_slots(self, slots: set[int]) -> None:
         for subject in [one for one, slot in self._slots.items() if slot in slots]:
-            self.keep_only(subject, frozenset())
+            self.drop(subject)

@@ -28,6 +28,15 @@ class Access:
 
         return place(self) == place(other)
 
+    def reaches_all_of(self, other: "Access") -> bool:
+        """Whether what was written with `other` can still be found."""
+        ours, theirs = self.namespaces, other.namespaces
+        return (
+            self.config.cluster.server == other.config.cluster.server
+            and (ours is None or (theirs is not None and set(theirs) <= set(ours)))
+            and (self.has_cluster_scope or not other.has_cluster_scope)
+        )
+
 
 @attrs.frozen(kw_only=True)
 class Listing:
@@ -45,11 +54,20 @@ class Listing:
 def listing_of(
     name: str, labels: Mapping[str, str], origin: str, read: Callable[[], Access]
 ) -> Listing:
-    """A `SetupError` from `read` becomes the listing's refusal."""
+    """Whatever `read` raises becomes the listing's refusal."""
     try:
         return Listing(name=name, labels=labels, origin=origin, access=read())
-    except SetupError as error:
-        return Listing(name=name, labels=labels, origin=origin, refusal=f"{origin}: {error}")
+    except Exception as error:
+        return Listing(name=name, labels=labels, origin=origin, refusal=refusal_for(origin, error))
+
+
+def refusal_for(origin: str, error: Exception) -> str:
+    """Only our own errors are known to hold no credential."""
+    if isinstance(error, SetupError):
+        return f"{origin}: {error}"
+    return (
+        f"{origin}: it cannot be loaded ({type(error).__name__}). Check its server and credentials."
+    )
 
 
 def is_name(text: object) -> bool:

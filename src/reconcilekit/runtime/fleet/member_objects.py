@@ -8,6 +8,7 @@ import anyio
 import attrs
 
 from reconcilekit.cache.store import Entry
+from reconcilekit.concurrency import background_tasks
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.controller.controller import Controller
@@ -99,10 +100,16 @@ class MemberObjects(MemberCache):
         if tasks := [active.task for active in running if active.task]:
             await asyncio.wait(tasks)
         if not self._deps.is_stopping:  # By then, handover has released all that it may.
-            await self.release_slots(set(self._unreleased))
+            async with background_tasks() as hooks:
+                hooks.start_soon(self._cancel_at_shutdown, hooks.cancel_scope)
+                await self.release_slots(set(self._unreleased))
         for controller in self._sources:
             del controller.sources[self.name]
         self._sources, self._is_watching = {}, False
+
+    async def _cancel_at_shutdown(self, scope: anyio.CancelScope) -> None:
+        await self._changed.until(lambda: self._deps.is_stopping)
+        scope.cancel()
 
     async def _slots_opened(self, slots: set[int], watching: contextlib.AsyncExitStack) -> None:
         was_watching, self._is_watching = self._is_watching, True

@@ -1,5 +1,6 @@
 """What passes do with the fleet: list its members, use them, and keep children in them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -11,13 +12,15 @@ from reconcilekit.api.errors import ApiError, ClusterUnavailable, Conflict
 from reconcilekit.cache.client import CachedClient
 from reconcilekit.cache.queries import children_of
 from reconcilekit.cache.store import Entry
-from reconcilekit.model.codec import codec_of, decode_metadata, metadata_of
-from reconcilekit.model.errors import SetupError
+from reconcilekit.model.codec import Codec, codec_of, decode_metadata, metadata_of
+from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector
+from reconcilekit.runtime.batch.runner import BatchRunner
 from reconcilekit.runtime.cluster import HOME, Cluster
 from reconcilekit.runtime.controller.controller import Controller
+from reconcilekit.runtime.events import Event
 from reconcilekit.runtime.fleet.dependents import Dependents, Target
 from reconcilekit.runtime.fleet.listing import Listing
 from reconcilekit.runtime.fleet.member_children import MemberChildren
@@ -56,7 +59,8 @@ class Members(Protocol):
     def with_children(self, slot: int) -> list[MemberChildren]:
         """Those that are connected and ready."""
 
-    async def has_left(self, name: str) -> bool: ...
+    async def catch_up(self, slot: int) -> None:
+        """Returns once `listings` is as new as what the slot's last holder saw."""
 
 
 class FleetObserver(Observer):
@@ -81,24 +85,44 @@ class FleetObserver(Observer):
                 is_batch = self.controller.needs_all_objects
                 source.wake_among_many(subject.key.name if is_batch else subject.key)
             else:
-                self.forgotten(subject)
+                self.dependents.drop(subject)
+
+    def warn_owners(self, name: str, reason: str, message: str) -> None:
+        """Posts an Event on each object that is served here, and may have children there."""
+        if not self.controller.spec.declaration.fleet_children:
+            return
+        for subject in self.dependents.of(name, None):
+            deps = self.controller.home.deps
+            if entry := deps.primary.store.get(subject.key):
+                about = deps.codec.api_version, deps.codec.kind, entry.key, entry.uid
+                event = Event(deps.name, *about, "Warning", reason, message)
+                deps.cluster.recorder.record(event, None)
 
     def pass_ended(self, active: ActivePass) -> None:
         used = self._passes.pop(active, None)
         if not self.dependents.by_target:
             return
-        source = self.controller.sources.get(active.subject.cluster)
-        if not (source and any(source.runner.is_ours(active, one) for one in active.jobs)):
-            self.forgotten(active.subject)
+        if not self._is_still_ours(active):
+            self.dependents.drop(active.subject)
         # One that failed may not have come as far as all that it needs.
         elif not any(isinstance(one, Exception) for one in active.outcomes.values()):
             self.dependents.keep_only(active.subject, used.targets if used else frozenset())
 
     def forgotten(self, request: Request) -> None:
-        self.dependents.keep_only(request, frozenset())
+        # An object may have the name of a batch, which outlasts it.
+        if not self.controller.needs_all_objects:
+            self.dependents.drop(request)
 
     def slots_closed(self, slots: set[int]) -> None:
         self.dependents.drop_slots(slots)
+
+    def _is_still_ours(self, active: ActivePass) -> bool:
+        if (source := self.controller.sources.get(active.subject.cluster)) is None:
+            return False
+        runner, batch = source.runner, active.subject.key.name
+        if isinstance(runner, BatchRunner) and runner.has_members(batch):
+            return runner.serves(batch)
+        return any(runner.is_ours(active, one) for one in active.jobs)
 
 
 class FleetPass:
@@ -114,7 +138,9 @@ class FleetPass:
         # Two members may be one cluster, and neither must prune what was meant for the other.
         self._tried: dict[str, set[Any]] = {}
         self._servers: dict[str, str] = {}
-        self._applied_uids: set[str] = set()
+        self._wanted_uids: set[str] = set()
+        # The kind and name of each child that could not be applied in some member.
+        self._failed: set[tuple[str, str]] = set()
         self._record = EMPTY
         self._recording = anyio.Lock()
 
@@ -139,6 +165,8 @@ class FleetPass:
         self._record = self._read(decode_metadata(copy.writer.body))
         if is_orphaning and self._record.clusters and not self._record.orphan:
             await self._write(copy, lambda record: msgspec.structs.replace(record, orphan=True))
+        if self._record.clusters:
+            await self._members.catch_up(self._active.slot)
         await self._let_go_of_those_that_left(copy)
         waits = [self._need(name) for name in self._record.clusters]
         job = self._active.job
@@ -158,38 +186,36 @@ class FleetPass:
                 "Or else write it with ctx.client_for(cluster).apply."
             )
         try:
-            self._use(cluster)
-            if cluster not in self._record.clusters:
-                await self._change_record(copy, add={cluster})
-            ownership = self._ownership_in(self._use(cluster), copy)
+            ownership = await self._recorded_ownership(copy, cluster, codec)
+            stored = await apply_child(ownership, child, recreate=recreate)
         except BaseException:
-            # The member may be back before this pass prunes.
-            group = codec.api_version.rpartition("/")[0]
-            self._tried_in(str(cluster)).add((group, codec.kind, None))
+            with contextlib.suppress(DecodeError):
+                self._failed.add((codec.kind, metadata_of(child).name))
             raise
-        stored = await apply_child(ownership, child, recreate=recreate)
-        self._applied_uids.add(metadata_of(stored).uid)
+        self._wanted_uids.add(metadata_of(stored).uid)
         return stored
 
-    async def prune(self, copy: WorkingCopy[Any], keep: Sequence[object]) -> None:
-        """Goes on past a member that fails, and then raises the first error but an outage."""
+    async def prune(
+        self,
+        copy: WorkingCopy[Any],
+        home: Ownership,
+        keep: Sequence[object],
+        applied: set[tuple[str, str, Key]],
+    ) -> None:
+        """Home may be a member too, and each then sees the children of the other."""
         if not self._declaration.fleet_children:
+            await prune(home, keep, applied)
             return
-        emptied, errors = set(), []
-        for name in await self._holders(copy):
-            try:
-                ownership = self._ownership_in(self._use(name), copy)
-                await prune(ownership, keep, set())
-                if not (ownership.tried or await _has_children(ownership)):
-                    emptied.add(name)
-            except ClusterUnavailable as error:
-                if not self._tried_in(name):
-                    self._report(copy, f"Its children in cluster {name} are not pruned yet.", error)
-            except ApiError as error:
-                errors.append(error)
-        await self._change_record(copy, remove=emptied)
-        if errors:
-            raise errors[0]
+        perhaps_wanted = set()
+        for kind, child in _cached_children(home):
+            names = {(kind.group, kind.kind, key) for key in (child.key, None)}
+            is_marked = child.owner and child.owner.namespace is not None
+            if names & (home.tried | applied):
+                self._wanted_uids.add(child.uid)
+            elif is_marked and (kind.kind, child.key.name) in self._failed:
+                perhaps_wanted.add(child.uid)
+        await prune(home, keep, applied, self._wanted_uids | perhaps_wanted)
+        await self._prune_in_members(copy, keep)
 
     async def end_children(self, copy: WorkingCopy[Any], *, is_orphaning: bool) -> None:
         orphans = is_orphaning or self._record.orphan
@@ -205,6 +231,38 @@ class FleetPass:
         if errors:
             await self._change_record(copy, remove=done)
             raise min(errors, key=lambda error: error.reason == CONNECTING)
+
+    async def _prune_in_members(self, copy: WorkingCopy[Any], keep: Sequence[object]) -> None:
+        """Goes on past a member that fails, and then raises the first error but an outage."""
+        emptied, errors = set(), []
+        for name in await self._holders(copy):
+            try:
+                ownership = self._ownership_in(self._use(name), copy)
+                await prune(ownership, keep, set(), self._wanted_uids)
+                if not (ownership.tried or await _has_children(ownership)):
+                    emptied.add(name)
+            except ClusterUnavailable as error:
+                if not self._tried_in(name):
+                    self._report(copy, f"Its children in cluster {name} are not pruned yet.", error)
+            except ApiError as error:
+                errors.append(error)
+        await self._change_record(copy, remove=emptied)
+        if errors:
+            raise errors[0]
+
+    async def _recorded_ownership(
+        self, copy: WorkingCopy[Any], cluster: str, codec: Codec[Any]
+    ) -> MemberOwnership:
+        try:
+            self._use(cluster)
+            if cluster not in self._record.clusters:
+                await self._change_record(copy, add={cluster})
+            return self._ownership_in(self._use(cluster), copy)
+        except BaseException:
+            # The member may be back before this pass prunes.
+            group = codec.api_version.rpartition("/")[0]
+            self._tried_in(str(cluster)).add((group, codec.kind, None))
+            raise
 
     def _depend_on(self, target: Target) -> None:
         self.targets.add(target)
@@ -234,9 +292,12 @@ class FleetPass:
         """The recorded members, once those are among them whose caches show an unwanted child."""
         found = set()
         for member in self._members.with_children(self._active.slot):
+            # There may be hundreds, and most have nothing of this owner's.
+            if not any(children_of(one.store, copy.entry.uid) for one in member.informers()):
+                continue
             ownership = self._ownership_in(member, copy)
             for kind, child in _cached_children(ownership):
-                if child.uid in self._applied_uids:
+                if child.uid in self._wanted_uids:
                     ownership.tried.add((kind.group, kind.kind, child.key))
                 elif not ownership.tried:
                     found.add(member.name)
@@ -244,8 +305,7 @@ class FleetPass:
         return sorted(self._record.clusters)
 
     async def _let_go_of_those_that_left(self, copy: WorkingCopy[Any]) -> None:
-        missing = self._record.clusters - self._members.listings.keys()
-        left = {name for name in missing if await self._members.has_left(name)}
+        left = set(self._record.clusters - self._members.listings.keys())
         for name in sorted(left):
             message = f"Cluster {name} has left the fleet. The children there stay as they are."
             self._active.record_event(copy.entry, "ClusterLeft", message, warning=True)

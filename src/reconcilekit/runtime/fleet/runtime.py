@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup, TaskStatus
 from reconcilekit.api.errors import ClusterUnavailable
 from reconcilekit.concurrency import Notifier, background_tasks
 from reconcilekit.coordination.sharding import Sharding
-from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
 from reconcilekit.runtime.cluster import HOME, Cluster
 from reconcilekit.runtime.controller.controller import Controller
@@ -20,13 +19,14 @@ from reconcilekit.runtime.fleet.assigner import OccupiedFirst
 from reconcilekit.runtime.fleet.base import Fleet
 from reconcilekit.runtime.fleet.connection import down
 from reconcilekit.runtime.fleet.engagement import Engagement
-from reconcilekit.runtime.fleet.listing import Access, Listing
+from reconcilekit.runtime.fleet.listing import Access, Listing, refusal_for
 from reconcilekit.runtime.fleet.member_children import MemberChildren
 from reconcilekit.runtime.fleet.passes import FleetObserver
 from reconcilekit.runtime.fleet.providers import provider_for
 from reconcilekit.runtime.fleet.shared import FleetDeps
 from reconcilekit.runtime.passes.failures import CONNECTING
 from reconcilekit.runtime.settings import Settings
+from reconcilekit.runtime.sharding.slots import OwnedSlots
 from reconcilekit.scheduling.fairness import by_cluster
 from reconcilekit.telemetry.logs import get_logger
 
@@ -62,10 +62,14 @@ class FleetRuntime:
         self._observers: list[FleetObserver] = []
         # Refusals that show only when the credentials are loaded.
         self._unloadable: dict[str, str] = {}
+        # The last one of each member, which outlasts a refusal.
+        self._accesses: dict[str, Access] = {}
         self._needed_since: dict[str, float] = {}
         self._unreviewed: set[str] = set()
         self._has_list = False
-        self._slot_gains = self._listed_after_gains = 0
+        # The slots that were ours before the last list of members began, or the running one.
+        self._listed_slots: set[int] = set()
+        self._listing_slots: set[int] = set()
         self._refreshing = anyio.Lock()
         self._changed = Notifier()
 
@@ -99,11 +103,12 @@ class FleetRuntime:
         # A slot may have been closed again while the controllers were opening it.
         for controller in self.deps.controllers[:1]:
             self.deps.served |= set(filter(controller.lifecycle.slots.serves, slots))
-        self._slot_gains += 1
         self._review_soon(*self.listings)
 
     def close_slots(self, slots: set[int]) -> None:
         self.deps.served -= slots
+        self._listed_slots -= slots
+        self._listing_slots -= slots
         for engagement in self.engagements.values():
             for cache in engagement.caches:
                 cache.close_slots(slots)
@@ -169,13 +174,18 @@ class FleetRuntime:
         caches = (one.children for one in self.engagements.values() if one.name in self.listings)
         return [cache for cache in caches if slot in cache.fresh and not cache.problem]
 
-    async def has_left(self, name: str) -> bool:
-        """A slot's last holder may have known of a member that our watch has yet to tell of."""
+    async def catch_up(self, slot: int) -> None:
+        """A slot's last holder may have seen members and labels that our watch has not."""
+        slots = self.deps.controllers[0].lifecycle.slots
+        if slot in self._listed_slots or not isinstance(slots, OwnedSlots):
+            return
         async with self._refreshing:
-            if self._listed_after_gains != (gains := self._slot_gains):
+            if slot not in self._listed_slots:
+                # Not `deps.served`: passes begin before the fleet is told of their slots.
+                count = self.sharding.slots if self.sharding else 1
+                self._listing_slots = set(filter(slots.serves, range(count)))
                 await self.provider.refresh()
-                self._listed_after_gains = gains
-        return name not in self.listings
+                self._listed_slots |= self._listing_slots
 
     def _publish(self, listings: list[Listing]) -> None:
         old, new, duplicates = self.listings, dict[str, Listing](), []
@@ -210,6 +220,12 @@ class FleetRuntime:
             self._review_soon(name)
             if was_unloadable or not (old and new and old.access and new.access):
                 self._wake(name, None)
+        if new and new.access:
+            before, self._accesses[name] = self._accesses.get(name), new.access
+            if before and not new.access.reaches_all_of(before):
+                self._warn_of_move(name)
+        elif not new:
+            self._accesses.pop(name, None)
         if not (old and new and old.labels == new.labels):
             for observer in self._observers:
                 for target in list(observer.dependents.by_target):
@@ -217,6 +233,16 @@ class FleetRuntime:
                         target.matches(one.labels) for one in (old, new) if one
                     ):
                         observer.wake(target, None)
+
+    def _warn_of_move(self, name: str) -> None:
+        get_logger().warning("a cluster has another server, or fewer namespaces", cluster=name)
+        for observer in self._observers:
+            observer.warn_owners(
+                name,
+                "ClusterChanged",
+                f"Cluster {name} has another server, or fewer namespaces. Any children that can "
+                "no longer be reached stay as they are.",
+            )
 
     def _wake(self, name: str, slots: set[int] | None) -> None:
         self._needed_since.pop(name, None)
@@ -255,19 +281,16 @@ class FleetRuntime:
         has_objects = self._has_objects(name, engagement)
         has_users = self._is_used(name) or bool(engagement and engagement.children.is_wanted)
         access = listing.access if listing and (has_objects or has_users) else None
-        try:
-            if engagement and not (
-                access and access.differs_only_in_credentials(engagement.access)
-            ):
-                engagement.close()
-                return
-            if access:
+        if engagement and not (access and access.differs_only_in_credentials(engagement.access)):
+            engagement.close()
+        elif listing and access:
+            try:
                 engagement = self._engaged(name, access, engagements)
+            except Exception as error:
+                self._refuse(name, refusal_for(listing.origin, error))
+            else:
                 engagement.objects.want(has_objects)
                 engagement.children.want(has_users)
-        except SetupError as error:
-            assert listing
-            self._refuse(name, f"{listing.origin}: {error}")
 
     def _has_objects(self, name: str, engagement: Engagement | None) -> bool:
         if not any(one.spec.declaration.in_fleet for one in self.deps.controllers):

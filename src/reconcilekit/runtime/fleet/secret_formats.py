@@ -1,8 +1,10 @@
 """Reads members from the Secrets that Argo CD, Cluster API and multicluster-runtime write."""
 
+import contextlib
 from typing import Any
 
 import msgspec
+import yaml
 
 from reconcilekit.api.config import ClientConfig
 from reconcilekit.api.kubeconfig import load_config
@@ -22,6 +24,8 @@ _ARGO_CD = "argocd.argoproj.io/secret-type"
 _CLUSTER_API = "cluster.x-k8s.io/cluster-name"
 MULTICLUSTER_RUNTIME = "sigs.k8s.io/multicluster-runtime-kubeconfig"
 SELECTORS = f"{_ARGO_CD}=cluster", _CLUSTER_API, f"{MULTICLUSTER_RUNTIME}=true"
+# A kubeconfig with one cluster has about 50.
+_MOST_YAML_EVENTS = 10_000
 
 
 class _Metadata(msgspec.Struct):
@@ -109,6 +113,7 @@ def _is_cluster_api(name: str, labels: dict[str, str]) -> bool:
 
 def _from_kubeconfig(secret: _Secret, key: str, fleet: Fleet) -> Access:
     text = secret.required(key)
+    _check_size(text, key)
     try:
         documents = load_documents(text, source=key)
     except SetupError:
@@ -119,6 +124,17 @@ def _from_kubeconfig(secret: _Secret, key: str, fleet: Fleet) -> Access:
             "`kubectl config view --minify --flatten` there."
         )
     return Access(config=checked_for_safety(load_config(documents[0]), fleet))
+
+
+def _check_size(text: bytes, key: str) -> None:
+    """A few lines of aliases can stand for billions of values, and would stop the event loop."""
+    way_out = "Store the output of `kubectl config view --minify --flatten` there."
+    with contextlib.suppress(yaml.YAMLError):  # Loading it reports that.
+        for count, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
+            if isinstance(event, yaml.AliasEvent):
+                raise SetupError(f"its key `{key}` has YAML aliases. {way_out}")
+            if count > _MOST_YAML_EVENTS:
+                raise SetupError(f"its key `{key}` holds too much for a kubeconfig. {way_out}")
 
 
 def _from_argo_cd(secret: _Secret, fleet: Fleet) -> Access:
