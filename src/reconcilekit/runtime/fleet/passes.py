@@ -17,10 +17,7 @@ from reconcilekit.model.errors import DecodeError, SetupError
 from reconcilekit.model.key import Key
 from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.batch.runner import BatchRunner
 from reconcilekit.runtime.cluster import HOME, Cluster
-from reconcilekit.runtime.controller.controller import Controller
-from reconcilekit.runtime.events import Event
 from reconcilekit.runtime.fleet.dependents import Dependents, Target
 from reconcilekit.runtime.fleet.listing import Listing
 from reconcilekit.runtime.fleet.member_children import MemberChildren
@@ -34,10 +31,10 @@ from reconcilekit.runtime.passes.children.prune import (
     orphan_marked_children,
     prune,
 )
-from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.runtime.passes.failures import CONNECTING
-from reconcilekit.runtime.passes.lifecycle import ActivePass, Observer
+from reconcilekit.runtime.passes.lifecycle import ActivePass
 from reconcilekit.runtime.passes.working_copy import ObjectWriter, WorkingCopy
+from reconcilekit.runtime.reconciler.declaration import Declaration
 from reconcilekit.scheduling.key_queue import Priority
 from reconcilekit.scheduling.policy import Lane, Requeue
 
@@ -63,75 +60,15 @@ class Members(Protocol):
         """Returns once `listings` is as new as what the slot's last holder saw."""
 
 
-class FleetObserver(Observer):
-    """Gives one controller's passes their `FleetPass`, and notes what each object depends on."""
-
-    def __init__(self, controller: Controller, members: Members) -> None:
-        self.controller = controller
-        self.members = members
-        self.dependents = Dependents()
-        self._passes: dict[ActivePass, FleetPass] = {}
-
-    def of(self, active: ActivePass) -> "FleetPass":
-        if active not in self.controller.lifecycle.slots.running:
-            raise SetupError("This pass has ended. Do not keep its Context.")
-        if active not in self._passes:
-            self._passes[active] = FleetPass(self, active)
-        return self._passes[active]
-
-    def wake(self, target: Target, slots: set[int] | None) -> None:
-        for subject in self.dependents.of(target, slots):
-            if source := self.controller.sources.get(subject.cluster):
-                is_batch = self.controller.needs_all_objects
-                source.wake_among_many(subject.key.name if is_batch else subject.key)
-            else:
-                self.dependents.drop(subject)
-
-    def warn_owners(self, name: str, reason: str, message: str) -> None:
-        """Posts an Event on each object that is served here, and may have children there."""
-        if not self.controller.spec.declaration.fleet_children:
-            return
-        for subject in self.dependents.of(name, None):
-            deps = self.controller.home.deps
-            if entry := deps.primary.store.get(subject.key):
-                about = deps.codec.api_version, deps.codec.kind, entry.key, entry.uid
-                event = Event(deps.name, *about, "Warning", reason, message)
-                deps.cluster.recorder.record(event, None)
-
-    def pass_ended(self, active: ActivePass) -> None:
-        used = self._passes.pop(active, None)
-        if not self.dependents.by_target:
-            return
-        if not self._is_still_ours(active):
-            self.dependents.drop(active.subject)
-        # One that failed may not have come as far as all that it needs.
-        elif not any(isinstance(one, Exception) for one in active.outcomes.values()):
-            self.dependents.keep_only(active.subject, used.targets if used else frozenset())
-
-    def forgotten(self, request: Request) -> None:
-        # An object may have the name of a batch, which outlasts it.
-        if not self.controller.needs_all_objects:
-            self.dependents.drop(request)
-
-    def slots_closed(self, slots: set[int]) -> None:
-        self.dependents.drop_slots(slots)
-
-    def _is_still_ours(self, active: ActivePass) -> bool:
-        if (source := self.controller.sources.get(active.subject.cluster)) is None:
-            return False
-        runner, batch = source.runner, active.subject.key.name
-        if isinstance(runner, BatchRunner) and runner.has_members(batch):
-            return runner.serves(batch)
-        return any(runner.is_ours(active, one) for one in active.jobs)
-
-
 class FleetPass:
     """One pass's dealings with the fleet."""
 
-    def __init__(self, observer: FleetObserver, active: ActivePass) -> None:
+    def __init__(
+        self, members: Members, dependents: Dependents, declaration: Declaration, active: ActivePass
+    ) -> None:
         self.targets: set[Target] = set()
-        self._dependents, self._members = observer.dependents, observer.members
-        self._declaration = observer.controller.spec.declaration
+        self._dependents, self._members = dependents, members
+        self._declaration = declaration
         self._finalizer = self._declaration.finalizer or ""
         self._active = active
         # The children that this pass has tried to apply, by server, and the UIDs of those it has.

@@ -21,7 +21,7 @@ from reconcilekit.runtime.fleet.connection import down
 from reconcilekit.runtime.fleet.engagement import Engagement
 from reconcilekit.runtime.fleet.listing import Access, Listing, refusal_for
 from reconcilekit.runtime.fleet.member_children import MemberChildren
-from reconcilekit.runtime.fleet.passes import FleetObserver
+from reconcilekit.runtime.fleet.observer import FleetObserver
 from reconcilekit.runtime.fleet.providers import provider_for
 from reconcilekit.runtime.fleet.shared import FleetDeps
 from reconcilekit.runtime.passes.failures import CONNECTING
@@ -220,12 +220,10 @@ class FleetRuntime:
             self._review_soon(name)
             if was_unloadable or not (old and new and old.access and new.access):
                 self._wake(name, None)
-        if new and new.access:
-            before, self._accesses[name] = self._accesses.get(name), new.access
-            if before and not new.access.reaches_all_of(before):
-                self._warn_of_move(name)
-        elif not new:
+        if new is None:
             self._accesses.pop(name, None)
+        elif new.access:
+            self._warn_if_moved(name, new.access)
         if not (old and new and old.labels == new.labels):
             for observer in self._observers:
                 for target in list(observer.dependents.by_target):
@@ -234,7 +232,10 @@ class FleetRuntime:
                     ):
                         observer.wake(target, None)
 
-    def _warn_of_move(self, name: str) -> None:
+    def _warn_if_moved(self, name: str, access: Access) -> None:
+        before, self._accesses[name] = self._accesses.get(name), access
+        if before is None or access.reaches_all_of(before):
+            return
         get_logger().warning("a cluster has another server, or fewer namespaces", cluster=name)
         for observer in self._observers:
             observer.warn_owners(
