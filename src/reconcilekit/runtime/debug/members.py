@@ -18,7 +18,7 @@ from reconcilekit.runtime.debug.reports import (
     FleetSummary,
 )
 from reconcilekit.runtime.fleet.engagement import Engagement
-from reconcilekit.runtime.fleet.passes import FleetObserver
+from reconcilekit.runtime.fleet.observer import FleetObserver
 from reconcilekit.runtime.fleet.runtime import FleetRuntime
 from reconcilekit.runtime.manager_runtime import ManagerRuntime
 from reconcilekit.runtime.passes.deps import Request
