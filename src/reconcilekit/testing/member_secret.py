@@ -7,7 +7,7 @@ from typing import Any
 
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector
-from reconcilekit.runtime.fleet.secret_formats import MULTICLUSTER_RUNTIME
+from reconcilekit.runtime.fleet.base import MULTICLUSTER_RUNTIME
 from reconcilekit.testing.servers import base64_of
 
 _PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"

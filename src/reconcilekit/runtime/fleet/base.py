@@ -12,6 +12,9 @@ from reconcilekit.model.checks import checked, checked_namespaces, positive
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.selector import Selector, SelectorLike
 
+MULTICLUSTER_RUNTIME = "sigs.k8s.io/multicluster-runtime-kubeconfig"
+"""The label of a member's Secret in the plainest format, which the test kit writes too."""
+
 
 @attrs.frozen(kw_only=True)
 class ClusterConfig:

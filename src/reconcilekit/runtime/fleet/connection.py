@@ -67,4 +67,11 @@ class MemberConnection(Connection):
         raise down(self._name, prober.error.message if prober.error else "")
 
     async def _probe(self) -> bytes:
-        return await self.request("GET", self.probe_path, retry=False)
+        """One refusal for overload is no outage. If they last, the probe runs out of time."""
+        while True:
+            try:
+                return await self.request("GET", self.probe_path, retry=False)
+            except ApiError as error:
+                if error.status != 429:
+                    raise
+            await asyncio.sleep(_SUSPECT_SECONDS)

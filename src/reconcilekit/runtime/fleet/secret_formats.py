@@ -11,7 +11,7 @@ from reconcilekit.api.kubeconfig import load_config
 from reconcilekit.model.checks import checked_namespaces
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.yamltext import load_documents
-from reconcilekit.runtime.fleet.base import Fleet
+from reconcilekit.runtime.fleet.base import MULTICLUSTER_RUNTIME, Fleet
 from reconcilekit.runtime.fleet.listing import (
     Access,
     Listing,
@@ -22,7 +22,6 @@ from reconcilekit.runtime.fleet.listing import (
 
 _ARGO_CD = "argocd.argoproj.io/secret-type"
 _CLUSTER_API = "cluster.x-k8s.io/cluster-name"
-MULTICLUSTER_RUNTIME = "sigs.k8s.io/multicluster-runtime-kubeconfig"
 SELECTORS = f"{_ARGO_CD}=cluster", _CLUSTER_API, f"{MULTICLUSTER_RUNTIME}=true"
 # A kubeconfig with one cluster has about 50.
 _MOST_YAML_EVENTS = 10_000
