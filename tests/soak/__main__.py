@@ -13,10 +13,11 @@ from pathlib import Path
 import anyio
 import click
 
+from reconcilekit.testing import ControlPlane
 from tests.soak import checks
 from tests.soak.faults import rounds
 from tests.soak.plants import PLANTS
-from tests.soak.soak import control_plane, soaking
+from tests.soak.soak import home_plane, soaking
 
 _LEASE_DURATION = 10
 # A shorter run is still warming up in its second half.
@@ -28,12 +29,17 @@ _FINDINGS_OF_A_KIND = 5
 @click.option("--seed", type=int, default=lambda: secrets.randbelow(10**6), help="Or a new one.")
 @click.option("--minutes", type=click.FloatRange(0, 600), default=20.0)
 @click.option("--objects", type=click.IntRange(50, 20_000), default=2000)
+@click.option(
+    "--by", type=click.Choice(["cluster", "object"]), default="cluster", help="Shard key."
+)
 @click.option("--plant", type=click.Choice(list(PLANTS)), help="A bug that it must find.")
-def main(seed, minutes, objects, plant):
+def main(seed, minutes, objects, by, plant):
     """Puts three sharded replicas through random changes and faults, and checks their work."""
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     click.echo(f"Seed {seed}, {minutes:g} minutes, {objects} objects. Logs are in {folder}.")
-    found = anyio.run(functools.partial(run, folder, seed, minutes, objects, plant or ""))
+    found = anyio.run(
+        functools.partial(run, folder, seed, minutes, objects, by, [plant] if plant else [])
+    )
     by_kind = collections.defaultdict(list)
     for line in found:
         by_kind[line.partition(":")[0]].append(line)
@@ -43,18 +49,19 @@ def main(seed, minutes, objects, plant):
     sys.exit(bool(found))
 
 
-async def run(folder, seed, minutes, objects, plant):
+async def run(folder, seed, minutes, objects, by, plants):
+    options = {"seed": seed, "objects": objects, "by": by, "plants": plants}
     async with (
-        control_plane() as plane,
-        soaking(
-            plane, folder, seed=seed, objects=objects, lease_duration=_LEASE_DURATION, plant=plant
-        ) as soak,
+        home_plane() as plane,
+        ControlPlane() as member_plane,
+        soaking(plane, member_plane, folder, lease_duration=_LEASE_DURATION, **options) as soak,
     ):
         found = await soak.settle() or await soak.probe()
         found = found or await play_rounds(soak, random.Random(seed), minutes)
         found += await soak.finish()
     passes = sum(len(journal.passes()) for journal in soak.journals)
-    click.echo(f"{soak.workload.changes} changes, {passes} passes, {len(soak.journals)} processes.")
+    changes = sum(workload.changes for workload in soak.workloads.values())
+    click.echo(f"{changes} changes, {passes} passes, {len(soak.journals)} processes.")
     return found
 
 

@@ -6,19 +6,23 @@ import statistics
 import attrs
 
 FAULTS_A_MINUTE = 5
+COPY = "copy-"
+"""With the UID of an object at home, the name of its ConfigMap in a member."""
 # How far each may rise from the third quarter of a run to the fourth: a part, and a number.
 _ALLOWED_RISE = {
     "resident KiB": (0.03, 0),
     "heap blocks": (0.02, 0),
     "tasks": (0, 1),
     "threads": (0, 1),
-    "sockets": (0, 2),
+    "sockets": (0, 4),
 }
 _SAMPLES_A_QUARTER = 3
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True)
 class State:
+    """That of one cluster."""
+
     names: set[str]
     """The objects that should exist."""
     gadgets: dict[str, dict]
@@ -26,11 +30,57 @@ class State:
     records: set[str]
     caches: dict[str, dict[str, str] | None]
     """For each replica, the version that it has of each `resource/name`."""
+    holders: dict[str, int]
+    """For each resource, how many replicas must cache an object. If it is not here, any may."""
+    copies: dict[str, dict] = attrs.Factory(dict)
+    """In a member, the children of objects at home."""
+    secrets: dict[str, dict] = attrs.Factory(dict)
+    """At home, those that name the members."""
+    has_been_away: bool = False
 
 
-def audit(state):
+def audit(home, members):
     """All that is not as it should be once the work is done."""
+    found = [*_cluster(home), *_idle_replicas(home), *(f"stray copy: {one}" for one in home.copies)]
+    for name, member in members.items():
+        found += [
+            f"{line}, in {name}" for line in (*_cluster(member), *_copies(home, name, member))
+        ]
+    return found
+
+
+def strays(home, name, member):
+    """The copies in a member that no object at home asks for."""
+    return sorted(member.copies.keys() - _wanted_copies(home, name).keys())
+
+
+def _cluster(state):
     return [*_objects(state), *_children(state), *_orphans(state), *_caches(state)]
+
+
+def _wanted_copies(home, member):
+    return {
+        COPY + gadget["metadata"]["uid"]: {"size": str(gadget["spec"]["size"])}
+        for gadget in home.gadgets.values()
+        if member in gadget["spec"].get("source", "").split(",")
+    }
+
+
+def _copies(home, name, member):
+    for copy, data in _wanted_copies(home, name).items():
+        if copy not in member.copies:
+            yield f"missing copy: {copy}"
+        elif member.copies[copy]["data"] != data:
+            yield f"wrong copy: {copy}"
+    # Children in a member that leaves are let go.
+    for copy in () if member.has_been_away else strays(home, name, member):
+        yield f"stray copy: {copy}"
+
+
+def _idle_replicas(home):
+    for replica, cache in home.caches.items():
+        if not any(path.startswith("gadgets/") for path in cache or ()):
+            yield f"idle replica: {replica} has no objects"
 
 
 def _objects(state):
@@ -72,22 +122,22 @@ def _owners(child):
 
 def _caches(state):
     """A lost event shows here even if it needed no pass, like the deletion of an orphan."""
+    resources = {"gadgets": state.gadgets, "configmaps": state.children}
+    resources |= {"copies": state.copies, "secrets": state.secrets}
     stored = {
         f"{resource}/{name}": one["metadata"]["resourceVersion"]
-        for resource, objects in {"gadgets": state.gadgets, "configmaps": state.children}.items()
+        for resource, objects in resources.items()
         for name, one in objects.items()
     }
-    copies = collections.Counter()
+    holders = collections.Counter()
     for replica, cache in state.caches.items():
-        if not cache:
-            yield f"idle replica: {replica} has no objects"
         for path, version in (cache or {}).items():
-            copies[path] += 1
+            holders[path] += 1
             if version != stored.get(path):
                 yield f"stale cache: {path} is at {version} in {replica}, not {stored.get(path)}"
     for path in stored:
-        if copies[path] != 1:
-            yield f"not shared out: {path} is in {copies[path]} caches"
+        if holders[path] != state.holders.get(path.partition("/")[0], holders[path]):
+            yield f"not shared out: {path} is in {holders[path]} caches"
 
 
 def levels(samples, seconds):

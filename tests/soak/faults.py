@@ -1,5 +1,6 @@
 """The faults. Each ends by itself, and says whether it struck anything."""
 
+import collections
 import itertools
 import math
 import signal
@@ -21,10 +22,20 @@ _DECK = {
     "cut_watches": 6,
     "lose_replies": 4,
     "answer_errors": 6,
+    "restart_members": 1,
+    "member_refuses": 4,
+    "member_stalls": 4,
+    "member_vanishes": 2,
+    "rotate_member_token": 4,
+    "member_leaves": 4,
+    "break_member_secret": 4,
     # Rare, because it takes up to two minutes to notice.
     "silence_watches": 1,
 }
 _MOST_AT_ONCE = 10
+# Long enough that a member's next probe is sure to fail.
+_VANISHED_SECONDS = 15
+_BROKEN_CONFIGS = ["{", {"bearerToken": "wrong"}, {"tlsClientConfig": {"insecure": True}}]
 
 
 def rounds(rng, owed):
@@ -41,13 +52,13 @@ def rounds(rng, owed):
 
 
 class Faults:
-    def __init__(self, cluster, tokens, replicas, lease_duration):
+    def __init__(self, cluster, tokens, replicas, members, lease_duration):
         self._cluster = cluster
         self._tokens = tokens
         self._replicas = replicas
         self._lease_duration = lease_duration
-        proxies = [one.proxy for one in replicas]
-        self._turns = {one: anyio.Lock() for one in (cluster, tokens, *replicas, *proxies)}
+        self._members = members
+        self._turns = collections.defaultdict(anyio.Lock)
 
     async def restart_both(self, _):
         return await self._in_turn(self._cluster, self._cluster.plane.restart)
@@ -80,12 +91,7 @@ class Faults:
         return await self._replace(rng, signal.SIGTERM)
 
     async def refuse(self, rng):
-        proxy = rng.choice(self._replicas).proxy
-        async with self._turns[proxy]:
-            proxy.refuse()
-            await self._pause(rng)
-            proxy.heal()
-        return True
+        return await self._refuse(rng, rng.choice(self._replicas).proxy)
 
     async def stall_requests(self, rng):
         return await self._for_a_while(rng, rng.choice(self._replicas).proxy.stall())
@@ -113,6 +119,58 @@ class Faults:
         fault = proxy.answer(status, retry_after=1 if status == 429 else None, html=status == 502)
         proxy.cut_watches()
         return await self._for_a_while(rng, fault)
+
+    async def restart_members(self, _):
+        plane = self._members[0].cluster.plane
+        return await self._in_turn(plane, plane.restart)
+
+    async def member_refuses(self, rng):
+        return await self._refuse(rng, rng.choice(self._members).proxy)
+
+    async def member_stalls(self, rng):
+        """It takes connections, and sends nothing until the fault is over."""
+        proxy = rng.choice(self._members).proxy
+        async with self._turns[proxy]:
+            faults = proxy.stall(), proxy.hold_watches()
+            await self._pause(rng)
+            proxy.heal()
+        return any(fault.hits for fault in faults)
+
+    async def member_vanishes(self, rng):
+        """As behind a firewall that forgets connections: the watches that were open stay dead."""
+        proxy = rng.choice(self._members).proxy
+        async with self._turns[proxy]:
+            stall = proxy.stall()
+            proxy.silence_watches()
+            await anyio.sleep(_VANISHED_SECONDS)
+            proxy.heal()
+        return stall.hits
+
+    async def rotate_member_token(self, rng):
+        member = rng.choice(self._members)
+        return await self._in_turn(member, member.tokens.rotate)
+
+    async def member_leaves(self, rng):
+        member = rng.choice(self._members)
+        return await self._until_rejoined(rng, member, member.leave)
+
+    async def break_member_secret(self, rng):
+        member, config = rng.choice(self._members), rng.choice(_BROKEN_CONFIGS)
+        return await self._until_rejoined(rng, member, lambda: member.join(config))
+
+    async def _until_rejoined(self, rng, member, act):
+        async with self._turns[member]:
+            await act()
+            await self._pause(rng)
+            await member.join()
+        return True
+
+    async def _refuse(self, rng, proxy):
+        async with self._turns[proxy]:
+            proxy.refuse()
+            await self._pause(rng)
+            proxy.heal()
+        return True
 
     async def _in_turn(self, target, act):
         async with self._turns[target]:

@@ -1,4 +1,4 @@
-"""Bugs to give each replica, to show that the soak finds them. Each takes the reconciler."""
+"""Bugs to give each replica, to show that the soak finds them. Each takes home's reconciler."""
 
 import asyncio
 import os
@@ -7,6 +7,10 @@ import time
 
 import reconcilekit as rk
 from reconcilekit.cache.informer import SharedInformer
+from reconcilekit.runtime.fleet import member_objects
+from reconcilekit.runtime.fleet.passes import FleetPass
+from reconcilekit.runtime.fleet.shared import FleetDeps
+from tests.soak.checks import COPY
 
 _SECONDS_BETWEEN_DROPS = 10
 _leaked = []
@@ -14,7 +18,34 @@ _leaked = []
 
 def dropped_delete(_):
     """Now and then loses the event of a child's deletion."""
-    _drop_some(lambda informer, event, *_: (informer.kind, event) == ("ConfigMap", "DELETED"))
+    _drop_some(
+        lambda informer, event, old, _: (
+            (informer.kind, event) == ("ConfigMap", "DELETED") and not old.key.name.startswith(COPY)
+        )
+    )
+
+
+def dropped_copy_delete(_):
+    """Now and then loses the event of a copy's deletion."""
+    _drop_some(lambda _, event, old, __: event == "DELETED" and old.key.name.startswith(COPY))
+
+
+def unpruned_copy(_):
+    async def prune(*_):
+        return None
+
+    FleetPass.prune = prune
+
+
+def lost_in_outage(_):
+    """A member's work is dropped while it is down, where it should wait."""
+    member_objects.MemberObjects.park = lambda *_: None
+
+
+def split_members(_):
+    """Each replica takes every member's objects for its own."""
+    FleetDeps.slot_of = lambda *_: None
+    member_objects._MemberSlots.slot_of = lambda slots, _: min(slots._member.fresh, default=0)
 
 
 def dropped_edit(_):
@@ -86,6 +117,10 @@ PLANTS = {
     plant.__name__.replace("_", "-"): plant
     for plant in (
         dropped_delete,
+        dropped_copy_delete,
+        unpruned_copy,
+        lost_in_outage,
+        split_members,
         dropped_edit,
         skipped_cleanup,
         stuck_finalizer,

@@ -1,7 +1,8 @@
-"""Three replicas, their cluster, and the rounds that they are put through."""
+"""Three replicas, their clusters, and the rounds that they are put through."""
 
 import collections
 import contextlib
+import functools
 import math
 import random
 import signal
@@ -14,9 +15,10 @@ from reconcilekit.testing import ControlPlane, FaultProxy
 from tests.soak import checks
 from tests.soak.cluster import connect
 from tests.soak.faults import Faults
+from tests.soak.members import NAMES, Member
 from tests.soak.replica import Replica
-from tests.soak.tokens import Tokens
-from tests.soak.workload import Workload
+from tests.soak.tokens import HOME_RULES, MEMBER_RULES, Tokens, replace_file
+from tests.soak.workload import HomeWorkload, Workload
 from tests.support.gadgets import Gadget
 from tests.support.journal import violations
 
@@ -27,11 +29,13 @@ PROBE_SECONDS = 45
 
 
 class Soak:
-    def __init__(self, cluster, workload, replicas, faults, records):
-        self.workload = workload
+    def __init__(self, workloads, replicas, members, faults, records, by):
+        self.workloads = workloads
+        """By cluster. Home is `""`, and comes first."""
         self.replicas = replicas
         self.struck = collections.Counter()
-        self._cluster = cluster
+        self._members = members
+        self._by = by
         self._faults = faults
         self._records = records
 
@@ -45,7 +49,8 @@ class Soak:
                 self.struck[name] += 1
 
         async with background_tasks(wait=True) as writers:
-            writers.start_soon(self.workload.churn, is_over)
+            for workload in self.workloads.values():
+                writers.start_soon(workload.churn, is_over)
             async with background_tasks(wait=True) as faults:
                 for name in names:
                     faults.start_soon(strike, name, random.Random(rng.random()))
@@ -59,7 +64,7 @@ class Soak:
         while True:
             await anyio.sleep(pause)
             began = time.monotonic()
-            found = checks.audit(await self._observe())
+            found = checks.audit(*await self._observe())
             if len(found) < fewest:
                 fewest, progressed_at = len(found), began
             if not found or began - progressed_at > patience:
@@ -69,7 +74,9 @@ class Soak:
 
     async def probe(self, patience=PROBE_SECONDS):
         """Is it still listening? No fault or restart is at hand to make up for a lost event."""
-        await self.workload.probe()
+        await self._sweep()
+        for workload in self.workloads.values():
+            await workload.probe()
         return await self.settle(patience)
 
     async def finish(self):
@@ -83,48 +90,99 @@ class Soak:
     def journals(self):
         return [journal for replica in self.replicas for journal in replica.journals]
 
+    async def _sweep(self):
+        """Deletes the copies that were let go when their member left. No later one is excused."""
+        if returned := [one for one in self._members if one.has_been_away]:
+            home, states = await self._observe()
+            for member in returned:
+                for name in checks.strays(home, member.name, states[member.name]):
+                    await member.cluster.call("DELETE", f"configmaps/{name}", accept=[404])
+                member.has_been_away = False
+
     async def _observe(self):
+        states = {name: await self._state_of(name) for name in self.workloads}
+        for replica in self.replicas:
+            versions = await replica.ask("versions") or {}
+            for name, state in states.items():
+                state.caches[replica.name] = versions.get(name)
+        return states.pop(""), states
+
+    async def _state_of(self, name):
+        workload = self.workloads[name]
+        maps = await workload.cluster.by_name("configmaps")
+        copies = {key: maps.pop(key) for key in list(maps) if key.startswith(checks.COPY)}
+        secrets = "secrets?labelSelector=argocd.argoproj.io/secret-type"
         return checks.State(
-            names=set(self.workload.names),
-            gadgets=await self._cluster.by_name("gadgets"),
-            children=await self._cluster.by_name("configmaps"),
-            records={one.name for one in self._records.iterdir()},
-            caches={one.name: await one.ask("versions") for one in self.replicas},
+            names=set(workload.names),
+            gadgets=await workload.cluster.by_name("gadgets"),
+            children=maps,
+            copies=copies,
+            secrets={} if name else await workload.cluster.by_name(secrets),
+            records={one.name for one in (self._records / name).iterdir() if one.is_file()},
+            caches={},
+            holders=self._holders(name),
+            has_been_away=any(one.has_been_away for one in self._members if one.name == name),
         )
 
+    def _holders(self, cluster):
+        everyone, is_by_cluster = len(self.replicas), self._by == "cluster"
+        if cluster:
+            return dict.fromkeys(["gadgets", "configmaps"], 1 if is_by_cluster else everyone)
+        # By cluster, a child at home does not tell its owner's slot.
+        return {"gadgets": 1, "configmaps": everyone if is_by_cluster else 1, "secrets": everyone}
 
-def control_plane():
+
+def home_plane():
     # Children are served from etcd, because the watch cache keeps a history of its own.
     return ControlPlane(api_server_flags=["--watch-cache-sizes=configmaps#0"])
 
 
 @contextlib.asynccontextmanager
-async def soaking(plane, folder, *, seed, objects, lease_duration, plant=""):
-    await plane.install(Gadget)
+async def soaking(
+    plane, member_plane, folder, *, seed, objects, lease_duration, by="cluster", plants=()
+):
+    """`objects` are at home, and each member has a tenth as many."""
+    async with background_tasks(wait=True) as installing:
+        for one in (plane, member_plane):
+            installing.start_soon(one.install, Gadget)
     namespace = plane.create_namespace()
-    (records := folder / "records").mkdir()
-    flags = ["--namespace", namespace, "--lease-namespace", namespace]
+    records, token_file = folder / "records", folder / "token"
+    for name in NAMES:
+        (records / name).mkdir(parents=True)
+    # Not --namespace, which would hold for the members too.
+    flags = ["--selector", f"soak={namespace}", "--lease-namespace", namespace]
     flags += ["--lease-duration", str(lease_duration)]
+    variables = {"RECORDS": str(records), "FLEET": namespace, "BY": by, "PLANTS": " ".join(plants)}
     async with contextlib.AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(connect(plane, namespace))
-        tokens = Tokens(cluster, folder / "token")
-        stack.callback(tokens.file.unlink, missing_ok=True)
-        await tokens.set_up()
+        enter = stack.enter_async_context
+        cluster = await enter(connect(plane, namespace))
+        tokens = Tokens(cluster, functools.partial(replace_file, token_file))
+        stack.callback(token_file.unlink, missing_ok=True)
+        await tokens.set_up(in_namespace=HOME_RULES, everywhere=MEMBER_RULES)
+        members = []
+        for name in NAMES:
+            its = await enter(connect(member_plane, member_plane.create_namespace()))
+            members.append(Member(name, cluster, its, await enter(FaultProxy(member_plane))))
         replicas = []
         for name in ("steady", "second", "third"):
             replica = Replica(
                 name,
-                await stack.enter_async_context(FaultProxy(plane)),
+                await enter(FaultProxy(plane)),
                 folder=folder,
-                token_file=tokens.file,
+                token_file=token_file,
                 flags=flags,
-                variables={"RECORDS": str(records), "PLANT": plant},
+                variables=variables,
             )
             await replica.start()
             stack.push_async_callback(replica.end, signal.SIGKILL)
             replicas.append(replica)
-        tasks = await stack.enter_async_context(background_tasks())
-        workload = Workload(cluster, random.Random(seed), tasks)
-        await workload.populate(objects)
-        faults = Faults(cluster, tokens, replicas, lease_duration)
-        yield Soak(cluster, workload, replicas, faults, records)
+        tasks = await enter(background_tasks())
+        workloads = {"": HomeWorkload(cluster, random.Random(seed), tasks, namespace, members)}
+        for member in members:
+            await member.set_up()
+            rng = random.Random(f"{seed} {member.name}")
+            workloads[member.name] = Workload(member.cluster, rng, tasks, namespace)
+        for name, workload in workloads.items():
+            await workload.populate(objects // 10 if name else objects)
+        faults = Faults(cluster, tokens, replicas, members, lease_duration)
+        yield Soak(workloads, replicas, members, faults, records, by)

@@ -22,6 +22,7 @@ def sound_state():
         children={name: child(name) for name in "ab"},
         records={"uid-a", "uid-b"},
         caches={name: {f"gadgets/{name}": "7", f"configmaps/{name}": "8"} for name in "ab"},
+        holders={"gadgets": 1, "configmaps": 1, "secrets": 2},
     )
 
 
@@ -54,14 +55,45 @@ def meta(objects):
         ),
         (lambda state: state.caches["a"].update({"gadgets/a": "6"}), ["stale cache"]),
         (lambda state: state.caches["a"].update({"gadgets/gone": "6"}), ["stale cache"]),
-        (lambda state: state.caches["a"].pop("gadgets/a"), ["not shared out"]),
+        (lambda state: state.caches["a"].pop("gadgets/a"), ["not shared out", "idle replica"]),
         (lambda state: state.caches["b"].update({"gadgets/a": "7"}), ["not shared out"]),
         (lambda state: state.caches.update(c=None), ["idle replica"]),
     ],
 )
 def test_the_audit_names_each_kind_of_damage(damage, expected):
     damage(state := sound_state())
-    assert kinds(checks.audit(state)) == expected
+    assert kinds(checks.audit(state, {})) == expected
+
+
+def copy(size="5"):
+    return {"metadata": {"resourceVersion": "9"}, "data": {"size": size}}
+
+
+def excuse_a_stray(_, member):
+    member.copies["copy-uid-b"], member.has_been_away = copy(), True
+
+
+@pytest.mark.parametrize(
+    ("damage", "expected"),
+    [
+        (lambda *_: None, []),
+        (lambda _, member: meta(member.gadgets).update(generation=3), ["behind"]),
+        (lambda _, member: member.caches["b"].update({"gadgets/a": "7"}), ["not shared out"]),
+        (lambda _, member: member.copies.clear(), ["missing copy"]),
+        (lambda _, member: member.copies.update({"copy-uid-a": copy("4")}), ["wrong copy"]),
+        (lambda _, member: member.copies.update({"copy-uid-b": copy()}), ["stray copy"]),
+        (lambda home, _: home.copies.update({"copy-uid-a": copy()}), ["stray copy"]),
+        (lambda home, _: home.gadgets["a"]["spec"].update(source="us"), ["stray copy"]),
+        (excuse_a_stray, []),
+        (lambda _, member: member.caches["a"].update({"copies/copy-uid-a": "8"}), ["stale cache"]),
+        (lambda home, _: home.secrets.update(eu=copy()), ["not shared out"]),
+    ],
+)
+def test_the_audit_names_each_kind_of_damage_in_a_fleet(damage, expected):
+    home, member = sound_state(), sound_state()
+    home.gadgets["a"]["spec"]["source"], member.copies["copy-uid-a"] = "us,eu", copy()
+    damage(home, member)
+    assert kinds(checks.audit(home, {"eu": member})) == expected
 
 
 def growth(measure, factor_at, *, every=30):
