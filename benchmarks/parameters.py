@@ -48,6 +48,11 @@ class Setup:
     rounds: int = 1
     children: int = 0
     """How many each object owns."""
+    members: int = 0
+    """The clusters of a fleet."""
+    joins: int = 0
+    edits: int = 0
+    """How many changes are timed in each state of a fleet."""
 
     def to_json(self) -> str:
         return json.dumps(attrs.asdict(self))
