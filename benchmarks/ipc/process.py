@@ -43,8 +43,15 @@ class Process:
 
     def peak_megabytes(self) -> float:
         """Linux only. What getrusage gives would include the driver's size before the exec."""
+        return self._megabytes("VmHWM:")
+
+    def anonymous_megabytes(self) -> float:
+        """Linux only. Resident, without the files' pages, which the kernel may drop at any time."""
+        return self._megabytes("RssAnon:")
+
+    def _megabytes(self, field: str) -> float:
         status = Path(f"/proc/{self._process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        return int(status.partition(field)[2].split()[0]) * 1024 / 1e6
 
     def reset_peak(self) -> None:
         Path(f"/proc/{self._process.pid}/clear_refs").write_text(_RESET_PEAK)

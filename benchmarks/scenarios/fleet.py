@@ -158,6 +158,7 @@ async def _idle(trial: FleetTrial, alone: FleetReplicas) -> Figures:
         trial.say(f"{len(members)} idle members join")
         await trial.join(members, sees=["empty"])
         await alone.wait_served(members, 0)
+        # A member's next probe opens one more connection, which then stays.
         await asyncio.sleep(trial.setup.window_seconds)
         return await alone.each[0].levels()
 
@@ -178,8 +179,8 @@ SCENARIO = Scenario(
     name="fleet",
     sizes={
         "tiny": TINY,
-        "quick": setup(objects=4000, members=40, edits=8, joins=100, window_seconds=2),
-        "full": setup(objects=100_000, members=200, edits=16, joins=500, window_seconds=10),
+        "quick": setup(objects=4000, members=40, edits=8, joins=100, window_seconds=11),
+        "full": setup(objects=100_000, members=200, edits=16, joins=500, window_seconds=11),
     },
     trial_class=FleetTrial,
     script=script,

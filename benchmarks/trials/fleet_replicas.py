@@ -44,7 +44,7 @@ class FleetReplica:
 
     async def levels(self) -> dict[str, float]:
         self.process.order(LEVELS)
-        return await self._reports.get() | {"memory": await self.process.resident_megabytes()}
+        return await self._reports.get() | {"memory": self.process.anonymous_megabytes()}
 
 
 @attrs.define
