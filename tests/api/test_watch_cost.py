@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+import reconcilekit as rk
 from reconcilekit.api.listwatch import list_pages, watch
 from reconcilekit.api.watch_cost import STARTS_AT_ONCE
 from reconcilekit.coordination.transport import LEASES
@@ -76,7 +77,7 @@ async def test_watches_share_a_tls_buffer_and_each_reads_its_own_events(client, 
             traces = tracemalloc.take_snapshot().traces
         finally:
             tracemalloc.stop()
-        assert sum(trace.size >= 256 * 1024 for trace in traces) == 1
+        assert sum(trace.size >= 256 * 1024 for trace in traces) <= 1
 
         text = "".join(map(str, range(150_000)))
         meta = {"name": "large", "namespace": namespace}
@@ -89,3 +90,18 @@ async def test_watches_share_a_tls_buffer_and_each_reads_its_own_events(client, 
                     break
             else:
                 pytest.fail("The watch ended without the event.")
+
+
+async def test_the_idle_connections_of_many_clients_share_that_buffer(control_plane):
+    async with contextlib.AsyncExitStack() as stack:
+        tracemalloc.start()
+        try:
+            for _ in range(4):
+                client = await stack.enter_async_context(
+                    rk.Client.connect(kubeconfig=control_plane.kubeconfig)
+                )
+                await client._rest.connection.request("GET", "/api")
+            traces = tracemalloc.take_snapshot().traces
+        finally:
+            tracemalloc.stop()
+        assert sum(trace.size >= 256 * 1024 for trace in traces) <= 1

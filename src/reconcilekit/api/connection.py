@@ -22,7 +22,7 @@ from reconcilekit.api.credentials import Identity, credentials_for
 from reconcilekit.api.errors import ApiError, Overloaded, Throttled, Unauthorized, Unreachable
 from reconcilekit.api.flow_control import FlowControl, is_in_a_pass, is_worth_a_retry
 from reconcilekit.api.responses import LEASES_PATH, WarningLogger, error_for
-from reconcilekit.api.watch_cost import SharedTlsBuffer, Starts
+from reconcilekit.api.watch_cost import SharedBufferConnector, Starts
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
@@ -129,7 +129,6 @@ class Connection:
         """How many responses have come, by HTTP status and method."""
         self.flow_control = FlowControl(URL(self.server).host_port_subcomponent or "")
         self._starts = Starts()
-        self._tls_buffer = SharedTlsBuffer()
         self._timeout = timeout
         self._max_reply_bytes = max_reply_bytes
         self.impersonated_user = ""
@@ -143,7 +142,7 @@ class Connection:
         self._encoding = "identity" if cluster.disable_compression else "gzip"
         self._session = aiohttp.ClientSession(
             # With a limit, watches and slow writes would make other requests wait.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=SharedBufferConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_headers=_MOST_HEADERS,
             max_field_size=_LONGEST_HEADER,
@@ -278,10 +277,7 @@ class Connection:
 
         async def attempt() -> tuple[aiohttp.ClientResponse, float]:
             began = anyio.current_time()
-            response = await self._start(call)
-            if response.connection and (transport := response.connection.transport):
-                self._tls_buffer.lend_to(transport)
-            return response, began
+            return await self._start(call), began
 
         seconds = min(timeout, self._timeout)
         with anyio.move_on_after(seconds) as scope:

@@ -2,14 +2,20 @@
 
 import asyncio
 import contextlib
+import threading
 from asyncio.sslproto import SSLProtocol
 from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
 
 STARTS_AT_ONCE = 16
 # A start that takes longer gives up its turn, so that an API that hangs cannot stop the others.
 TURN_SECONDS = 0.25
 # Well below the silence after which a reflector counts as stuck.
 _LONGEST_WAIT = 240.0
+_shared = threading.local()
 
 
 class Starts:
@@ -40,18 +46,18 @@ class Starts:
             give_up()
 
 
-class SharedTlsBuffer:
-    """One read buffer for the watches of an event loop, where asyncio keeps 256 KB for each.
+class SharedBufferConnector(aiohttp.TCPConnector):
+    """Gives all connections of a thread one read buffer, where asyncio keeps 256 KB for each.
 
     asyncio empties it in the same step that fills it. Its only setting is for the whole process.
     """
 
-    def __init__(self) -> None:
-        self._view: memoryview | None = None
-
-    def lend_to(self, transport: asyncio.BaseTransport) -> None:
-        tls = getattr(transport, "_ssl_protocol", None)
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        tls = getattr(connection.transport, "_ssl_protocol", None)
         # Plain HTTP has no such buffer, and another event loop has TLS of its own.
         if isinstance(tls, SSLProtocol):
-            self._view = self._view or memoryview(bytearray(tls.max_size))
-            vars(tls).update(_ssl_buffer=self._view.obj, _ssl_buffer_view=self._view)
+            if not hasattr(_shared, "view"):
+                _shared.view = memoryview(bytearray(tls.max_size))
+            vars(tls).update(_ssl_buffer=_shared.view.obj, _ssl_buffer_view=_shared.view)
+        return connection
