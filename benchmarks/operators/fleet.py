@@ -22,7 +22,8 @@ from benchmarks.ipc.pipes import exit_with_driver, report
 from benchmarks.kinds.fleet_widgets import PROBE, SHARED
 from benchmarks.kinds.widgets import widget_class
 from benchmarks.parameters import Setup
-from reconcilekit.runtime.manager import runtime_of
+from reconcilekit.runtime.manager import runtime_of, spec_of
+from reconcilekit.runtime.passes.lifecycle import Observer
 
 PROGRESS, LEVELS = b"p", b"l"
 
@@ -41,10 +42,21 @@ class ReceivedBytes:
         SSLProtocol.buffer_updated = count_and_pass_on  # type: ignore[method-assign, assignment]
 
 
+class Beginning(Observer):
+    """Notes when the replica could first serve. A new shard group waits out one Lease before."""
+
+    at: float | None = None
+
+    def slots_opened(self, slots: set[int]) -> None:
+        if slots:
+            self.at = self.at or time.monotonic()
+
+
 class CountedPasses:
     """Counts passes by member, and answers each of the driver's orders with one report."""
 
     def __init__(self, setup: Setup, stamp: int) -> None:
+        self.beginning = Beginning()
         self._setup, self._stamp = setup, stamp
         self._received = ReceivedBytes()
         self._first_passes = collections.Counter[str]()
@@ -55,6 +67,8 @@ class CountedPasses:
     async def lifespan(self) -> AsyncIterator[None]:
         soon = asyncio.get_running_loop().call_soon_threadsafe
         exit_with_driver({PROGRESS: lambda: soon(self._progress), LEVELS: lambda: soon(_levels)})
+        if not spec_of(manager).sharding:
+            self.beginning.slots_opened({0})
         yield
 
     async def reconcile(self, widget: Any, ctx: rk.Context) -> None:
@@ -85,9 +99,10 @@ class CountedPasses:
 
     def _progress(self) -> None:
         fleet = runtime_of(manager).fleet
-        assert fleet
+        assert fleet is not None
         caches = {name: engagement.objects for name, engagement in fleet.engagements.items()}
         report(
+            began_at=self.beginning.at,
             first_passes={name: self._first_passes[name] for name in caches if caches[name].fresh},
             last_first_pass_at=self._last_first_pass_at,
             connected=list(caches),
@@ -108,7 +123,9 @@ def _levels() -> None:
     )
 
 
-def build(group: str, setup: Setup, *, identity: str, fleet: str, stamp: int) -> rk.Manager:
+def build(
+    group: str, setup: Setup, *, identity: str, fleet: str, stamp: int, is_alone: bool
+) -> rk.Manager:
     class WidgetReconciler(CountedPasses, rk.Reconciler[widget_class(group)]):  # type: ignore[misc]
         pass
 
@@ -116,11 +133,13 @@ def build(group: str, setup: Setup, *, identity: str, fleet: str, stamp: int) ->
         identity=identity,
         fleet=rk.Fleet(namespace=fleet),
         # A new group, so that no Lease of a killed replica is waited for.
-        sharding=rk.Sharding(group=f"start-{stamp}", by=rk.by_cluster),
+        sharding=None if is_alone else rk.Sharding(group=f"start-{stamp}", by=rk.by_cluster),
         lease_namespace=fleet,
         lease_duration=setup.lease_duration,
     )
-    manager.add(WidgetReconciler(setup, stamp), workers=setup.workers, in_fleet=True)
+    reconciler = WidgetReconciler(setup, stamp)
+    manager.add(reconciler, workers=setup.workers, in_fleet=True)
+    spec_of(manager).observers.append(lambda _: reconciler.beginning)
     return manager
 
 

@@ -133,10 +133,10 @@ async def _come_and_go(trial: FleetTrial, alone: FleetReplicas, members: list[st
     """Each has a name never used before, and the Widgets of one of `members`."""
     joins, wave = trial.setup.joins, members[:_WAVE]
 
-    async def levels_after(prefix: str, count: int) -> dict[str, float]:
+    async def levels_after(count: int) -> dict[str, float]:
         trial.say(f"{count} members join and leave")
-        for number in range(0, count, len(wave)):
-            passing = {f"{prefix}-{number}-{member}": member for member in wave}
+        for _ in range(0, count, len(wave)):
+            passing = {f"passing-{trial.rng.getrandbits(48):x}": member for member in wave}
             await asyncio.gather(*(trial.join([one], sees=[passing[one]]) for one in passing))
             await alone.wait_served(passing, len(OWN_NAMES))
             await trial.edit([key for key in trial.own_keys(wave) if key.name == OWN_NAMES[1]])
@@ -144,7 +144,7 @@ async def _come_and_go(trial: FleetTrial, alone: FleetReplicas, members: list[st
             await alone.wait_left(passing)
         return await alone.each[0].levels()
 
-    before, after = await levels_after("warm-up", joins // 5), await levels_after("passing", joins)
+    before, after = await levels_after(joins // 5), await levels_after(joins)
     figures = {rise(count): [after[count] - before[count]] for count in COUNTS}
     return figures | {MEMORY_RISE: [100 * (after["memory"] / before["memory"] - 1)]}
 
@@ -173,7 +173,9 @@ async def _idle(trial: FleetTrial, alone: FleetReplicas) -> Figures:
 setup = functools.partial(
     Setup, workers=16, pass_seconds=1, probes=0, replicas=4, lease_duration=15
 )
-TINY = setup(objects=60, members=6, replicas=2, pass_seconds=0.1, edits=1, joins=6)
+TINY = setup(
+    objects=40, members=4, replicas=2, pass_seconds=0.1, edits=1, joins=5, lease_duration=5
+)
 
 SCENARIO = Scenario(
     name="fleet",

@@ -79,7 +79,7 @@ class FleetTrial(Trial):
 
     @contextlib.asynccontextmanager
     async def replicas(self, count: int) -> AsyncIterator[FleetReplicas]:
-        """Starts them all at once, as a Deployment does."""
+        """Starts them all at once, as a Deployment does. One alone is not sharded."""
         kind = self.cluster.kind
         assert isinstance(kind, FleetWidgets)
         self._starts.append(started := FleetReplicas(self.say))
@@ -87,6 +87,7 @@ class FleetTrial(Trial):
             for number in range(count):
                 role = {"fleet": self.namespace("fleet"), "stamp": len(self._starts)}
                 role["identity"] = f"replica-{len(self._starts)}-{number}"
+                role["is_alone"] = count == 1
                 arguments = [kind.group, self.setup.to_json(), json.dumps(role)]
                 started.each.append(replica := FleetReplica())
                 replica.process = await stack.enter_async_context(
@@ -97,14 +98,15 @@ class FleetTrial(Trial):
             yield started
 
     async def wait_all_served(self, replicas: FleetReplicas, members: Sequence[str]) -> float:
-        """The seconds from their start. It checks that each own Widget has its new status."""
+        """The seconds since they began to serve. It checks each own Widget's new status."""
         served_at = await replicas.wait_shared(members, self.objects_of_a_member)
         keys, stamp = self.own_keys(members), len(self._starts)
         await self.wait("statuses", lambda: sum(self._stamps.get(key) != stamp for key in keys))
-        cached = sum(one.cached for one in await replicas.progress())
+        reports = await replicas.progress()
+        cached = sum(one.cached for one in reports)
         if cached != (expected := len(members) * self.objects_of_a_member):
             raise TrialFailed(f"the replicas cache {cached} objects, and not {expected}")
-        return served_at - replicas.began
+        return served_at - min(one.began_at for one in reports if one.began_at)
 
     async def edit(self, keys: Iterable[Key]) -> int:
         """Gives the number of this edit, for `wait_edited`."""

@@ -1,7 +1,6 @@
 """The driver's view of the replicas that serve a fleet."""
 
 import asyncio
-import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -17,6 +16,8 @@ _LOOK_SECONDS = 0.1
 class Progress:
     """One replica's report."""
 
+    began_at: float | None
+    """When it was first given slots, or without sharding when it had started."""
     first_passes: dict[str, int]
     """For each member that it serves, since it began to."""
     last_first_pass_at: dict[str, float]
@@ -53,7 +54,6 @@ class FleetReplicas:
 
     say: Callable[[str], None]
     each: list[FleetReplica] = attrs.Factory(list)
-    began: float = attrs.Factory(time.monotonic)
     most_at_once: int = 0
 
     async def progress(self) -> list[Progress]:
