@@ -25,7 +25,7 @@ from benchmarks.report.table import render
 from benchmarks.report.verdicts import judge, judge_all
 from benchmarks.runner import Runner, stages
 from benchmarks.scenario import LATENCY, Ceiling, Figures, Result, Scenario, Target
-from benchmarks.scenarios import SCENARIOS, admission, cost, dispatch, scale_out, split, usual
+from benchmarks.scenarios import SCENARIOS, admission, cost, dispatch, fleet, scale_out, split, usual
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.trials.cluster import Cluster
 from benchmarks.trials.services import ServiceTrial
@@ -106,6 +106,11 @@ def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path
     stored = {kind: ours["split"][f"{split.STORED}, {kind}"] for kind in split.KINDS}
     assert (stored[split.SCOPED], stored[split.WHOLE]) == ([50], [100])
     assert len(stored[split.SHARD]) == 2
+
+    assert (ours["fleet"][fleet.CACHED], ours["fleet"][fleet.DISTINCT]) == ([40], [25])
+    assert all(0 < part < 100 for part in ours["fleet"][fleet.EDIT_BYTES])
+    assert ours["fleet"][fleet.rise("series")] == [0]
+    assert ours["fleet-million"][f"large: {fleet.CACHED}"] == [100]
 
 
 @pytest.mark.timeout(400)
