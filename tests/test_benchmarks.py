@@ -25,7 +25,16 @@ from benchmarks.report.table import render
 from benchmarks.report.verdicts import judge, judge_all
 from benchmarks.runner import Runner, stages
 from benchmarks.scenario import LATENCY, Ceiling, Figures, Result, Scenario, Target
-from benchmarks.scenarios import SCENARIOS, admission, cost, dispatch, fleet, scale_out, split, usual
+from benchmarks.scenarios import (
+    SCENARIOS,
+    admission,
+    cost,
+    dispatch,
+    fleet,
+    scale_out,
+    split,
+    usual,
+)
 from benchmarks.scenarios.shares import BacklogCheck
 from benchmarks.trials.cluster import Cluster
 from benchmarks.trials.services import ServiceTrial

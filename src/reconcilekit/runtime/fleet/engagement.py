@@ -10,6 +10,7 @@ from reconcilekit.api.openapi import SchemaCache
 from reconcilekit.api.rest import RestClient
 from reconcilekit.concurrency import background_tasks
 from reconcilekit.runtime.fleet.connection import MemberConnection
+from reconcilekit.runtime.fleet.cycles import drop_callbacks
 from reconcilekit.runtime.fleet.listing import Access
 from reconcilekit.runtime.fleet.member_children import MemberChildren
 from reconcilekit.runtime.fleet.member_objects import MemberObjects
@@ -48,6 +49,7 @@ class Engagement:
             async with background_tasks(wait=True) as caches:
                 for cache in self.caches:
                     caches.start_soon(cache.run)
+        drop_callbacks(self.connection.prober, *self.caches)
 
     def close(self) -> None:
         self.is_closed = True

@@ -14,6 +14,7 @@ from reconcilekit.concurrency import Notifier, background_tasks, paced
 from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.fleet.connection import MemberConnection
+from reconcilekit.runtime.fleet.cycles import dismantle
 from reconcilekit.runtime.fleet.health import RETRY
 from reconcilekit.runtime.fleet.listing import Access
 from reconcilekit.runtime.fleet.shared import FleetDeps
@@ -167,8 +168,9 @@ class MemberCache(abc.ABC):
                     with anyio.CancelScope(shield=True):
                         await self._detach()
         finally:
-            # Informers are full of cycles, and a full garbage collection may be hours away.
             for informer in informers:
+                dismantle(informer)
+                # In steps, since freeing a large store at once would stall the event loop.
                 async for entry in paced(informer.store.entries()):
                     informer.store.drop(entry.key)
 

@@ -13,6 +13,7 @@ from reconcilekit.model.errors import SetupError
 from reconcilekit.runtime.cluster import Cluster
 from reconcilekit.runtime.controller.controller import Controller
 from reconcilekit.runtime.controller.source import Source
+from reconcilekit.runtime.fleet.cycles import drop_callbacks
 from reconcilekit.runtime.fleet.member_cache import MemberCache
 from reconcilekit.runtime.passes.deps import Request
 from reconcilekit.runtime.passes.lifecycle import ActivePass, PassSteps, Slots
@@ -104,7 +105,7 @@ class MemberObjects(MemberCache):
                 hooks.start_soon(self._cancel_at_shutdown, hooks.cancel_scope)
                 await self.release_slots(set(self._unreleased))
         for controller in self._sources:
-            del controller.sources[self.name]
+            drop_callbacks(controller.sources.pop(self.name).fan_out)
         self._sources, self._is_watching = {}, False
 
     async def _cancel_at_shutdown(self, scope: anyio.CancelScope) -> None:
