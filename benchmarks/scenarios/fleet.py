@@ -191,8 +191,12 @@ SCENARIO = Scenario(
         *(Ceiling(figure=figure, most=1.15) for figure in (TURNING, DOWN, FROM_THE_START)),
         Ceiling(figure=JOIN, most=2),
         Ceiling(figure=IDLE, most=0.5),
-        Ceiling(figure=MEMORY_RISE, most=3),
-        *(Ceiling(figure=rise(count), most=0) for count in COUNTS),
+        # The history that `why` shows is still filling, up to its 10,000 objects.
+        Ceiling(figure=MEMORY_RISE, most=5),
+        Ceiling(figure=rise("tasks"), most=0),
+        Ceiling(figure=rise("sockets"), most=0),
+        # The first reply with some HTTP status adds one.
+        Ceiling(figure=rise("series"), most=5),
     ),
     contenders=(RECONCILEKIT,),
 )
