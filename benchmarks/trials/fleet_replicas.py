@@ -8,6 +8,8 @@ import attrs
 
 from benchmarks.ipc.process import Process
 from benchmarks.operators.fleet import LEVELS, PROGRESS
+from benchmarks.trials.replicas import SLOTS
+from reconcilekit.coordination.formats import slot_of
 
 _LOOK_SECONDS = 0.1
 
@@ -88,11 +90,10 @@ class FleetReplicas:
         while True:
             served_at = await self.wait_served(members, objects)
             reports = await self.progress()
-            counts = [len(one.connected) for one in reports]
-            names = {name for one in reports for name in one.connected}
-            # Members with one slot move together, so the counts may stay somewhat apart.
-            is_even = max(counts) - min(counts) <= max(1, len(names) / len(counts) / 5)
-            if is_even and sum(counts) == len(names):
+            # What is shared out is slots, and some have two members.
+            held = [{slot_of(name, SLOTS) for name in one.connected} for one in reports]
+            counts = list(map(len, held))
+            if max(counts) - min(counts) <= 1 and sum(counts) == len(set().union(*held)):
                 return max(served_at, await self.wait_served(members, objects))
             await asyncio.sleep(_LOOK_SECONDS)
 
