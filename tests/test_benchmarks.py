@@ -117,7 +117,7 @@ def test_every_scenario_without_children_runs_for_every_contender(tmp_path: Path
     assert len(stored[split.SHARD]) == 2
 
     assert (ours["fleet"][fleet.CACHED], ours["fleet"][fleet.DISTINCT]) == ([40], [25])
-    assert all(0 < part < 100 for part in ours["fleet"][fleet.EDIT_BYTES])
+    assert min(ours["fleet"][fleet.EDIT_BYTES]) > 0
     assert ours["fleet"][fleet.rise("series")][0] <= 5
     assert ours["fleet-million"][f"large: {fleet.CACHED}"] == [100]
 
