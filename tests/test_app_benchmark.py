@@ -28,6 +28,7 @@ def test_every_contender_is_probed_in_every_phase(tmp_path: Path) -> None:
     [path] = tmp_path.iterdir()
     turns = json.loads(path.read_text())["turns"]
     assert list(turns) == [SET_UP, *REPLICAS]
+    assert turns[SET_UP]["idle_writes"] == 0
     for contender, replicas in REPLICAS.items():
         turn = turns[contender]
         assert len(turn["peak_megabytes"]) >= replicas

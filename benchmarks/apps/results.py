@@ -30,6 +30,8 @@ class Record:
     start_seconds: list[float] = attrs.Factory(list)
     peak_megabytes: list[float] = attrs.Factory(list)
     """Of each process."""
+    idle_writes: int | None = None
+    """The write requests while every App had a sync that changes nothing."""
     seconds: float = math.nan
 
 
@@ -58,15 +60,24 @@ def latency_rows(records: Mapping[str, Record]) -> Iterator[tuple[str, ...]]:
 
 def process_rows(records: Mapping[str, Record]) -> Iterator[tuple[str, ...]]:
     drains = f"{RESTART} drain (s)", f"{CHANGE} drain (s)"
-    yield "contender", "took (s)", "start (s)", *drains, "peak memory (MB)", "verdict"
+    yield (
+        "contender",
+        "took (s)",
+        "start (s)",
+        *drains,
+        "idle writes",
+        "peak memory (MB)",
+        "verdict",
+    )
     for name, record in records.items():
         times = [record.seconds], record.start_seconds, *record.drain_seconds.values()
         peak = max(record.peak_megabytes)
         yield (
             name,
             *(f"{statistics.median(samples):.1f}" if samples else "-" for samples in times),
+            "-" if record.idle_writes is None else str(record.idle_writes),
             f"{peak:.0f}",
-            _verdict(name, is_met=peak < _MEGABYTES_UNDER),
+            _verdict(name, is_met=peak < _MEGABYTES_UNDER and not record.idle_writes),
         )
 
 

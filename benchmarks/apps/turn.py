@@ -21,6 +21,7 @@ from reconcilekit.concurrency import background_tasks
 # A backlog stands while this part of the Apps that a restart or change made due is waiting.
 _STANDING = 0.1
 _CHECK_SECONDS = 0.02
+_WRITTEN = "apps", "configmaps", "events"
 
 
 @attrs.define
@@ -42,7 +43,16 @@ class Turn:
             self.say(f"creating {self.size.apps} Apps")
             await self.tenants.cluster.create_all(self.tenants.apps)
             await self._drain(replicas, self.tenants.apps)
+        await self._count_idle_writes()
         await self.tenants.check(self.tenants.apps)
+
+    async def _count_idle_writes(self) -> None:
+        """A restart syncs every App. This one has no probes, so any write is one too many."""
+        self.say("syncing them again, with nothing changed")
+        before = await self.tenants.cluster.count_writes(_WRITTEN)
+        async with self._running() as replicas:
+            await self._drain(replicas, self.tenants.apps)
+        self.record.idle_writes = await self.tenants.cluster.count_writes(_WRITTEN) - before
 
     async def measure(self) -> None:
         """A backlog that is gone before its phase has had all its probes is made again."""
