@@ -1,6 +1,6 @@
 # From the repository's root: docker build --file examples/app_controller/Dockerfile --tag IMAGE .
 FROM python:3.13-alpine3.22
-RUN apk add --no-cache git helm tini
+RUN apk add --no-cache git helm kustomize tini
 COPY pyproject.toml README.md LICENSE /library/
 COPY src /library/src
 RUN pip install --no-cache-dir /library

@@ -2,32 +2,33 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from datetime import UTC, datetime
 
 import reconcilekit as rk
 
+from .cache import RevisionCache
 from .deploy.access import Targets, own_user_name
-from .deploy.apply import apply
-from .deploy.plan import plan
-from .deploy.prune import leave_to_namespace, prune
-from .deploy.rollout import Rollout
-from .deploy.target import Target
 from .inputs import WATCHES, by_input, inputs_of
+from .journal import Journal, Journals
+from .metrics import States
 from .packages import by_ref_name, choose_package
-from .problems import Problem
+from .problems import Problem, Waiting
 from .quotas import follow_quotas
-from .render.pipeline import render_app
-from .resources import GROUP, App, Package, TenantQuota, seconds_in
+from .removal import has_anything_to_remove, remove
+from .resources import GROUP, App, TenantQuota, seconds_in
 from .settings import Settings
 from .status import report_paused, report_problem, report_ready, report_waiting, reporting
+from .supply import Supply
+from .sync import Sync
+from .waits import Wait
 
 Namespace = rk.Untyped.of("v1", "Namespace")
+RETRY_SECONDS = 120
 
 
 class AppReconciler(rk.Reconciler[App]):
     watches = WATCHES
     indexes = (by_input, by_ref_name)
-    when = (rk.generation_changed,)
+    when = (rk.generation_changed, rk.annotations_changed)
     finalizer = f"{GROUP}/delete"
     permissions = (
         rk.Permission("serviceaccounts", verbs=["impersonate"]),
@@ -39,7 +40,10 @@ class AppReconciler(rk.Reconciler[App]):
         self._settings = settings
         self._manager = manager
         self._tenants = tenants
-        self._rollouts: dict[rk.Key, Rollout] = {}
+        self._journals = Journals()
+        self._cache = RevisionCache(settings.cache_bytes)
+        self._states = States(manager.registry)
+        self._waits: dict[rk.Key, Wait] = {}
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -51,83 +55,76 @@ class AppReconciler(rk.Reconciler[App]):
 
     async def reconcile(self, app: App, ctx: rk.Context) -> rk.Result | None:
         # Only a pass that ends in a wait puts it back.
-        rollout = self._rollouts.pop(rk.Key.of(app), None)
-        if app.spec.paused:
-            report_paused(app)
-            return None
-        with reporting(app, ctx, seconds=self._settings.run_seconds):
-            async with self._targets.open(app, ctx) as target:
-                return await self._sync(app, target, rollout, ctx)
+        wait = self._waits.pop(rk.Key.of(app), None) or Wait()
+        with self._states.counting(app), reporting(app, ctx, seconds=self._settings.run_seconds):
+            if app.spec.paused:
+                report_paused(app)
+                return None
+            async with self._open(app, ctx) as (journal, supply):
+                return await self._sync(journal, supply, wait)
 
-    async def _sync(
-        self, app: App, target: Target, rollout: Rollout | None, ctx: rk.Context
-    ) -> rk.Result:
+    async def _sync(self, journal: Journal, supply: Supply, wait: Wait) -> rk.Result:
+        app, ctx, key = journal.app, journal.ctx, rk.Key.of(journal.app)
         period = max(seconds_in(app.spec.sync_period), self._settings.min_sync_seconds)
-        package: Package | None = None
-        if app.spec.package_ref:
-            package = choose_package(app.spec.package_ref, app.status, ctx.cache)
+        reference = app.spec.package_ref
+        package = choose_package(reference, app.status, ctx.cache) if reference else None
         inputs = inputs_of(app, package, ctx.cache)
+        wait.drop_if_outdated(inputs, period=period)
+        sync, outage, waiting = Sync(app, journal, supply.target, ctx), None, None
+        try:
+            if wait.rollout is None:
+                rendered, outage = await supply.best(
+                    package, journal.revision, inputs, period=period
+                )
+                wait.rollout = await sync.deploy(rendered)
+                if not outage:
+                    app.status.ref_name = package.spec.ref_name if package else None
+                    app.status.version = package.spec.version if package else None
+            await sync.finish(wait.rollout)
+        except Waiting as raised:
+            waiting = raised
 
-        if rollout is None or not rollout.is_current(inputs, period=period):
-            manifests = await render_app(app, package, target.namespace, ctx, self._settings)
-            steps = await plan(manifests, app.status.inventory, target)
-            if blocked := await apply(steps, app, target, ctx):
-                what = f"the CRD of {blocked.item} to serve {blocked.item.api_version}"
-                report_waiting(app, what, deployed=False)
-                return _look_again(waited=_seconds_undeployed(app), at_most=period)
-            app.status.ref_name = package.spec.ref_name if package else None
-            app.status.version = package.spec.version if package else None
-            rollout = Rollout.of(steps, inputs)
-
-        wait = await rollout.advance(app.status, target)
-        if wait is None:
-            report_ready(app)
-            return rk.Poll(after=period)
-        if wait.problem:
-            report_problem(app, wait.problem, ctx, deployed=True)
-        else:
-            report_waiting(app, wait.what, deployed=True)
-        self._rollouts[rk.Key.of(app)] = rollout
-        return _look_again(waited=rollout.age, at_most=period)
+        if outage:
+            report_problem(app, outage, ctx, deployed=False)
+            self._waits[key], wait.rollout = wait, None
+            # Not a retry, whose backoff could put off the next repair for longer than the period.
+            return rk.Poll(after=min(max(wait.seconds_on(outage.reason), 1), period, RETRY_SECONDS))
+        if waiting:
+            report_waiting(app, waiting, ctx, deployed=wait.rollout is not None)
+            self._waits[key] = wait
+            return wait.look_again(waiting.what, at_most=period)
+        report_ready(app)
+        return rk.Poll(after=period)
 
     async def finalize(self, app: App, ctx: rk.Context) -> rk.Result | None:
-        if app.spec.noop_delete or not app.status.inventory:
+        if app.spec.noop_delete or not has_anything_to_remove(app):
             return None
-        with reporting(app, ctx, seconds=self._settings.run_seconds):
-            if not app.spec.cluster and await _is_terminating(app.metadata.namespace, ctx):
-                leave_to_namespace(app.status, app.metadata.namespace)
+        with self._states.counting(app), reporting(app, ctx, seconds=self._settings.run_seconds):
+            is_ending = not app.spec.cluster and await _is_terminating(app.metadata.namespace, ctx)
             try:
-                async with self._targets.open(app, ctx) as target:
-                    leaving = await prune(app.status, target)
+                async with self._open(app, ctx) as (journal, supply):
+                    await remove(journal, supply, is_namespace_ending=is_ending)
             except Problem as problem:
                 way_out = "To leave the objects where they are, set noopDelete."
                 raise Problem(problem.reason, f"{problem} {way_out}") from None
-        if leaving is None:
-            return None
-        report_waiting(app, f"{leaving} to be deleted", deployed=False)
-        return _look_again(waited=_seconds_since(app.metadata.deletion_timestamp))
+            except Waiting as waiting:
+                report_waiting(app, waiting, ctx, deployed=False)
+                return self._waits.setdefault(rk.Key.of(app), Wait()).look_again(waiting.what)
+        return None
 
     async def deleted(self, key: rk.Key, ctx: rk.Context) -> None:
         await self.released([key])
 
     async def released(self, keys: Sequence[rk.Key]) -> None:
         for key in keys:
-            self._rollouts.pop(key, None)
-            self._targets.forget(key)
+            self._waits.pop(key, None)
+            for keeper in (self._targets, self._cache, self._states):
+                keeper.forget(key)
 
-
-def _look_again(*, waited: float, at_most: float = 30) -> rk.Requeue:
-    """Soon at first, and less often the longer it takes. No worker is held meanwhile."""
-    return rk.Requeue(after=min(max(waited / 4, 0.25), at_most, 30))
-
-
-def _seconds_undeployed(app: App) -> float:
-    deployed = rk.find_condition(app.status.conditions, "Deployed")
-    return _seconds_since(deployed.last_transition_time if deployed else None)
-
-
-def _seconds_since(moment: datetime | None) -> float:
-    return (datetime.now(UTC) - moment).total_seconds() if moment else 0
+    @contextlib.asynccontextmanager
+    async def _open(self, app: App, ctx: rk.Context) -> AsyncIterator[tuple[Journal, Supply]]:
+        async with self._journals.open(app, ctx) as journal, self._targets.open(app, ctx) as target:
+            yield journal, Supply(app, target, self._cache, ctx, self._settings)
 
 
 async def _is_terminating(namespace: str, ctx: rk.Context) -> bool:

@@ -1,6 +1,8 @@
 """Which servers tenants may make the controller talk to."""
 
 import re
+import string
+from urllib.parse import quote, urlsplit
 
 from yarl import URL
 
@@ -28,12 +30,18 @@ class Hosts:
             raise Problem("InvalidURL", "The URL must look like https://host/path. Correct it.")
         if "@" in url.raw_authority:
             raise Problem("InvalidURL", "The URL holds credentials. Move them to a Secret.")
-        if not any(_covers(entry, url) for entry in self._allowed):
+        if not self.allows(url):
             raise Problem(
                 "HostNotAllowed",
                 f"{url.origin()} is not an allowed host. Ask the administrator to allow it.",
             )
-        return url.with_fragment(None)
+        # yarl would rewrite escapes such as %2F and %7E, and so break a signature.
+        parts = urlsplit(text)
+        rest = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        return URL(f"{url.origin()}{quote(rest, safe=string.punctuation)}", encoded=True)
+
+    def allows(self, url: URL) -> bool:
+        return any(_covers(entry, url) for entry in self._allowed)
 
 
 def _http_url(text: str) -> URL | None:

@@ -6,6 +6,7 @@ from typing import Any
 import reconcilekit as rk
 
 from .fetch.local import ConfigMap, Secret
+from .journal import SYNC
 from .resources import App, Package
 
 
@@ -40,6 +41,7 @@ def inputs_of(app: App, package: Package | None, cache: rk.Cache) -> object:
     versions: list[object] = [
         (one.metadata.uid, one.metadata.generation) for one in (app, package) if one
     ]
+    versions.append(app.metadata.annotations.get(SYNC))
     for kind, name in app.spec.references():
         found = cache.get(rk.Untyped.of("v1", kind), name, namespace=app.metadata.namespace)
         versions.append(found and found["metadata"]["resourceVersion"])

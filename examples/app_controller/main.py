@@ -8,11 +8,11 @@ from typing import Any
 
 import reconcilekit as rk
 
-from .apps import AppReconciler
+from .apps import RETRY_SECONDS, AppReconciler
 from .repositories import RepositoryReconciler
 from .settings import Settings
 
-RETRIES = rk.Backoff(first=0.25, cap=120)
+RETRIES = rk.Backoff(first=0.25, cap=RETRY_SECONDS)
 
 
 def new_manager(settings: Settings, **options: Any) -> rk.Manager:

@@ -34,7 +34,8 @@ def choose_package(wanted: PackageReference, status: AppStatus, cache: rk.Cache)
             f"Version {current} is deployed, but no longer on offer. To go back to "
             f"{offered[best].spec.version}, name that in the constraints.",
         )
-    if any(True for source in offered[best].spec.fetch for _ in source.references()):
+    spec = offered[best].spec
+    if any(True for part in (*spec.fetch, spec.helm_template) if part for _ in part.references()):
         # They would be read from the tenant's namespace, and could be sent to the Package's host.
         raise Problem(
             "InvalidPackage",

@@ -11,8 +11,26 @@ class Problem(rk.TransientError):
     """
 
     def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message[:2000])
+        super().__init__(shorten(message, 2000))
         self.reason = reason
+
+
+class Waiting(Exception):
+    """Ends a pass that cannot go on yet. The next one comes soon, and no worker is held."""
+
+    def __init__(self, what: str, problem: Problem | None = None) -> None:
+        super().__init__(what)
+        self.what = what
+        self.problem = problem
+        """Why waiting alone will hardly do."""
+
+
+def shorten(message: str, size: int) -> str:
+    """To so many bytes, from the middle: an error starts with its place, and ends in its cause."""
+    data, half = message.encode(errors="replace"), size // 2 - 4
+    if len(data) > size:
+        data = data[:half] + b" [...] " + data[-half:]
+    return data.decode(errors="ignore")
 
 
 def over_limit(what: str, limit: int) -> Problem:

@@ -1,4 +1,4 @@
-"""Runs git and helm with nothing of this process's: no variables, home, terminal or input."""
+"""Runs git, helm and kustomize without this process's variables, home, terminal or input."""
 
 import contextlib
 import mmap
@@ -15,7 +15,7 @@ import anyio
 import anyio.abc
 import anyio.to_thread
 
-from .problems import Problem, over_limit
+from .problems import Problem, over_limit, shorten
 
 # The script is fixed. The program and its arguments reach it as "$@", and are never parsed.
 _WITH_LIMITS = 'ulimit -c 0 && ulimit -d "$1" && ulimit -f "$2" && shift 2 && exec "$@"'
@@ -69,7 +69,8 @@ async def run_program(
                 raise
         output.seek(0)
         errors.seek(0)
-        return Ended(code == 0, output.read(), errors.read(16384).decode(errors="replace"))
+        said = shorten(errors.read().decode(errors="replace"), 16384)
+        return Ended(code == 0, output.read(), said)
 
 
 async def _wait(process: anyio.abc.Process, name: str, memory_bytes: int) -> int:

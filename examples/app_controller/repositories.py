@@ -6,7 +6,7 @@ from .deploy.apply import apply
 from .deploy.plan import plan
 from .deploy.prune import prune
 from .deploy.target import Target
-from .problems import Problem
+from .problems import Problem, Waiting
 from .render.manifests import Manifest
 from .render.pipeline import render_bundle
 from .resources import GROUP, Package, PackageRepository, seconds_in
@@ -42,7 +42,7 @@ class RepositoryReconciler(rk.Reconciler[PackageRepository]):
             leaving = await prune(repository.status, _target(repository, ctx))
         if leaving is None:
             return None
-        report_waiting(repository, f"{leaving} to be deleted", deployed=False)
+        report_waiting(repository, Waiting(f"{leaving} to be deleted"), ctx, deployed=False)
         return rk.Requeue(after=2)
 
 

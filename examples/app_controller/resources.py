@@ -8,7 +8,16 @@ import attrs
 
 import reconcilekit as rk
 
-from .sources import FETCH_RULES, NAME, REFERENCE_RULES, Reference, Source, exactly_one_of
+from .revisions import Deployed, Revision
+from .sources import (
+    FETCH_RULES,
+    NAME,
+    REFERENCE_RULES,
+    ChartRepository,
+    Reference,
+    Source,
+    exactly_one_of,
+)
 from .versions import VERSION
 
 GROUP = "apps.reconcilekit.example.com"
@@ -81,14 +90,45 @@ class HelmTemplate:
     name: str | None = rk.field(default=None, description="The release. By default the App's name.")
     kubernetes_version: KubernetesVersion | None = None
     kubernetes_apis: KubernetesApis | None = rk.field(default=None, name="kubernetesAPIs")
+    repositories: list[ChartRepository] | None = rk.field(
+        default=None, max_items=8, description="Credentials for the chart's dependencies."
+    )
+
+    def references(self) -> Iterator[tuple[str, str]]:
+        return (
+            ("Secret", one.secret_ref.name) for one in self.repositories or () if one.secret_ref
+        )
 
 
 @attrs.define(kw_only=True)
-class PackageSpec:
+class Kustomize:
+    path: str = rk.field(default="", description="The folder that holds kustomization.yaml.")
+
+
+@attrs.define(kw_only=True)
+class Recipe:
+    """How files become manifests, in an App or a Package."""
+
+    helm_template: HelmTemplate | None = None
+    kustomize: Kustomize | None = None
+    # Declared, because the API server would drop an unknown field and leave the files as plain.
+    template: list[dict[str, Any]] | None = rk.field(default=None, description="Always refused.")
+
+
+_RECIPE_RULES = [
+    rk.Rule(
+        "!has(self.template) && !(has(self.helmTemplate) && has(self.kustomize))",
+        message="set at most one of helmTemplate, kustomize, and no template: "
+        "ytt, sops and cue are not supported",
+    )
+]
+
+
+@attrs.define(kw_only=True)
+class PackageSpec(Recipe):
     ref_name: str = rk.field(pattern=NAME, max_length=190)
     version: str = rk.field(pattern=f"^{VERSION}$", max_length=60)
     fetch: list[Source] = rk.field(min_items=1, max_items=8, rules=FETCH_RULES)
-    helm_template: HelmTemplate | None = None
     values: dict[str, Any] | None = rk.field(default=None, description="Defaults for its Apps.")
 
 
@@ -102,7 +142,7 @@ class PackageSpec:
 class Package(rk.Resource):
     """One version of something that any App may install."""
 
-    spec: PackageSpec
+    spec: PackageSpec = rk.field(rules=_RECIPE_RULES)
 
 
 @attrs.define(kw_only=True)
@@ -160,14 +200,13 @@ class Cluster:
 
 
 @attrs.define(kw_only=True)
-class AppSpec:
+class AppSpec(Recipe):
     service_account_name: str | None = rk.field(default=None, pattern=NAME, max_length=253)
     cluster: Cluster | None = None
     default_namespace: str | None = rk.field(default=None, pattern=_LABEL, max_length=63)
 
     fetch: list[Source] | None = rk.field(default=None, min_items=1, max_items=8, rules=FETCH_RULES)
     package_ref: PackageReference | None = None
-    helm_template: HelmTemplate | None = None
     values_from: list[ValuesFrom] = rk.field(factory=list, max_items=16, rules=REFERENCE_RULES)
     values: dict[str, Any] | None = None
 
@@ -179,6 +218,8 @@ class AppSpec:
         """The kind and name of each ConfigMap and Secret that it reads."""
         for source in self.fetch or ():
             yield from source.references()
+        if self.helm_template:
+            yield from self.helm_template.references()
         for entry in self.values_from:
             if entry.config_map_ref:
                 yield "ConfigMap", entry.config_map_ref.name
@@ -198,14 +239,18 @@ class AppSpec:
 class AppStatus(Status):
     ref_name: str | None = rk.field(default=None, description="Of the Package last deployed.")
     version: str | None = rk.field(default=None, description="Of the Package last deployed.")
+    deployed: Deployed | None = None
+    revision: Revision | None = None
+    last_handled_sync: str | None = rk.field(default=None, description="Of the sync annotation.")
 
 
 _APP_RULES = [
     exactly_one_of("serviceAccountName", "cluster"),
     exactly_one_of("fetch", "packageRef"),
+    *_RECIPE_RULES,
     rk.Rule(
-        "!(has(self.packageRef) && has(self.helmTemplate))",
-        message="a Package has its own helmTemplate: remove this one",
+        "!(has(self.packageRef) && (has(self.helmTemplate) || has(self.kustomize)))",
+        message="a Package has its own helmTemplate or kustomize: remove this one",
     ),
     rk.Rule(
         "has(self.cluster) == has(oldSelf.cluster)",
@@ -215,7 +260,14 @@ _APP_RULES = [
 
 
 @rk.resource(
-    group=GROUP, version="v1", columns=[*_COLUMNS, rk.Column("Version", ".status.version")]
+    group=GROUP,
+    version="v1",
+    columns=[
+        *_COLUMNS,
+        rk.Column("Version", ".status.version"),
+        rk.Column("Revision", ".status.deployed.number"),
+        rk.Column("Source", ".status.deployed.source", priority=1),
+    ],
 )
 class App(rk.Resource):
     """Manifests to fetch, render and keep deployed."""

@@ -20,8 +20,10 @@ class Settings:
     source_hosts: Hosts = attrs.Factory(Hosts)
     cluster_hosts: Hosts = attrs.Factory(Hosts)
 
-    workers: int = 32
-    tenant_workers: int = 4
+    workers: int = 64
+    # A new App takes five requests in a row, which is a second on a saturated API server. With
+    # fewer workers, a tenant that makes a few Apps a second would then queue behind itself.
+    tenant_workers: int = 10
     remote_clients: int = 64
 
     min_sync_seconds: float = 30
@@ -37,6 +39,7 @@ class Settings:
     yaml_nodes: int = 250_000
     objects: int = 1000
     program_memory_bytes: int = 512 * MIB
+    cache_bytes: int = 64 * MIB
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str]) -> Self:

@@ -7,6 +7,7 @@ import attrs
 import reconcilekit as rk
 
 NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+CHART_NAME = r"[A-Za-z0-9][-A-Za-z0-9_.]*"
 # An entry whose field is misspelt reaches us empty, and would quietly change what is deployed.
 REFERENCE_RULES = [
     rk.Rule(
@@ -47,10 +48,10 @@ class Inline:
 
 @attrs.define(kw_only=True)
 class Http:
-    """A tar, tar.gz or zip archive."""
+    """A tar, tar.gz or zip archive, or one YAML or JSON file."""
 
     url: str = rk.field(max_length=2048)
-    sha256: str = rk.field(pattern="^[0-9a-fA-F]{64}$")
+    sha256: str | None = rk.field(default=None, pattern="^[0-9a-fA-F]{64}$")
     sub_path: str = ""
     secret_ref: Reference | None = rk.field(default=None, description="username and password.")
 
@@ -64,11 +65,31 @@ class Git:
 
 
 @attrs.define(kw_only=True)
+class ChartRepository:
+    url: str = rk.field(max_length=2048, description="Such as https://host/charts or oci://host/a.")
+    secret_ref: Reference | None = rk.field(default=None, description="username and password.")
+
+
+@attrs.define(kw_only=True)
+class HelmChart:
+    name: str = rk.field(pattern=f"^{CHART_NAME}$", max_length=253)
+    version: str = rk.field(default="*", max_length=256, description="A version, or a range.")
+    repository: ChartRepository
+
+
+@attrs.define(kw_only=True)
 class Source:
     inline: Inline | None = None
     http: Http | None = None
     git: Git | None = None
+    helm_chart: HelmChart | None = None
     path: str = rk.field(default="", description="The folder for this source's files.")
+    include_paths: list[str] | None = rk.field(default=None, max_items=32)
+    exclude_paths: list[str] | None = rk.field(default=None, max_items=32)
+
+    @property
+    def remote(self) -> Http | Git | ChartRepository | None:
+        return self.helm_chart.repository if self.helm_chart else self.http or self.git
 
     def references(self) -> Iterator[tuple[str, str]]:
         """The kind and name of each object that it reads."""
@@ -77,10 +98,14 @@ class Source:
                 yield "ConfigMap", entry.config_map_ref.name
             if entry.secret_ref:
                 yield "Secret", entry.secret_ref.name
-        for remote in (self.http, self.git):
-            if remote and remote.secret_ref:
-                yield "Secret", remote.secret_ref.name
+        if self.remote and self.remote.secret_ref:
+            yield "Secret", self.remote.secret_ref.name
 
 
-_EACH_HAS_ONE = "self.all(s, [has(s.inline), has(s.http), has(s.git)].exists_one(given, given))"
-FETCH_RULES = [rk.Rule(_EACH_HAS_ONE, message="give each exactly one of inline, http, git")]
+FETCH_RULES = [
+    rk.Rule(
+        "self.all(s, [has(s.inline), has(s.http), has(s.git), has(s.helmChart)]"
+        ".exists_one(given, given))",
+        message="give each exactly one of inline, http, git, helmChart",
+    )
+]

@@ -7,10 +7,11 @@ import anyio
 
 import reconcilekit as rk
 
-from .problems import Problem
+from .problems import Problem, Waiting, shorten
 from .resources import App, PackageRepository
 
 Owner = App | PackageRepository
+_EVENT_BYTES = 1024
 
 
 @contextlib.contextmanager
@@ -39,7 +40,7 @@ def reporting(owner: Owner, ctx: rk.Context, *, seconds: float) -> Iterator[None
 
 def report_problem(owner: Owner, problem: Problem, ctx: rk.Context, *, deployed: bool) -> None:
     if _report(owner, problem.reason, str(problem), deployed=deployed, ready=False):
-        ctx.event(problem.reason, str(problem), warning=True)
+        ctx.event(problem.reason, shorten(str(problem), _EVENT_BYTES), warning=True)
     owner.status.useful_error_message = str(problem)
 
 
@@ -47,9 +48,12 @@ def report_ready(owner: Owner) -> None:
     _report(owner, "ReconcileSucceeded", "", deployed=True, ready=True)
 
 
-def report_waiting(owner: Owner, what: str, *, deployed: bool) -> None:
+def report_waiting(owner: Owner, waiting: Waiting, ctx: rk.Context, *, deployed: bool) -> None:
+    if waiting.problem:
+        report_problem(owner, waiting.problem, ctx, deployed=deployed)
+        return
     reason = "Deleting" if owner.metadata.deletion_timestamp else "Reconciling"
-    _report(owner, reason, f"Waiting for {what}", deployed=deployed, ready=False)
+    _report(owner, reason, f"Waiting for {waiting.what}", deployed=deployed, ready=False)
 
 
 def report_paused(owner: Owner) -> None:

@@ -26,6 +26,11 @@ def helm(monkeypatch):
 
 
 @pytest.fixture
+def kustomize(monkeypatch):
+    monkeypatch.setenv("PATH", str(fetch_packages("kustomize 5.*")), prepend=os.pathsep)
+
+
+@pytest.fixture
 async def tenant(client, crds):
     return await Tenant.create(client)
 

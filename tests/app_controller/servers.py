@@ -70,6 +70,11 @@ class Server:
         self._replies[f"/{digest}"] = {"body": data}
         return {"http": {"url": f"{self.url}/{digest}", "sha256": digest, **fields}}
 
+    def serve(self, path, body=b"", **reply):
+        """`body` may be a function of the request, which returns the whole response."""
+        self._replies[path] = body if callable(body) else {"body": body, **reply}
+        return self.url + path
+
     def redirect(self, path, target):
         self._replies[path] = {"status": 302, "headers": {"Location": target}}
         return self.url + path
@@ -98,8 +103,8 @@ class Server:
         self.requests.append(request)
         if self.authorization not in (None, sent := request.headers.get("Authorization")):
             return web.Response(status=403, text=f"{sent} is wrong")
-        if request.path in self._replies:
-            return web.Response(**self._replies[request.path])
+        if reply := self._replies.get(request.path):
+            return reply(request) if callable(reply) else web.Response(**reply)
         if request.path.startswith("/hang"):
             self.hanging += 1
             try:

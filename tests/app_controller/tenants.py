@@ -121,6 +121,19 @@ class Tenant:
     async def reaches(self, reason, app):
         return await reaches(self.client, app, reason)
 
+    async def sync(self, name="app", reason="ReconcileSucceeded"):
+        """Asks for a sync now, and waits until it has been done."""
+        asked = uuid.uuid4().hex
+        patch = {"metadata": {"annotations": {f"{GROUP}/sync": asked}}}
+        app = await self.client.patch(App, name, patch, namespace=self.name)
+
+        async def is_handled():
+            now = await self.client.get(App, name, namespace=self.name)
+            return now.status.last_handled_sync == asked
+
+        await eventually(is_handled)
+        return await self.reaches(reason, app)
+
     async def remove(self, name="app"):
         await self.client.delete(App, name, namespace=self.name)
         await vanishes(self.client, App, name, self.name)
@@ -135,6 +148,13 @@ class Tenant:
             return await self.data(name) == data
 
         await eventually(has_it)
+
+    async def event(self, reason, text):
+        async def find():
+            found = await self.client.list(rk.Untyped.of("v1", "Event"), namespace=self.name)
+            return [one for one in found if one["reason"] == reason and text in one["message"]]
+
+        await eventually(find)
 
     async def all_that_it_is_told(self):
         """The statuses and Events of its Apps, once each failing App has an Event."""

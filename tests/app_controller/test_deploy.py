@@ -4,6 +4,7 @@ import tempfile
 import pytest
 
 import reconcilekit as rk
+from examples.app_controller.deploy.marks import OWNER
 from examples.app_controller.resources import App
 from tests.app_controller.tenants import (
     ConfigMap,
@@ -258,3 +259,28 @@ async def test_a_fault_of_the_controllers_own_shows_in_the_status(
         message = await tenant.refused("InternalError", source)
     assert "FileNotFoundError" in message
     assert str(tmp_path) not in message
+
+
+async def test_an_object_that_was_handed_over_loses_the_fields_that_its_manifest_drops(
+    client, tenant, operate
+):
+    def web(**fields):
+        made = deployment("web")
+        made["spec"]["template"]["spec"]["containers"][0] |= fields
+        return made
+
+    await tenant.may("deployments", group="apps")
+    ports = [{"containerPort": 80}, {"containerPort": 81}]
+    before = web(ports=ports, readinessProbe={"httpGet": {"port": 80}})
+    handed = {"namespace": tenant.name, "annotations": {OWNER: f"App {tenant.name}/app"}}
+    for one in (config_map("old", a="1", debug="on", theirs="x"), before):
+        await client.create(one | {"metadata": one["metadata"] | handed})
+    async with operate():
+        await tenant.refused("Reconciling", inline(config_map("old", a="1", debug="on"), before))
+        after = web(ports=ports[:1], readinessProbe={"tcpSocket": {"port": 80}})
+        await tenant.refused("Reconciling", inline(config_map("old", a="1"), after))
+    assert await tenant.data("old") == {"a": "1", "theirs": "x"}
+    live = await client.get(Deployment, "web", namespace=tenant.name)
+    [container] = live["spec"]["template"]["spec"]["containers"]
+    assert container["ports"] == [{"containerPort": 80, "protocol": "TCP"}]
+    assert "httpGet" not in container["readinessProbe"]

@@ -1,25 +1,28 @@
 import json
 
+import aiohttp
 import pytest
+import structlog.testing
 
+import reconcilekit as rk
+from examples.app_controller.deploy.target import Target
+from examples.app_controller.render.gateway import open_gateway
+from examples.app_controller.resources import HelmTemplate
+from examples.app_controller.settings import Settings
+from tests.app_controller.charts import CHART, chart, template
 from tests.app_controller.servers import tar
-from tests.app_controller.tenants import config_map, files
+from tests.app_controller.tenants import (
+    ConfigMap,
+    Secret,
+    config_map,
+    manifest,
+    text_of,
+    things_crd,
+)
 
 pytestmark = pytest.mark.usefixtures("helm")
 
-CHART = "apiVersion: v2\nname: shop\nversion: 1.0.0\n"
 SLOW = "{{ range until 30000 }}{{ range until 30000 }}{{ end }}{{ end }}"
-
-
-def template(name, *, hook=None, **data):
-    lines = ["apiVersion: v1", "kind: ConfigMap", "metadata:", f"  name: {name}"]
-    lines += [f"  annotations: {{helm.sh/hook: {hook}}}"] if hook else []
-    lines += ["data:", *(f"  {key}: {{{{ {value} | quote }}}}" for key, value in data.items())]
-    return "\n".join(lines)
-
-
-def chart(text, **more):
-    return files({"Chart.yaml": CHART, "templates/out.yaml": text, **more})
 
 
 async def test_a_chart_is_rendered_with_its_values_release_and_hooks(tenant, operate, server):
@@ -31,6 +34,8 @@ async def test_a_chart_is_rendered_with_its_values_release_and_hooks(tenant, ope
         release='print .Release.Namespace "/" .Release.Name',
         version=".Capabilities.KubeVersion.Minor",
         api='.Capabilities.APIVersions.Has "example.com/v1"',
+        kind='.Capabilities.APIVersions.Has "apps/v1/Extra"',
+        real='.Capabilities.APIVersions.Has "apps/v1/Deployment"',
     )
     paths = {
         "Chart.yaml": CHART,
@@ -42,7 +47,7 @@ async def test_a_chart_is_rendered_with_its_values_release_and_hooks(tenant, ope
         "templates/test.yaml": template("test", hook="test"),
     }
     options = {"path": "shop", "kubernetesVersion": {"version": "1.31.0"}}
-    options["kubernetesAPIs"] = {"groupVersions": ["example.com/v1"]}
+    options["kubernetesAPIs"] = {"groupVersions": ["example.com/v1", "apps/v1/Extra"]}
     await tenant.put_secret("private", **{"values.yaml": "private: sécret 🔑"})
     async with operate():
         app = await tenant.deploy(
@@ -51,7 +56,8 @@ async def test_a_chart_is_rendered_with_its_values_release_and_hooks(tenant, ope
             values={"given": "a,b=--set"},
             valuesFrom=[{"secretRef": {"name": "private"}}],
         )
-    assert {item.name for item in app.status.inventory} == {"out", "install"}
+    assert {item.name for item in app.status.inventory} == {"out"}
+    assert [await tenant.data(name) for name in ("install", "delete", "test")] == [{}, None, None]
     assert await tenant.data("out") == {
         "default": "chart",
         "given": "a,b=--set",
@@ -59,6 +65,8 @@ async def test_a_chart_is_rendered_with_its_values_release_and_hooks(tenant, ope
         "release": f"{tenant.name}/app",
         "version": "31",
         "api": "true",
+        "kind": "true",
+        "real": "true",
     }
 
 
@@ -88,26 +96,24 @@ async def test_a_tenants_text_never_becomes_an_option_of_helm(tenant, operate, t
     assert not (tmp_path / "out").exists()
 
 
-async def test_a_chart_reaches_no_host_cluster_or_variable(
+async def test_a_chart_reaches_no_host_or_variable(
     tenant, operate, bystander, control_plane, monkeypatch
 ):
     monkeypatch.setenv("KUBECONFIG", str(control_plane.kubeconfig))
     monkeypatch.setenv("HELM_KUBEAPISERVER", bystander.url)
-    await tenant.put(config_map("private", a="1"))
     probe = template(
         "out",
-        found=f'lookup "v1" "ConfigMap" "{tenant.name}" "private" | len',
         address='getHostByName "localhost"',
     )
     schema = {"values.schema.json": json.dumps({"$ref": f"{bystander.url}/schema.json"})}
     needs = f"{CHART}dependencies: [{{name: db, version: 1.0.0, repository: '{bystander.url}'}}]"
     async with operate():
         await tenant.deploy(chart(probe, **schema), helmTemplate={})
-        assert await tenant.data("out") == {"found": "0", "address": ""}
+        assert await tenant.data("out") == {"address": ""}
 
         source = chart(probe, **{"Chart.yaml": needs})
-        assert "missing in charts/" in await tenant.refused(
-            "TemplateFailed", source, helmTemplate={}
+        assert "The dependency db" in await tenant.refused(
+            "HostNotAllowed", source, helmTemplate={}
         )
         source = chart(template("out", home='env "HOME"'))
         assert '"env" not defined' in await tenant.refused(
@@ -136,3 +142,140 @@ async def test_a_chart_reaches_no_host_cluster_or_variable(
 async def test_helm_is_held_to_the_limits(tenant, operate, settings, text, reason, advice):
     async with operate(**settings):
         assert advice in await tenant.refused(reason, chart(text), helmTemplate={})
+
+
+PASSWORD = """
+{{- $stored := lookup "v1" "Secret" .Release.Namespace "login" }}
+apiVersion: v1
+kind: Secret
+metadata: {name: login}
+data:
+  password: {{ dig "data" "password" (randAlpha 12 | b64enc) $stored }}
+"""
+
+
+async def test_a_chart_sees_its_cluster_and_revision_and_what_it_generated_stays(
+    client, control_plane, tenant, operate, proxy
+):
+    async def password():
+        return (await client.get(Secret, "login", namespace=tenant.name))["data"]["password"]
+
+    seen = template(
+        "seen",
+        version=".Capabilities.KubeVersion.Version",
+        apis='print (.Capabilities.APIVersions.Has "policy/v1/PodDisruptionBudget") '
+        '(.Capabilities.APIVersions.Has "apps.reconcilekit.example.com/v1") '
+        '(.Capabilities.APIVersions.Has "policy/v1beta1")',
+        unknown='lookup "v1" "Unknown" .Release.Namespace "a" | len',
+        release="print .Release.IsInstall .Release.IsUpgrade .Release.Revision",
+    )
+    paths = {"templates/seen.yaml": seen, "templates/dice.yaml": template("dice", a="randAlpha 9")}
+    paths["templates/named.yaml"] = template("n{{ randNumeric 9 }}")
+    source = chart(PASSWORD, **paths)
+    async with operate():
+        await tenant.deploy(source, helmTemplate={})
+        first, dice = await password(), await tenant.data("dice")
+        assert await tenant.data("seen") == {
+            "version": json.loads(control_plane.kubectl("get", "--raw=/version"))["gitVersion"],
+            "apis": "true true false",
+            "release": "true false 1",
+            "unknown": "0",
+        }
+        await client.delete(Secret, "login", namespace=tenant.name)
+        await tenant.sync()
+        assert await password() == first
+
+    async with operate(through=proxy):
+        await tenant.sync()
+        assert [r for r in proxy.requests if r.method != "GET" and "/api/v1" in r.path] == []
+
+        await client.delete(ConfigMap, "seen", namespace=tenant.name)
+        await tenant.sync()
+        assert (await tenant.data("seen"))["release"] == "true false 1"
+
+        app = await tenant.deploy(source, helmTemplate={}, values={"a": 1})
+    assert (await tenant.data("seen"))["release"] == "false true 2"
+    assert app.status.deployed.number == 2
+    assert await password() == first
+    assert await tenant.data("dice") != dice
+
+
+async def test_lookup_has_only_the_tenants_rights_and_what_it_read_stays_out_of_errors(
+    tenant, neighbour, operate
+):
+    def password_in(namespace):
+        return f'(lookup "v1" "Secret" "{namespace}" "login").data.password'
+
+    for one in (tenant, neighbour):
+        await one.put_secret("login", password="hunter2")
+    label = f"  labels: {{a: '{{{{ {password_in(tenant.name)} }}}}'}}"
+    cases = [
+        (
+            "TemplateFailed",
+            'cannot get resource "secrets"',
+            template("a", a=password_in(neighbour.name)),
+        ),
+        ("TemplateFailed", "out.yaml:1. Its message", f"{{{{ fail {password_in(tenant.name)} }}}}"),
+        ("DeployFailed", "(metadata.labels)", template("a").removesuffix("data:") + label),
+    ]
+    with structlog.testing.capture_logs() as logs:
+        async with operate():
+            for number, (reason, advice, text) in enumerate(cases):
+                spec = {"name": f"app{number}", "helmTemplate": {}}
+                assert advice in await tenant.refused(reason, chart(text), **spec)
+            told = await tenant.all_that_it_is_told()
+    for trace in ("hunter2", "aHVudGVyMg"):
+        assert trace not in told + repr(logs)
+
+
+async def test_the_gateway_passes_on_only_plain_reads_of_whoever_knows_its_path(client, tenant):
+    await tenant.put(config_map("one"))
+    path = f"/api/v1/namespaces/{tenant.name}/configmaps/one"
+    async with (
+        open_gateway(Target(client=client, owner=""), HelmTemplate(), Settings()) as gateway,
+        aiohttp.ClientSession() as session,
+    ):
+
+        async def status(url, method="GET"):
+            async with session.request(method, url) as response:
+                return response.status
+
+        assert await status(gateway.url + path) == 200
+        assert await status(gateway.url + path, "DELETE") == 403
+        assert await status(f"{gateway.url}{path}/status") == 404
+        assert await status(f"{gateway.url}/metrics") == 404
+        assert await status(gateway.url.removesuffix(gateway.prefix) + path) == 403
+
+
+async def test_the_crds_folder_is_installed_first_and_never_changed_or_deleted(
+    client, tenant, neighbour, operate
+):
+    group = f"{tenant.name}.example.com"
+    crd, unused = await things_crd(tenant, group), await things_crd(neighbour, f"off.{group}")
+    has_it = f'.Capabilities.APIVersions.Has "{group}/v1"'
+
+    def source(crd):
+        paths = {"crds/a.yaml": text_of(crd), "charts/off/crds/a.yaml": text_of(unused)}
+        paths["charts/off/Chart.yaml"] = CHART.replace("shop", "off-chart")
+        paths["Chart.yaml"] = (
+            f"{CHART}dependencies: [{{name: off-chart, version: 1.0.0, condition: more}}]"
+        )
+        return chart(template("out", has=has_it), **paths)
+
+    spec = {"helmTemplate": {}, "values": {"more": False}}
+    async with operate(neighbour):
+        await tenant.deploy(source(crd), **spec)
+        assert await tenant.data("out") == {"has": "true"}
+        await neighbour.put(manifest(f"{group}/v1", "Thing", "theirs"))
+        crd["spec"]["names"]["shortNames"] = ["other"]
+        await neighbour.deploy(source(crd), **spec)
+        await tenant.remove()
+        await neighbour.remove()
+    assert await client.get(
+        rk.Untyped.of(f"{group}/v1", "Thing"), "theirs", namespace=neighbour.name
+    )
+    definitions = rk.Untyped.of(crd["apiVersion"], crd["kind"])
+    stored = await client.get(definitions, f"things.{group}")
+    assert "deletionTimestamp" not in stored["metadata"]
+    assert "shortNames" not in stored["spec"]["names"]
+    assert not await client.get_or_none(definitions, f"things.off.{group}")

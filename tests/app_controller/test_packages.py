@@ -107,3 +107,15 @@ async def test_a_bad_bundle_prunes_nothing_and_may_hold_only_packages_of_its_own
         await publish(inline(package(name, "2.0.0")), paused=True, reason="Paused")
     assert await versions(client, name) == ["1.0.0"]
     assert await tenant.data("smuggled") is None
+
+
+async def test_versions_that_differ_only_in_build_metadata_are_told_apart(client, tenant, operate):
+    name = tenant.name
+    for build in ("9", "10", "2"):
+        await client.apply(
+            package(name, f"1.0.0+a.{build}") | {"metadata": {"name": f"{name}.{build}"}}
+        )
+    async with operate():
+        for constraints, version in (("1.0.0", "1.0.0+a.10"), ("1.0.0+a.2", "1.0.0+a.2")):
+            await tenant.deploy(packageRef=following(name, constraints))
+            await tenant.sees("installed", version=version, colour="red")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -170,3 +171,33 @@ async def test_every_shard_follows_the_quotas(client, control_plane, tenant, ser
         await eventually(lambda: server.hanging == 2)
         await set_quota(2)
         await eventually(lambda: server.hanging == 4)
+
+
+def test_it_installs_with_pip_and_runs_from_outside_the_checkout(tmp_path):
+    folder = re.search(r"pip install \. (\S+)", README)[1]
+    install = "-m", "pip", "install", "--no-deps", f"--target={tmp_path}/site", folder
+    subprocess.run([sys.executable, *install], cwd=ROOT, check=True)
+    module = re.search(r"^reconcilekit run (\S+)", README, re.MULTILINE)[1]
+    variables = os.environ | {"PYTHONPATH": f"{tmp_path}/site{os.pathsep}{ROOT}/src"}
+    crds = subprocess.check_output([*RECONCILEKIT, "crds", module], cwd=tmp_path, env=variables)
+    assert b"kind: App\n" in crds
+
+
+async def test_the_samples_let_a_tenants_user_make_apps_there_and_nowhere_else(
+    control_plane, tenant, neighbour
+):
+    def sample(name, namespace):
+        text = (ROOT / "examples/app_controller/samples" / name).read_text(encoding="utf-8")
+        return list(yaml.safe_load_all(re.sub(r"(?m): shop$", f": {namespace}", text)))
+
+    for obj in sample("tenant.yaml", tenant.name):
+        await tenant.client.apply(obj)
+    kubeconfig = control_plane.kubeconfig_for("somebody", groups=["shop-team"])
+    async with rk.Client.connect(kubeconfig=kubeconfig) as user:
+
+        async def creates(namespace):
+            with contextlib.suppress(rk.Forbidden):
+                return await user.create(*sample("app.yaml", namespace), dry_run=True)
+
+        await eventually(lambda: creates(tenant.name))
+        assert not await creates(neighbour.name)

@@ -3,6 +3,7 @@
 import reconcilekit as rk
 from examples.app_controller.deploy.marks import OWNER
 from examples.app_controller.resources import App
+from tests.app_controller.charts import annotated
 from tests.app_controller.tenants import (
     ConfigMap,
     Namespace,
@@ -12,6 +13,7 @@ from tests.app_controller.tenants import (
     things_crd,
     vanishes,
 )
+from tests.support.rbac import grant, rule
 from tests.support.waiting import eventually
 
 RoleBinding = rk.Untyped.of("rbac.authorization.k8s.io/v1", "RoleBinding")
@@ -82,3 +84,44 @@ async def test_an_app_that_owns_its_own_namespace_does_not_wait_for_itself(clien
     async with operate():
         await tenant.deploy(inline(manifest("v1", "Namespace", tenant.name)))
         await tenant.remove()
+
+
+async def test_what_is_kept_does_not_go_with_its_namespace_crd_or_owner(
+    client, tenant, operate, proxy
+):
+    group, home = f"{tenant.name}.example.com", f"{tenant.name}-made"
+    thing = annotated(
+        manifest(f"{group}/v1", "Thing", "one", namespace=home), resource_policy="keep"
+    )
+    rest = await things_crd(tenant, group), manifest("v1", "Namespace", home), config_map("parent")
+    async with operate(through=proxy):
+        await tenant.deploy(
+            inline(thing, annotated(config_map("child"), resource_policy="Keep"), *rest)
+        )
+        parent = await client.get(ConfigMap, "parent", namespace=tenant.name)
+        owner = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "name": "parent",
+            "uid": parent["metadata"]["uid"],
+        }
+        owned = {"metadata": {"ownerReferences": [owner]}}
+        await client.patch(ConfigMap, "child", owned, namespace=tenant.name)
+
+        await tenant.deploy(inline(*rest))
+        await tenant.remove()
+    assert [request.path.rpartition("/")[2] for request in proxy.seen(method="DELETE")] == [
+        "parent"
+    ]
+    child = await client.get(ConfigMap, "child", namespace=tenant.name)
+    assert not child["metadata"].get("ownerReferences")
+
+
+async def test_a_namespace_stays_for_what_somebody_else_keeps_in_it(client, tenant, operate, proxy):
+    home = f"{tenant.name}-made"
+    await grant(client, tenant.account, [rule("", "namespaces configmaps", ["*"])])
+    async with operate(through=proxy):
+        await tenant.deploy(inline(manifest("v1", "Namespace", home)))
+        await client.create(annotated(config_map("theirs", namespace=home), resource_policy="keep"))
+        await tenant.remove()
+    assert not proxy.seen(method="DELETE")

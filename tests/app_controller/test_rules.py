@@ -9,11 +9,14 @@ from examples.app_controller.hosts import Hosts
 from examples.app_controller.problems import Problem
 from examples.app_controller.resources import seconds_in
 from examples.app_controller.settings import Settings
-from examples.app_controller.versions import parse_range, parse_version
+from examples.app_controller.versions import choose_chart_version, parse_range, parse_version
 
 
 def test_versions_sort_by_precedence():
-    texts = "0.9.0 1.0.0-2 1.0.0-10 1.0.0-a 1.0.0-a.9 1.0.0-a.10 1.0.0-a.b 1.0.0 v1.9.0 1.10.0+x"
+    texts = (
+        "0.9.0 1.0.0-2 1.0.0-10 1.0.0-a 1.0.0-a.9 1.0.0-a.10 1.0.0-a.b 1.0.0 v1.9.0 1.10.0 1.10.0+x"
+    )
+    texts += " 1.10.0+x.9 1.10.0+x.10 1.10.1-a+z"
     for lower, higher in itertools.pairwise(texts.split()):
         assert parse_version(lower) < parse_version(higher)
 
@@ -22,6 +25,8 @@ def test_versions_sort_by_precedence():
     ("constraints", "inside", "outside"),
     [
         ("1.2.3", "1.2.3 v1.2.3+build", "1.2.4 1.2.3-rc.1"),
+        ("1.2.3+b.2", "1.2.3+b.2", "1.2.3 1.2.3+b.1"),
+        (">1.2.3+b.2", "1.2.3+b.10 1.2.4", "1.2.3 1.2.3+b.2"),
         ("", "0.0.1 9.0.0", ""),
         ("1.x", "1.0.0 1.9.9", "0.9.0 2.0.0"),
         (">= 1.2, < 2.0.0", "1.2.0 1.10.0", "1.1.9 2.0.0 2.0.0-rc.1"),
@@ -115,3 +120,20 @@ def test_a_misspelt_setting_stops_the_start_but_a_services_variables_do_not():
 
 def test_a_duration_adds_up_its_parts():
     assert seconds_in("1h2m3s") == 3723
+
+
+@pytest.mark.parametrize(
+    ("wanted", "chosen"),
+    [
+        ("*", "v2.0.0"),
+        ("1.x.x", "1.4.0+10"),
+        ("1.0.0 - 1.3", "1.2.0"),
+        (">=2.0.0-0", "3.0.0-rc.1"),
+        ("1.4.0+9", "1.4.0+9"),
+        ("odd", "odd"),
+        ("4", None),
+    ],
+)
+def test_a_charts_version_is_chosen_as_by_helm(wanted, chosen):
+    offered = ["1.2.0", "1.4.0+10", "1.4.0+9", "v2.0.0", "3.0.0-rc.1", "odd"]
+    assert choose_chart_version(wanted, offered) == chosen

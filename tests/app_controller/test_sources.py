@@ -1,8 +1,10 @@
 import base64
 import random
+import tarfile
 
 import pytest
 
+import reconcilekit as rk
 from examples.app_controller.hosts import Hosts
 from tests.app_controller.servers import Server, tar, zipped
 from tests.app_controller.tenants import config_map, files, inline, text_of
@@ -212,3 +214,34 @@ async def test_several_sources_add_up_but_cannot_overwrite_each_other(tenant, op
         await tenant.refused("LimitExceeded", inline(*map(config_map, "abc")))
         app = await tenant.deploy(archive, other | {"path": "extra"})
     assert {item.name for item in app.status.inventory} == {"page", "other"}
+
+
+async def test_a_url_may_be_one_file_and_a_signed_one_keeps_its_bytes(tenant, operate, server):
+    signed = "?sig=a%2Fb%7E%3d+c%2B&scope=a/b:c&empty="
+    server.serve("/a~b/latest", PAGE.encode())
+    url = server.redirect("/go/now", f"{server.url}/a%7Eb/latest{signed}").replace(
+        "go/now", "go%2Fnow"
+    )
+    async with operate():
+        app = await tenant.deploy({"http": {"url": url + signed}})
+    assert await tenant.data("page") == {"a": "1"}
+    assert [one.raw_path for one in server.requests] == [
+        f"/go%2Fnow{signed}",
+        f"/a%7Eb/latest{signed}",
+    ]
+    assert "sig" not in app.status.deployed.source
+
+
+async def test_files_can_be_left_out(tenant, operate, server):
+    broken = dict.fromkeys(["k8s/docs/a.yaml", "k8s/a/values.json", "ci.yaml"], "not: [yaml")
+    link = {"k8s/link.yaml": {"type": tarfile.SYMTYPE, "linkname": "page.yaml"}}
+    source = server.offer(tar({"k8s/page.yaml": PAGE, **broken, **link}))
+    source |= {"includePaths": ["k8s"], "excludePaths": ["k8s/docs/", "*.json", "**/k8s/link.yaml"]}
+    async with operate():
+        await tenant.deploy(source)
+    assert await tenant.data("page") == {"a": "1"}
+
+
+async def test_kapp_controllers_template_field_is_refused_and_not_dropped(tenant):
+    with pytest.raises(rk.Invalid, match="ytt, sops and cue are not supported"):
+        await tenant.submit(inline(config_map("page")), template=[{"ytt": {}}])

@@ -172,3 +172,28 @@ def test_the_limits_hold_for_all_files_together():
 def test_values_must_be_mappings():
     with pytest.raises(Problem, match="Secret a must be YAML with lines"):
         parse_values(b"hunter2", "Secret a", YamlReader(Settings()))
+
+
+_PAGE = b"apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n"
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "data"),
+    [
+        ("ytt", "a.yaml", _PAGE + b"data:\n  host: #@ data.values.host\n"),
+        ("ytt", "a.yaml", b"#@overlay/match by=overlay.all\r\n---\r\n" + _PAGE),
+        ("sops", "a.yaml", _PAGE + b"sops: {mac: 'ENC[AES256_GCM,data:eA==]', version: 3.9.0}"),
+        ("cue", "a.cue", b"package app"),
+    ],
+)
+def test_what_is_meant_for_another_tool_is_refused_by_name(tool, name, data):
+    with pytest.raises(Problem, match=f"{name} needs {tool}"):
+        render_plain({"good.yaml": _PAGE, name: data}, {}, Settings())
+    if tool != "cue":
+        with pytest.raises(Problem, match=f"needs {tool}"):
+            parse_values(data, "values", YamlReader(Settings()))
+
+
+def test_ytt_code_in_a_string_is_only_text():
+    [found] = render(_PAGE + b"#@author: me\ndata:\n  a: |\n    b: #@ data.values.b\n")
+    assert found["data"] == {"a": "b: #@ data.values.b\n"}

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import AsyncIterator
 
+import attrs
+
 import reconcilekit as rk
 
 from ..fetch.local import SOURCE_MISSING, Secret, read_keys
@@ -17,6 +19,7 @@ class Targets:
     def __init__(self, settings: Settings, *, controller: str) -> None:
         """`controller` is this process's user name, which no App may act as."""
         self._controller = controller
+        self._cluster_seconds = settings.cluster_seconds
         self._remotes = Remotes(settings)
         self._last_kubeconfigs: dict[rk.Key, bytes] = {}
 
@@ -30,7 +33,8 @@ class Targets:
         async with self._remotes.borrow(tenant, kubeconfig) as remote:
             # The pool's copy, which the Apps of one kubeconfig share.
             self._last_kubeconfigs[rk.Key.of(app)] = remote.kubeconfig
-            yield _target(app, remote.client, cluster.namespace or remote.namespace)
+            target = _target(app, remote.client, cluster.namespace or remote.namespace)
+            yield attrs.evolve(target, request_seconds=self._cluster_seconds)
 
     def forget(self, key: rk.Key) -> None:
         self._last_kubeconfigs.pop(key, None)

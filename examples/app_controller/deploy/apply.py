@@ -3,7 +3,10 @@
 import reconcilekit as rk
 
 from ..problems import Problem
+from ..render.manifests import Manifest
+from ..resources import Item
 from ..status import Owner
+from .handover import without_dropped
 from .marks import applied_fields, check_claim, is_up_to_date
 from .plan import Step
 from .target import NOT_SERVED, Target
@@ -15,10 +18,10 @@ async def apply(steps: list[Step], owner: Owner, target: Target, ctx: rk.Context
     inventory = {item.identity: item for item in owner.status.inventory}
     for step in steps:
         item = inventory[step.item.identity]
-        if step.live and is_up_to_date(item, step.manifest, step.live, target):
+        if step.is_settled or (step.live and is_up_to_date(item, step.manifest, step.live, target)):
             continue
         try:
-            await _apply_step(step, target)
+            step.live = await apply_object(step.item, step.manifest, step.live, target)
         except Problem as problem:
             if problem.reason == NOT_SERVED and step.has_own_crd:
                 return step
@@ -42,14 +45,19 @@ async def _record(steps: list[Step], owner: Owner, target: Target, ctx: rk.Conte
         await ctx.save(owner)
 
 
-async def _apply_step(step: Step, target: Target) -> None:
+async def apply_object(
+    item: Item, manifest: Manifest, live: Manifest | None, target: Target
+) -> Manifest:
+    """Returns the object as stored, and notes its UID and fields in `item`."""
+    if live and (entries := without_dropped(live, manifest, target.field_manager)):
+        await target.patch(item, live, {"metadata": {"managedFields": entries}})
     # Without force, the owner annotation is a lock: if another App has made the object since it
     # was read, the server reports a conflict.
-    stored = await target.apply(step.item, step.manifest, force=False)
+    stored = await target.apply(item, manifest, force=False)
     if stored is None:
-        if live := await target.read(step.item):
-            check_claim(step.item, live, target)
-        stored = await target.apply(step.item, step.manifest, force=True)
+        if live := await target.read(item):
+            check_claim(item, live, target)
+        stored = await target.apply(item, manifest, force=True)
     assert stored is not None
-    step.live = stored
-    step.item.uid, step.item.fields = stored["metadata"]["uid"], applied_fields(stored, target)
+    item.uid, item.fields = stored["metadata"]["uid"], applied_fields(stored, target)
+    return stored

@@ -45,12 +45,7 @@ def check_claim(item: Item, live: Manifest, target: Target) -> None:
 
 def may_delete(item: Item, live: Manifest, target: Target) -> bool:
     """Neither an edited inventory nor a copied annotation is enough by itself."""
-    is_ours = annotation(live, OWNER) == target.owner and item.uid in (
-        None,
-        live["metadata"]["uid"],
-    )
-    # Charts put this on the claims and Secrets that hold data.
-    return is_ours and annotation(live, "helm.sh/resource-policy") != "keep"
+    return annotation(live, OWNER) == target.owner and item.uid in (None, live["metadata"]["uid"])
 
 
 def applied_fields(live: Manifest, target: Target) -> str | None:
@@ -65,9 +60,13 @@ def applied_fields(live: Manifest, target: Target) -> str | None:
     return None
 
 
+def has_drifted(item: Item, live: Manifest, target: Target) -> bool:
+    return not item.fields or item.fields != applied_fields(live, target)
+
+
 def is_up_to_date(item: Item, manifest: Manifest, live: Manifest, target: Target) -> bool:
     is_same_manifest = annotation(live, DIGEST) == annotation(manifest, DIGEST)
-    return is_same_manifest and bool(item.fields) and item.fields == applied_fields(live, target)
+    return is_same_manifest and not has_drifted(item, live, target)
 
 
 def _without_string_data(manifest: Manifest) -> Manifest:

@@ -1,6 +1,6 @@
 """Works out what a deploy has to do. It only reads, so a refusal here has changed nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
@@ -18,6 +18,8 @@ class Step:
     manifest: Manifest = attrs.field(repr=False)
     live: Manifest | None = attrs.field(repr=False)
     has_own_crd: bool
+    is_settled: bool = False
+    """It is not to be applied, whatever its manifest says."""
 
 
 async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Target) -> list[Step]:
@@ -25,7 +27,7 @@ async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Tar
     own_kinds = _kinds_defined_in(manifests)
     steps: dict[Identity, Step] = {}
     for manifest in manifests:
-        item = await _item_for(manifest, own_kinds, target)
+        item = await item_for(manifest, target, own_kinds)
         if item.identity in steps:
             raise Problem("InvalidManifest", f"{item} is defined twice. Remove or rename one.")
         if live := await target.read(item):
@@ -38,13 +40,26 @@ async def plan(manifests: list[Manifest], inventory: Sequence[Item], target: Tar
     return sorted(steps.values(), key=lambda step: stage_of(step.item))
 
 
-async def _item_for(
-    manifest: Manifest, own_kinds: dict[tuple[str, str], bool], target: Target
+def find_in(inventory: Iterable[Item], target: Target) -> Callable[[Manifest], Item | None]:
+    """Gives a manifest's item, without asking the cluster whether its kind has namespaces."""
+    items = {item.identity: item for item in inventory}
+
+    def find(manifest: Manifest) -> Item | None:
+        metadata, group = manifest["metadata"], manifest["apiVersion"].rpartition("/")[0]
+        namespace = metadata.get("namespace") or target.namespace
+        identity = Identity(group, manifest["kind"], namespace, metadata["name"])
+        return items.get(identity) or items.get(identity._replace(namespace=""))
+
+    return find
+
+
+async def item_for(
+    manifest: Manifest, target: Target, own_kinds: dict[tuple[str, str], bool] | None = None
 ) -> Item:
     metadata = manifest["metadata"]
     item = Item(api_version=manifest["apiVersion"], kind=manifest["kind"], name=metadata["name"])
     is_namespaced = await target.is_namespaced(item)
-    if is_namespaced is None:
+    if is_namespaced is None and own_kinds:
         is_namespaced = own_kinds.get(item.group_kind)
     if is_namespaced is None:
         raise Problem(

@@ -5,21 +5,36 @@ from collections.abc import Collection
 
 from ..render.manifests import Manifest
 from ..resources import Identity, Item, Status
+from .keeping import disown, holds_any, holds_others_kept, is_kept
 from .marks import may_delete
-from .order import CRD, NAMESPACE, stage_of
+from .order import NAMESPACE, stage_of
 from .target import Target
 
 
 async def prune(status: Status, target: Target, *, keep: Collection[Identity] = ()) -> Item | None:
-    """Returns an object that is still on its way out, if one is. Call it again until none is."""
+    """Returns an object that is still on its way out, if one is. Call it again until none is.
+
+    What is to be kept stays in the inventory, so that its Namespace or CRD stays later too.
+    """
     stale = [item for item in status.inventory if item.identity not in keep]
-    for _, stage in itertools.groupby(sorted(stale, key=stage_of, reverse=True), key=stage_of):
+    staying, leaving, going = set(keep), {item.uid for item in stale if item.uid}, []
+    for item in stale:
+        live = await target.read(item)
+        if live is None:
+            status.inventory.remove(item)
+        elif is_kept(live):
+            staying.add(item.identity)
+            if may_delete(item, live, target):
+                await disown(item, live, leaving, target)
+        else:
+            going.append((item, live))
+    going.sort(key=lambda pair: stage_of(pair[0]), reverse=True)
+    for _, stage in itertools.groupby(going, key=lambda pair: stage_of(pair[0])):
         lingering = []
-        for item in stage:
-            live = await target.read(item)
-            if live and _holds_any(item, live, keep):
+        for item, live in stage:
+            if holds_any(item, live, staying) or await holds_others_kept(item, live, target):
                 continue
-            if live is None or await _remove(item, live, target):
+            if await _remove(item, live, target):
                 status.inventory.remove(item)
             else:
                 lingering.append(item)
@@ -38,14 +53,6 @@ def leave_to_namespace(status: Status, namespace: str) -> None:
         for item in status.inventory
         if item.namespace != namespace and item.identity != (*NAMESPACE, "", namespace)
     ]
-
-
-def _holds_any(item: Item, live: Manifest, wanted: Collection[Identity]) -> bool:
-    """Deleting a Namespace or CRD deletes what is in it."""
-    if item.group_kind == CRD:
-        defined = live["spec"]["group"], live["spec"]["names"]["kind"]
-        return any((one.group, one.kind) == defined for one in wanted)
-    return item.group_kind == NAMESPACE and any(one.namespace == item.name for one in wanted)
 
 
 async def _remove(item: Item, live: Manifest, target: Target) -> bool:

@@ -1,76 +1,75 @@
 """Follows what was applied until it is ready."""
 
-import time
-from typing import NamedTuple, Self
+from typing import Self
 
 import attrs
 
 import reconcilekit as rk
 
-from ..problems import Problem
-from ..resources import Identity, Item, Status
+from ..problems import Problem, Waiting
+from ..render.manifests import Hook
+from ..render.pipeline import Rendered
+from ..resources import Identity, Item
+from ..revisions import Run, State
+from .jobs import expires, has_finished, state_of
 from .plan import Step
-from .prune import prune
 from .target import Target
 
 
-class Wait(NamedTuple):
-    what: str
-    problem: Problem | None = None
-    """Why waiting alone will hardly do."""
-
-
-@attrs.define
+@attrs.define(kw_only=True)
 class Rollout:
-    """Lets the passes that only wait skip the fetch and the render. Losing it costs one of each."""
+    """Lets the passes that only wait skip the render and the plan. Losing it costs one of each."""
 
-    inputs: object
     wanted: set[Identity]
     unready: list[Item]
     departing: set[Identity]
     """Wanted, but already being deleted. Each has to be applied again once it has gone."""
+    expiring: set[Identity]
+    is_chart: bool
+    hooks: list[Hook] = attrs.field(repr=False)
+    has_read_secrets: bool
     must_apply_again: bool = False
-    began: float = attrs.Factory(time.monotonic)
 
     @classmethod
-    def of(cls, steps: list[Step], inputs: object) -> Self:
+    def of(cls, steps: list[Step], rendered: Rendered) -> Self:
         applied = [(step.item, step.live) for step in steps if step.live]
         return cls(
-            inputs,
             wanted={step.item.identity for step in steps},
             unready=[item for item, live in applied if not rk.readiness(live)],
             departing={
                 item.identity for item, live in applied if live["metadata"].get("deletionTimestamp")
             },
+            expiring={step.item.identity for step in steps if expires(step.manifest)},
+            is_chart=rendered.is_chart,
+            hooks=rendered.hooks,
+            has_read_secrets=rendered.has_read_secrets,
         )
 
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self.began
-
-    def is_current(self, inputs: object, *, period: float) -> bool:
-        return inputs == self.inputs and self.age < period and not self.must_apply_again
-
-    async def advance(self, status: Status, target: Target) -> Wait | None:
-        """Prunes, and returns what there is still to wait for."""
-        leaving = await prune(status, target, keep=self.wanted)
+    async def wait_until_ready(self, jobs: dict[str, Run], target: Target) -> None:
+        """Raises Waiting unless all is ready. Notes in `jobs` how each Job has ended."""
         for item in list(self.unready):
-            live = await target.read(item)
-            if live is None:
+            live, run = await target.read(item), jobs.get(str(item))
+            if run and live:
+                run.state = state_of(item, live)
+            if run and has_finished(run, may_expire=not live and item.identity in self.expiring):
+                run.state = State.SUCCEEDED
+                self.unready.remove(item)
+            elif live is None:
                 self.must_apply_again |= item.identity in self.departing
+                if run and run.state == State.FAILED:
+                    raise _failure_of(item)
             elif found := rk.readiness(live):
                 self.unready.remove(item)
             elif found.state == "failed":
-                return Wait(f"{item} to be ready", _failure_of(item))
+                raise _failure_of(item)
         if self.unready:
-            return Wait(f"{self.unready[0]} to be ready")
-        return Wait(f"{leaving} to be deleted") if leaving else None
+            raise Waiting(f"{self.unready[0]} to be ready")
 
 
-def _failure_of(item: Item) -> Problem:
+def _failure_of(item: Item) -> Waiting:
     # The object's own message is not repeated: it could quote a Secret.
-    return Problem(
-        "RolloutFailed",
+    message = (
         f"{item} has failed. See why with `kubectl describe`, and correct it. "
-        "A Job or Pod runs again at the next sync once it is deleted.",
+        "A Job or Pod runs again at the next sync once it is deleted."
     )
+    return Waiting(f"{item} to be ready", Problem("RolloutFailed", message))

@@ -17,15 +17,17 @@ UNREACHABLE = "ClusterUnreachable"
 NOT_SERVED = "KindNotServed"
 
 # The parts of a refusal that name permissions and fields, and never values.
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     r'cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
-    r'|namespaces "[-a-z0-9]+" not found'
+    r'|namespaces "[-a-z0-9]+" not found|field is immutable'
 )
+# The server can quote a whole pod template, between the field and what is wrong with it.
+_LONG_VALUE = re.compile(r"(?<=Invalid value: )[\w.&]*\{.{200,}?\}(?=: )")
 # The rest of a path is left out: where a line has lost its space or indentation, a value is a key.
 _MISFIT = re.compile(r" \.(\w+)\S*: (field not declared in schema|expected \w+)")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True)
 class Target:
     """Each call's failure is a Problem that is fit to show."""
 
@@ -33,7 +35,9 @@ class Target:
     owner: str
     """Who deploys, such as "App shop/web". No tenant can get another's by editing anything."""
     namespace: str = ""
+    request_seconds: float = 30
     is_confidential: bool = False
+    """Whether the manifests may hold what is in a Secret."""
 
     async def is_namespaced(self, item: Item) -> bool | None:
         """None if the kind is not served."""
@@ -64,6 +68,12 @@ class Target:
                     raise
                 return None
 
+    async def patch(self, item: Item, live: Manifest, patch: Manifest) -> None:
+        """Fails if the object has changed since it was read."""
+        lock = {"resourceVersion": live["metadata"]["resourceVersion"]}
+        with self._explaining("apply", item):
+            await self.client.patch(live, patch | {"metadata": patch.get("metadata", {}) | lock})
+
     async def delete(self, item: Item, live: Manifest) -> None:
         """Deletes the object that was read, and never a successor of the same name."""
         with self._explaining("delete", item), contextlib.suppress(rk.NotFound, rk.Conflict):
@@ -83,7 +93,11 @@ class Target:
             may_quote_secrets = verb in ("apply", "delete") and (
                 self.is_confidential or item.kind == "Secret"
             )
-            message = _without_values(error) if may_quote_secrets else error.message
+            message = (
+                _without_values(error)
+                if may_quote_secrets
+                else _LONG_VALUE.sub("{...}", error.message)
+            )
             raise Problem(reasons.get(type(error), "DeployFailed"), f"{item}: {message}") from None
 
 
@@ -91,7 +105,7 @@ def _without_values(error: rk.ApiError) -> str:
     # What follows a [ can be a key that the manifest chose.
     fields = [field.partition("[")[0] for field in error.fields]
     misfits = [_misfit(*found) for found in _MISFIT.findall(error.message)]
-    facts = ", ".join(dict.fromkeys([*fields, *misfits, *_HARMLESS.findall(error.message)]))
+    facts = ", ".join(dict.fromkeys([*fields, *misfits, *HARMLESS.findall(error.message)]))
     return (
         f"The server answered {error.status} ({facts or 'no details'}). The rest is withheld, as "
         "it may quote a Secret. To see it, use `kubectl apply --server-side --dry-run=server`."

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from ..problems import Problem, over_limit
 from ..settings import Settings
-from .files import Collector, clean_path, inside
+from .files import Collector, Files, clean_path, inside
 
 _BROKEN = (
     *(tarfile.TarError, zipfile.BadZipFile, zlib.error),
@@ -29,8 +29,28 @@ class _Entry(NamedTuple):
     read: Callable[[], bytes]
 
 
+def is_archive(data: bytes) -> bool:
+    # A tar header's first field is padded with zeros. Text never has two in a row.
+    return data.startswith((b"PK\3\4", b"PK\5\6", b"\x1f\x8b")) or b"\0\0" in data[:512]
+
+
+def unpack_chart(archive: bytes, into: Collector, settings: Settings) -> Files:
+    """A packaged chart's files, without the one folder that they are in."""
+    packed = Collector(settings)
+    unpack(archive, packed, settings, sub_path="", folder="")
+    for data in packed.files.values():
+        into.count(len(data))
+    return {path.partition("/")[2] or path: data for path, data in packed.files.items()}
+
+
 def unpack(
-    archive: bytes, into: Collector, settings: Settings, *, sub_path: str, folder: str
+    archive: bytes,
+    into: Collector,
+    settings: Settings,
+    *,
+    sub_path: str,
+    folder: str,
+    is_wanted: Callable[[str], bool] = lambda _: True,
 ) -> None:
     """Puts what the archive has under `sub_path` in `folder`."""
     sub_path, before = clean_path(sub_path), len(into.files)
@@ -39,7 +59,7 @@ def unpack(
         for entry in entries(archive, settings):
             into.count(entry.size)
             name = inside(sub_path, clean_path(entry.name))
-            if name is None or entry.kind == "folder":
+            if name is None or entry.kind == "folder" or not is_wanted(name):
                 continue
             if entry.kind == "other":
                 raise Problem(
@@ -51,7 +71,10 @@ def unpack(
             "FetchFailed", "The download is not a sound tar, tar.gz or zip archive. Check the URL."
         ) from None
     if len(into.files) == before:
-        raise Problem("FetchFailed", f"There are no files in {sub_path or '.'!r}. Check subPath.")
+        raise Problem(
+            "FetchFailed",
+            f"There are no files in {sub_path or '.'!r}. Check subPath and the path filters.",
+        )
 
 
 def _tar_entries(archive: bytes, settings: Settings) -> Iterator[_Entry]:

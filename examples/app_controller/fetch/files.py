@@ -1,9 +1,15 @@
 """Fetched files. They are kept in memory, so there is no folder for them to escape from."""
 
+import fnmatch
+import posixpath
+from collections.abc import Callable
+
 from ..problems import Problem, over_limit
 from ..settings import Settings
+from ..sources import Source
 
 Files = dict[str, bytes]
+MANIFEST_SUFFIXES = ".yaml", ".yml", ".json"
 
 
 def clean_path(path: str) -> str:
@@ -24,6 +30,30 @@ def inside(folder: str, path: str) -> str | None:
     """`path` as seen from `folder`, or None if it lies elsewhere. Both must be clean."""
     prefix = f"{folder}/" if folder else ""
     return path.removeprefix(prefix) if path.startswith(prefix) else None
+
+
+def files_in(folder: str, files: Files) -> Files:
+    return {name: data for path, data in files.items() if (name := inside(folder, path))}
+
+
+def follow(folder: str, path: str) -> str:
+    """Where `path`, which may hold `..`, leads from `folder`. It must stay among the files."""
+    return clean_path(posixpath.normpath(posixpath.join(folder, path)))
+
+
+def path_filter(source: Source) -> Callable[[str], bool]:
+    """Tells whether a file of this source is wanted."""
+    included, excluded = source.include_paths or ["*"], source.exclude_paths or []
+    return lambda path: _matches(path, included) and not _matches(path, excluded)
+
+
+def _matches(path: str, patterns: list[str]) -> bool:
+    for pattern in (clean_path(one) for one in patterns):
+        # `**/` may stand for no folder at all, and a folder stands for all that is in it.
+        for form in {pattern, pattern.replace("**/", "")}:
+            if fnmatch.fnmatchcase(path, form) or fnmatch.fnmatchcase(path, f"{form}/*"):
+                return True
+    return False
 
 
 class Collector:

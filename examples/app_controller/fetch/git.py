@@ -5,6 +5,7 @@ Nothing is checked out, so the repository's links, hooks, filters and submodules
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from yarl import URL
@@ -13,7 +14,7 @@ from ..problems import Problem, over_limit
 from ..programs import Ended, run_program, scratch_folder
 from ..settings import Settings
 from ..sources import Git
-from .files import clean_path
+from .files import clean_path, inside
 
 # No option, and no refspec: neither a leading - or +, nor a colon or a wildcard.
 _REF = re.compile(r"\w[\w./+@-]*")
@@ -36,7 +37,10 @@ _CAUSES = {
 }
 
 
-async def export_commit(source: Git, authorization: str | None, settings: Settings) -> bytes:
+async def export_commit(
+    source: Git, authorization: str | None, is_wanted: Callable[[str], bool], settings: Settings
+) -> tuple[bytes, str]:
+    """The archive, and the commit's hash."""
     url = settings.source_hosts.check(source.url)
     if url.query_string:
         raise Problem("InvalidURL", "A git URL has no query. Remove it.")
@@ -66,13 +70,15 @@ async def export_commit(source: Git, authorization: str | None, settings: Settin
         if not fetch.succeeded:
             raise _failed(url, fetch.errors)
 
-        _check_listing((await git("ls-tree", "-rz", "FETCH_HEAD", "--", *paths)).output, settings)
+        listing = await git("ls-tree", "-rz", "FETCH_HEAD", "--", *paths)
+        _check_listing(listing.output, lambda name: is_wanted(inside(path, name) or name), settings)
         archive = await git("archive", "--format=tar", "FETCH_HEAD", "--", *paths)
         if len(archive.output) > settings.unpacked_bytes:
             raise over_limit("The unpacked size in bytes", settings.unpacked_bytes)
         if not archive.succeeded:
             raise _failed(url, "")
-        return archive.output
+        commit = await git("rev-parse", "FETCH_HEAD^{commit}")
+        return archive.output, commit.output.decode().strip()
 
 
 def _variables(authorization: str | None) -> dict[str, str]:
@@ -101,18 +107,18 @@ def _export_everything(repository: Path) -> None:
     (repository / "info" / "attributes").write_text("* -export-ignore -export-subst\n")
 
 
-def _check_listing(listing: bytes, settings: Settings) -> None:
+def _check_listing(listing: bytes, is_wanted: Callable[[str], bool], settings: Settings) -> None:
     if not listing:
         raise Problem("FetchFailed", "The commit has no files there. Check ref and subPath.")
     if listing.count(b"\0") > settings.entries:
         raise over_limit("The number of files", settings.entries)
     # Left out silently, a submodule's objects would be pruned.
-    if submodule := re.search(rb"(?:^|\0)160000 [^\t]*\t([^\0]*)", listing):
-        name = submodule[1].decode(errors="replace")
-        raise Problem(
-            "FetchFailed",
-            f"{name!r} is a submodule. Choose a subPath without it, and fetch it by itself.",
-        )
+    for submodule in re.findall(rb"(?:^|\0)160000 [^\t]*\t([^\0]*)", listing):
+        if is_wanted(name := submodule.decode(errors="replace")):
+            raise Problem(
+                "FetchFailed",
+                f"{name!r} is a submodule. Put it in excludePaths, and fetch it by itself.",
+            )
 
 
 def _failed(url: URL, errors: str) -> Problem:

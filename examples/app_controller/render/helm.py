@@ -1,124 +1,165 @@
-"""Renders a chart with `helm template`, which gets no cluster, plugins or repositories."""
+"""Renders a chart with a dry run of helm, which gets no credentials, plugins or repositories.
+
+`helm template` knows neither the cluster's APIs nor the revision. With its storage in memory,
+`helm upgrade` does, and it still leaves checking and applying the objects to us.
+"""
 
 import json
-import os
 import re
-from pathlib import Path
+from typing import Any, NamedTuple
 
-import anyio
 import attrs
 
 import reconcilekit as rk
 
-from ..fetch.files import Files, clean_path, inside
-from ..problems import Problem, over_limit
-from ..programs import Ended, run_program, scratch_folder
+from ..deploy.target import Target
+from ..fetch.dependencies import with_subcharts_unpacked
+from ..fetch.files import Files
+from ..problems import Problem
+from ..programs import scratch_folder
 from ..resources import HelmTemplate
 from ..settings import Settings
-from .manifests import Manifest, manifests_in
+from .gateway import Gateway, open_gateway
+from .manifests import Hook, Manifest, manifests_in
+from .tools import cause_in, run_tool, write_files
+from .unsupported import refuse_sops, refuse_sops_text
 from .values import Values
 from .yamltext import YamlReader
 
 _RELEASE = re.compile(r"[a-z0-9][-a-z0-9.]{0,52}")
 _API = re.compile(r"[a-z0-9][-A-Za-z0-9./]{0,400}")
-_PLACE = re.compile(r"/(templates/[\w./-]+)((?::\d+)?)")
-_DEPLOY_HOOKS = re.compile(r"(pre|post)-(install|upgrade)")
+_PLACE = re.compile(r"/((?:charts/[\w.-]+/)*templates/[\w./-]+)((?::\d+)?)")
+_CRD_FILE = re.compile(r"(charts/[^/]+/)*crds/.*")
+_TEMPLATE_FILE = re.compile(r"(charts/[^/]+/)*templates/.*")
+_VARIABLES = {
+    "KUBECONFIG": "kubeconfig",
+    "HELM_DRIVER": "memory",
+    "HELM_MEMORY_DRIVER_DATA": "history.json",
+    "HELM_BURST_LIMIT": "1000",  # Discovery takes a request for each API.
+}
+
+
+class Output(NamedTuple):
+    manifests: list[Manifest]
+    hooks: list[Hook]
+    has_read_secrets: bool
 
 
 @attrs.frozen(kw_only=True)
 class Release:
     name: str
-    namespace: str
+    number: int
+    chart: Files = attrs.field(repr=False)
     values: Values = attrs.field(repr=False)
-    is_confidential: bool
+    template: HelmTemplate
+    target: Target
+    ctx: rk.Context
+    settings: Settings
 
+    def __attrs_post_init__(self) -> None:
+        if not _RELEASE.fullmatch(self.name):
+            raise Problem(
+                "TemplateFailed",
+                f"{self.name!r} cannot name a release. Set helmTemplate.name to at most 53 "
+                "lower-case letters, digits and dashes.",
+            )
+        apis = self.template.kubernetes_apis
+        if apis and not all(map(_API.fullmatch, apis.group_versions)):
+            raise Problem("TemplateFailed", "Write each of kubernetesAPIs like example.com/v1.")
+        refuse_sops_text(self.chart.get("values.yaml", b""), "The chart's values.yaml")
 
-async def render_chart(
-    files: Files, template: HelmTemplate, release: Release, ctx: rk.Context, settings: Settings
-) -> list[Manifest]:
-    root = clean_path(template.path)
-    chart = {name: data for path, data in files.items() if (name := inside(root, path))}
-    if "Chart.yaml" not in chart:
-        raise Problem(
-            "TemplateFailed", f"There is no Chart.yaml in {root or '.'!r}. Check helmTemplate.path."
+    async def crds(self) -> list[Manifest]:
+        """What is in crds/, also of the subcharts that the values turn on."""
+        files = await self.ctx.run_blocking(with_subcharts_unpacked, self.chart, self.settings)
+        if not any(map(_CRD_FILE.fullmatch, files)):
+            return []
+        # Without the templates, which may insist on these very CRDs.
+        files = {path: data for path, data in files.items() if not _TEMPLATE_FILE.fullmatch(path)}
+        command = "template", "--validate", "--include-crds", "--is-upgrade"
+        output, _ = await self._helm(*command, chart=files, limit=self.settings.yaml_bytes)
+        return await self.ctx.run_blocking(_parse, output, YamlReader(self.settings))
+
+    async def render(self) -> Output:
+        command = "upgrade", "--install", "--dry-run=server", "--output=json"
+        # The output repeats the chart, in base64, and the values.
+        limit = 2 * (sum(map(len, self.chart.values())) + self.settings.yaml_bytes)
+        output, gateway = await self._helm(*command, chart=self.chart, limit=limit)
+        manifests, hooks = await self.ctx.run_blocking(_parse_release, output, self.settings)
+        return Output(manifests, hooks, gateway.has_read_secrets)
+
+    async def _helm(self, *command: str, chart: Files, limit: int) -> tuple[bytes, Gateway]:
+        async with (
+            scratch_folder() as folder,
+            open_gateway(self.target, self.template, self.settings) as gateway,
+        ):
+            await self.ctx.run_blocking(write_files, folder / "chart", chart)
+            await self.ctx.run_blocking(write_files, folder, self._inputs(gateway))
+            # Each of a tenant's words has been checked, and follows an `=` or the `--`.
+            ended = await run_tool(
+                *("helm", *command, "--values=values.json", f"--namespace={self.target.namespace}"),
+                # To check values.schema.json, helm would follow its $refs to any URL or file.
+                *("--skip-schema-validation", "--", self.name, "./chart"),
+                folder=folder,
+                variables=_VARIABLES,
+                output_bytes=limit,
+                settings=self.settings,
+            )
+        if gateway.problem:  # helm would go on without the APIs that it could not discover.
+            raise gateway.problem
+        if not ended.succeeded:
+            raise Problem("TemplateFailed", self._explain(ended.errors, gateway))
+        return ended.output, gateway
+
+    def _inputs(self, gateway: Gateway) -> Files:
+        last = {
+            "name": self.name,
+            "namespace": self.target.namespace,
+            "version": self.number - 1,
+            "info": {"status": "deployed"},
+            "chart": {"metadata": {}},
+        }
+        kubeconfig = {
+            "current-context": "target",
+            "contexts": [{"name": "target", "context": {"cluster": "target"}}],
+            "clusters": [{"name": "target", "cluster": {"server": gateway.url}}],
+        }
+        inputs = {
+            "values.json": self.values,
+            "history.json": [last] if self.number > 1 else [],
+            "kubeconfig": kubeconfig,
+        }
+        return {
+            name: json.dumps(data, ensure_ascii=False).encode() for name, data in inputs.items()
+        }
+
+    def _explain(self, errors: str, gateway: Gateway) -> str:
+        if not (self.target.is_confidential or gateway.has_read_secrets):
+            return f"helm failed: {cause_in(errors).replace(gateway.url, '')}"
+        # A template can encode a secret in any way, so blanking out the known values would not do.
+        places = (path + line for path, line in _PLACE.findall(errors) if path in self.chart)
+        refusal = (
+            f" A lookup was refused: the account {gateway.refusal}." if gateway.refusal else ""
         )
-    arguments = _arguments(template, release)
-    async with scratch_folder() as folder:
-        await ctx.run_blocking(_write, folder, chart, release.values)
-        ended = await _run(arguments, folder, settings)
-    if len(ended.output) > settings.yaml_bytes:
-        raise over_limit("The size of helm's output in bytes", settings.yaml_bytes)
-    if re.search(r"^fatal error: .*memory", ended.errors, re.MULTILINE):
-        raise over_limit("The memory of helm in bytes", settings.program_memory_bytes)
-    if not ended.succeeded:
-        raise Problem("TemplateFailed", _explain(ended.errors, chart, release))
-    documents = await ctx.run_blocking(
-        YamlReader(settings).documents, ended.output, "helm's output"
-    )
-    return list(filter(_is_deployed, manifests_in(documents, "helm's output")))
-
-
-def _arguments(template: HelmTemplate, release: Release) -> list[str]:
-    """Each of a tenant's words is checked, and follows an `=` or the `--`."""
-    if not _RELEASE.fullmatch(release.name):
-        raise Problem(
-            "TemplateFailed",
-            f"{release.name!r} cannot name a release. Set helmTemplate.name to at most 53 "
-            "lower-case letters, digits and dashes.",
+        return (
+            f"helm failed in {next(places, 'the chart')}.{refusal} Its message is withheld, "
+            "because this App reads a Secret. To see it, run `helm template --dry-run=server` "
+            "with the same values."
         )
-    apis = template.kubernetes_apis.group_versions if template.kubernetes_apis else []
-    if not all(map(_API.fullmatch, apis)):
-        raise Problem("TemplateFailed", "Write each of kubernetesAPIs like example.com/v1.")
-    version = template.kubernetes_version
-    return [
-        "--include-crds",
-        # To check values.schema.json, helm would follow its $refs to any URL or file.
-        "--skip-schema-validation",
-        "--values=values.json",
-        f"--namespace={release.namespace}",
-        *([f"--kube-version={version.version}"] if version else []),
-        *(f"--api-versions={api}" for api in apis),
-        *("--", release.name, "./chart"),
+
+
+def _parse_release(output: bytes, settings: Settings) -> tuple[list[Manifest], list[Hook]]:
+    release: dict[str, Any] = json.loads(output)
+    reader = YamlReader(settings)
+    hooks = [
+        Hook(manifest, hook["events"], hook.get("weight", 0), hook.get("delete_policies", []))
+        for hook in release.get("hooks") or ()
+        if any(event.endswith(("-install", "-upgrade", "-delete")) for event in hook["events"])
+        for manifest in _parse(hook["manifest"].encode(), reader)
     ]
+    return _parse(release.get("manifest", "").encode(), reader), hooks
 
 
-def _write(folder: Path, chart: Files, values: Values) -> None:
-    (folder / "values.json").write_text(json.dumps(values, ensure_ascii=False), encoding="utf-8")
-    for name, data in chart.items():
-        path = folder / "chart" / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-        except OSError as error:
-            raise Problem("TemplateFailed", f"Cannot write {name!r}: {error.strerror}.") from None
-
-
-async def _run(arguments: list[str], folder: Path, settings: Settings) -> Ended:
-    with anyio.move_on_after(settings.helm_seconds):
-        return await run_program(
-            "helm",
-            "template",
-            *arguments,
-            folder=folder,
-            variables={"KUBECONFIG": os.devnull, "GOMAXPROCS": "1"},
-            memory_bytes=settings.program_memory_bytes,
-            file_bytes=settings.yaml_bytes,
-        )
-    raise Problem("TimedOut", f"helm took over {settings.helm_seconds:g} s. Simplify the chart.")
-
-
-def _explain(errors: str, chart: Files, release: Release) -> str:
-    if not release.is_confidential:
-        return f"helm failed: {errors.partition('Use --debug')[0].strip()}"
-    # A template can encode a secret in any way, so blanking out the known values would not do.
-    places = (path + line for path, line in _PLACE.findall(errors) if path in chart)
-    return (
-        f"helm failed in {next(places, 'the chart')}. Its message is withheld, because this App "
-        "reads a Secret. To see it, run `helm template` with the same values."
-    )
-
-
-def _is_deployed(manifest: Manifest) -> bool:
-    """Install and upgrade hooks become ordinary objects. A delete or test hook must never run."""
-    hook = (manifest["metadata"].get("annotations") or {}).get("helm.sh/hook")
-    return not hook or bool(_DEPLOY_HOOKS.search(str(hook)))
+def _parse(text: bytes, reader: YamlReader) -> list[Manifest]:
+    documents = reader.documents(text, "helm's output")
+    refuse_sops(documents, "helm's output")
+    return list(manifests_in(documents, "helm's output"))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..problems import Problem
 
@@ -14,6 +14,15 @@ _SHAPES = {
     "metadata.name": re.compile(r"(?!\.\.?$)[^/%\x00-\x1f]{1,253}"),
     "metadata.namespace": re.compile(r"[a-z0-9][-a-z0-9]{0,62}"),
 }
+
+
+class Hook(NamedTuple):
+    """A chart's hook, with its annotations as helm has read them."""
+
+    manifest: Manifest
+    events: list[str]
+    weight: int
+    policies: list[str]
 
 
 def manifests_in(documents: Iterable[Any], source: str) -> Iterator[Manifest]:
@@ -54,4 +63,6 @@ def _check(manifest: Manifest, place: str) -> None:
 
 
 def _invalid(place: str, problem: str) -> Problem:
-    return Problem("InvalidManifest", f"{place}: {problem}. Correct it, or leave the file out.")
+    return Problem(
+        "InvalidManifest", f"{place}: {problem}. Correct it, or put the file in excludePaths."
+    )

@@ -9,14 +9,14 @@ from typing import Any
 
 import attrs
 
-from ..fetch.files import Files
+from ..fetch.files import MANIFEST_SUFFIXES, Files
 from ..problems import Problem, over_limit
 from ..settings import Settings
 from .manifests import Manifest, manifests_in
+from .unsupported import refuse_other_tools, refuse_sops, refuse_ytt
 from .values import Values
 from .yamltext import YamlReader
 
-_SUFFIXES = (".yaml", ".yml", ".json")
 _PLACEHOLDER = re.compile(r"(\$?)\$\(values\.([\w.-]+)\)")
 
 
@@ -24,15 +24,16 @@ def render_plain(files: Files, values: Values | None, settings: Settings) -> lis
     """With `values=None`, placeholders are left as they are."""
     reader = YamlReader(settings)
     manifests: list[Manifest] = []
-    for path in sorted(filter(_is_manifest_file, files)):
-        fill = None if values is None else _Filler(values, path, settings.yaml_bytes)
-        manifests += manifests_in(reader.documents(files[path], path, fill=fill), path)
-    return manifests
-
-
-def _is_manifest_file(path: str) -> bool:
     # Hidden files belong to editors, archivers and CI.
-    return path.lower().endswith(_SUFFIXES) and "/." not in f"/{path}"
+    paths = sorted(path for path in files if "/." not in f"/{path}")
+    refuse_other_tools(paths)
+    for path in (path for path in paths if path.lower().endswith(MANIFEST_SUFFIXES)):
+        fill = None if values is None else _Filler(values, path, settings.yaml_bytes)
+        refuse_ytt(files[path], path, settings)
+        documents = reader.documents(files[path], path, fill=fill)
+        refuse_sops(documents, path)
+        manifests += manifests_in(documents, path)
+    return manifests
 
 
 @attrs.frozen

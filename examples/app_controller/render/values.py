@@ -9,6 +9,7 @@ from ..fetch.local import ConfigMap, Secret, read_keys
 from ..problems import Problem
 from ..resources import AppSpec
 from ..settings import Settings
+from .unsupported import refuse_sops, refuse_ytt
 from .yamltext import YamlReader
 
 Values = dict[str, Any]
@@ -30,7 +31,9 @@ async def read_values(
 
 
 def parse_values(data: bytes, source: str, reader: YamlReader) -> list[Values]:
+    refuse_ytt(data, source, reader.settings)
     documents = reader.documents(data, source)
+    refuse_sops(documents, source)
     if not all(isinstance(document, dict) for document in documents):
         raise Problem("InvalidValues", f"{source} must be YAML with lines such as `name: value`.")
     return documents

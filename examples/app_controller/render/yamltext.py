@@ -42,7 +42,7 @@ class YamlReader:
     """All that one reader reads counts against one set of limits."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._total = _Size()
 
     def documents(self, data: bytes, source: str, *, fill: Fill | None = None) -> list[Any]:
@@ -50,8 +50,8 @@ class YamlReader:
 
         If that name ends in .json, escapes and numbers are read as in JSON.
         """
-        if len(data) > self._settings.yaml_bytes:
-            raise over_limit(f"The size of {source} in bytes", self._settings.yaml_bytes)
+        if len(data) > self.settings.yaml_bytes:
+            raise over_limit(f"The size of {source} in bytes", self.settings.yaml_bytes)
         data = _BOM.sub(b"", data)
         if is_json := source.lower().endswith(".json"):
             data = _SURROGATE_PAIR.sub(_as_one_escape, data)
@@ -96,10 +96,10 @@ class YamlReader:
 
     def _count(self, size: _Size) -> _Size:
         self._total.include(size)
-        if self._total.nodes > self._settings.yaml_nodes:
-            raise over_limit("The number of YAML nodes, once expanded,", self._settings.yaml_nodes)
-        if self._total.length > self._settings.yaml_bytes:
-            raise over_limit("The size of the YAML, once expanded,", self._settings.yaml_bytes)
+        if self._total.nodes > self.settings.yaml_nodes:
+            raise over_limit("The number of YAML nodes, once expanded,", self.settings.yaml_nodes)
+        if self._total.length > self.settings.yaml_bytes:
+            raise over_limit("The size of the YAML, once expanded,", self.settings.yaml_bytes)
         return size
 
 
