@@ -6,21 +6,21 @@ import reconcilekit as rk
 
 from .deploy.apply import apply
 from .deploy.hooks import run_hooks
-from .deploy.jobs import JOB, expires, has_finished, state_of
+from .deploy.jobs import JOB, remembering_jobs
 from .deploy.keeping import is_kept
 from .deploy.marks import DIGEST, annotation, has_drifted
 from .deploy.order import CRD
 from .deploy.plan import Step, find_in, plan
 from .deploy.prune import prune
 from .deploy.rollout import Rollout
-from .deploy.takeover import hooks_that_ran
+from .deploy.takeover import hooks_that_ran, jobs_that_ran
 from .deploy.target import Target
 from .digests import digest_of
 from .journal import Journal
 from .problems import Waiting
 from .render.pipeline import Rendered
 from .resources import App
-from .revisions import FORMAT, Phase, Revision, Run, State, number_for
+from .revisions import FORMAT, Phase, Revision, number_for
 
 
 @attrs.frozen
@@ -84,10 +84,7 @@ class Sync:
             await plan(rendered.manifests, status.inventory, self.target)
         if revision.is_taken_over:
             revision.hooks = await hooks_that_ran(rendered, status.inventory, self.target)
-            ready = rk.find_condition(status.conditions, "Ready")
-            state = State.SUCCEEDED if ready and ready.status == "True" else State.RUNNING
-            jobs = [item for item in status.inventory if item.uid and item.group_kind == JOB]
-            revision.jobs = {str(item): Run(state=state) for item in jobs}
+            revision.jobs = jobs_that_ran(status)
         self.journal.revision = revision
         if rendered.is_chart:
             await self.journal.save()
@@ -116,31 +113,17 @@ class Sync:
         return steps
 
     async def _apply(self, steps: list[Step], rendered: Rendered) -> None:
-        revision = self.journal.current
-        jobs = {str(step.item): step for step in steps if step.item.group_kind == JOB}
-        revision.jobs = {name: run for name, run in revision.jobs.items() if name in jobs}
-        digests: dict[str, str | None] = dict.fromkeys(jobs)
-        for name, step in jobs.items():
-            if not rendered.is_chart:
-                digests[name] = await digest_of(
-                    annotation(step.manifest, DIGEST), self.app, self.ctx
-                )
-            run = revision.jobs.get(name)
-            if not step.live and run and run.digest in (None, digests[name]):
-                step.is_settled = has_finished(run, may_expire=expires(step.manifest))
-        self.journal.stage()
-        try:
+        # A chart's Jobs need no digest: they are remembered for one revision only.
+        digests = {
+            str(step.item): None if rendered.is_chart else await self._digest_of(step)
+            for step in steps
+            if step.item.group_kind == JOB
+        }
+        with remembering_jobs(steps, digests, self.journal.current):
+            self.journal.stage()
             blocked = await apply(steps, self.app, self.target, self.ctx)
-        finally:
-            for name, step in jobs.items():
-                if step.live and (
-                    step.is_settled
-                    or annotation(step.live, DIGEST) == annotation(step.manifest, DIGEST)
-                ):
-                    revision.jobs[name] = Run(
-                        state=state_of(step.item, step.live), digest=digests[name]
-                    )
-                elif step.is_settled:
-                    revision.jobs[name] = Run(state=State.SUCCEEDED, digest=digests[name])
         if blocked:
             raise Waiting(f"the CRD of {blocked.item} to serve {blocked.item.api_version}")
+
+    async def _digest_of(self, step: Step) -> str:
+        return await digest_of(annotation(step.manifest, DIGEST), self.app, self.ctx)

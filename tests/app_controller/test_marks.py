@@ -4,12 +4,17 @@ They need no version: a digest that does not match costs one more apply. The has
 `printf %s TEXT | sha256sum`.
 """
 
+import hashlib
+
+import pytest
+
 import reconcilekit as rk
 from examples.app_controller.deploy import marks
 from examples.app_controller.deploy.target import Target
 from examples.app_controller.repositories import RepositoryReconciler
 from examples.app_controller.resources import Item
-from tests.app_controller.tenants import ConfigMap, config_map, inline
+from tests.app_controller.charts import CHART, annotated, chart, find_job, job
+from tests.app_controller.tenants import ConfigMap, config_map, inline, text_of
 
 FINALIZER = "apps.reconcilekit.example.com/delete"
 ITEM = Item(
@@ -60,3 +65,42 @@ async def test_what_a_deploy_leaves_on_the_app_and_its_object(tenant, operate):
     assert (
         deployed["annotations"]["apps.reconcilekit.example.com/owner"] == f"App {tenant.name}/app"
     )
+
+
+@pytest.mark.usefixtures("helm")
+async def test_a_revision_is_stored_in_format_1_and_a_later_format_is_left_alone(tenant, operate):
+    """If the digest were made in another way, each chart would run its upgrade hooks."""
+
+    def sha256(text):
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    await tenant.may("jobs", group="batch")
+    text = text_of(annotated(job("first"), hook="pre-install"))
+    inputs = (
+        f'[[{{"a": 1}}, {{"name": "app", "path": ""}}, "{tenant.name}"], '
+        f'{{"Chart.yaml": "{sha256(CHART)}", "templates/out.yaml": "{sha256(text)}"}}]'
+    )
+    async with operate():
+        app = await tenant.submit(chart(text), helmTemplate={}, values={"a": 1})
+        app = await tenant.reaches("Reconciling", app)
+        hook = await find_job(tenant, "first")
+        run = {"state": "Running", "uid": hook["metadata"]["uid"]}
+        assert rk.to_dict(app.status.revision) == {
+            "v": 1,
+            "number": 1,
+            "digest": sha256(inputs)[:20],
+            "phase": "PreHooks",
+            "hooks": {f"pre-install Job {tenant.name}/first": run},
+        }
+        await tenant.client.patch_status(app, {"revision": {"v": 2}})
+        await tenant.reaches("NewerFormat", app)
+
+
+async def test_the_digest_of_a_secrets_values_is_salted(tenant, operate):
+    await tenant.put_secret("values", text="password: hunter2")
+    source, spec = inline(config_map("one")), {"valuesFrom": [{"secretRef": {"name": "values"}}]}
+    async with operate():
+        first = await tenant.deploy(source, **spec)
+        await tenant.remove()
+        second = await tenant.deploy(source, **spec)
+    assert first.status.revision.digest != second.status.revision.digest

@@ -96,9 +96,8 @@ class _Call:
         if live and live["metadata"]["uid"] == self.run.uid:
             inventory = self.journal.app.status.inventory
             if is_kept(live) and self.item.identity not in (one.identity for one in inventory):
-                inventory.append(
-                    attrs.evolve(self.item, uid=self.run.uid)
-                )  # To hold its Namespace.
+                # There it keeps its Namespace from being deleted.
+                inventory.append(attrs.evolve(self.item, uid=self.run.uid))
             if self._may_delete(live, _POLICIES[self.run.state]):
                 await self.target.delete(self.item, live)
             elif expires(self.hook.manifest):

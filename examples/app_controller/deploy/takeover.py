@@ -2,15 +2,27 @@
 
 from collections.abc import Iterable
 
+import reconcilekit as rk
+
 from ..render.manifests import Manifest
 from ..render.pipeline import Rendered
-from ..resources import Item
+from ..resources import Item, Status
 from ..revisions import Run, State
 from .hooks import run_key
 from .jobs import JOB, POD
 from .marks import DIGEST, annotation, marked
 from .plan import find_in
 from .target import Target
+
+
+def jobs_that_ran(status: Status) -> dict[str, Run]:
+    ready = rk.find_condition(status.conditions, "Ready")
+    reason = ready.reason if ready else "Reconciling"
+    state = {"Reconciling": State.RUNNING, "RolloutFailed": State.FAILED}.get(
+        reason, State.SUCCEEDED
+    )
+    jobs = [item for item in status.inventory if item.uid and item.group_kind == JOB]
+    return {str(item): Run(state=state) for item in jobs}
 
 
 async def hooks_that_ran(
