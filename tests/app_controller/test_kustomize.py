@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -52,6 +54,10 @@ async def test_a_kustomization_reaches_no_host_plugin_or_other_folder(
     (tmp_path / "kustomization.yaml").write_text("configMapGenerator: [{name: a, literals: [a=b]}]")
     patcher = builtin("PatchTransformer", path=url)
     function = text_of({"apiVersion": "example.com/v1", "kind": "Run", "metadata": {"name": "a"}})
+    # kustomize reads an entry as YAML first, and as a path if that fails.
+    one_line = json.dumps(yaml.safe_load(patcher)) + " #/../../../t.yaml"
+    nameless = "apiVersion: builtin\nkind: PatchTransformer\n#/../t.yaml"
+    harmless = builtin("SuffixTransformer", suffix="-1", fieldSpecs=[{"path": "metadata/name"}])
     cases = [
         ("remote base", folder({"resources": [url]})),
         ("remote base", folder({"Components": [url]})),
@@ -61,6 +67,8 @@ async def test_a_kustomization_reaches_no_host_plugin_or_other_folder(
         ("remote file", folder({"configMapGenerator": [{"name": "a", "files": [f"a={url}"]}]})),
         ("remote file", folder({"transformers": ["t.yaml"]}, **{"t.yaml": patcher})),
         ("plugin", folder({"transformers": [patcher]})),
+        ("plugin", folder({"transformers": [one_line]}, **{"t.yaml": harmless})),
+        ("plugin", folder({"transformers": [nameless]}, **{"t.yaml": patcher})),
         ("plugin", folder({"transformers": ["."]})),
         ("plugin", folder({"generators": ["g.yaml"]}, **{"g.yaml": function})),
         ("helmCharts", folder({"helmCharts": [{"name": "a"}]})),

@@ -87,13 +87,16 @@ class _Checker:
         return bases
 
     def _check_plugins(self, entry: str, folder: str, path: str) -> None:
-        """An entry is a file of configurations, or else holds them itself."""
+        """An entry holds configurations, or names a file of them.
+
+        kustomize tries the first reading and then the second, so only one may be possible.
+        """
         if "\n" in entry:
             configs = self._reader.documents(entry.encode(), path)
             # We cannot pass this on as we read it, so it must leave no room for another reading.
-            if re.search(r"https?:|[\\&!]", entry, re.IGNORECASE):
-                raise _refused(path, "an inline plugin with a URL, escape or anchor")
-        elif follow(folder, entry) in self._files:
+            if re.search(r"https?:|[\\&!]|/\.\.", entry, re.IGNORECASE):
+                raise _refused(path, "an inline plugin with a URL, '..', escape or anchor")
+        elif ":" not in entry and follow(folder, entry) in self._files:
             configs = self._read(follow(folder, entry))
         else:
             raise _refused(path, "a plugin that is not in a fetched file")
