@@ -117,6 +117,24 @@ async def test_what_is_kept_does_not_go_with_its_namespace_crd_or_owner(
     assert not child["metadata"].get("ownerReferences")
 
 
+async def test_what_is_kept_and_still_wanted_does_not_go_with_a_pruned_owner(
+    client, tenant, operate
+):
+    child = annotated(config_map("child"), resource_policy="keep")
+    async with operate():
+        app = await tenant.deploy(inline(child, config_map("pruned"), config_map("stays")))
+        owners = [
+            {"apiVersion": "v1", "kind": "ConfigMap", "name": item.name, "uid": item.uid}
+            for item in app.status.inventory
+            if item.name != "child"
+        ]
+        owned = {"metadata": {"ownerReferences": owners}}
+        await client.patch(ConfigMap, "child", owned, namespace=tenant.name)
+        await tenant.deploy(inline(child, config_map("stays")))
+    live = await client.get(ConfigMap, "child", namespace=tenant.name)
+    assert [one["name"] for one in live["metadata"]["ownerReferences"]] == ["stays"]
+
+
 async def test_a_namespace_stays_for_what_somebody_else_keeps_in_it(client, tenant, operate, proxy):
     home = f"{tenant.name}-made"
     await grant(client, tenant.account, [rule("", "namespaces configmaps", ["*"])])

@@ -1,13 +1,13 @@
 """Sees to it that an object which is to be kept does not go with another that we delete."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ..problems import Problem
 from ..render.manifests import Manifest
 from ..resources import Identity, Item
 from ..settings import MIB
-from .marks import annotation
+from .marks import annotation, may_delete
 from .order import CRD, NAMESPACE
 from .reads import open_reader
 from .target import Target
@@ -51,8 +51,11 @@ async def holds_others_kept(item: Item, live: Manifest, target: Target) -> bool:
     return False
 
 
-async def disown(item: Item, live: Manifest, leaving: Collection[str], target: Target) -> None:
-    """Takes the owners with these UIDs off a kept object, or it would be collected with them."""
-    owners = live["metadata"].get("ownerReferences") or []
-    if (staying := [one for one in owners if one["uid"] not in leaving]) != owners:
-        await target.patch(item, live, {"metadata": {"ownerReferences": staying}})
+async def disown_kept(items: Iterable[Item], leaving: Collection[str], target: Target) -> None:
+    """Takes the owners with these UIDs off each kept object, or it would be collected with them."""
+    for item in items:
+        live = await target.read(item)
+        if live and is_kept(live) and may_delete(item, live, target):
+            owners = live["metadata"].get("ownerReferences") or []
+            if (staying := [one for one in owners if one["uid"] not in leaving]) != owners:
+                await target.patch(item, live, {"metadata": {"ownerReferences": staying}})

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from ..render.manifests import Manifest
 from ..resources import Identity, Item, Status
-from .keeping import disown, holds_any, holds_others_kept, is_kept
+from .keeping import disown_kept, holds_any, holds_others_kept, is_kept
 from .marks import may_delete
 from .order import NAMESPACE, stage_of
 from .target import Target
@@ -17,22 +17,28 @@ async def prune(status: Status, target: Target, *, keep: Collection[Identity] = 
     What is to be kept stays in the inventory, so that its Namespace or CRD stays later too.
     """
     stale = [item for item in status.inventory if item.identity not in keep]
-    staying, leaving, going = set(keep), {item.uid for item in stale if item.uid}, []
+    staying, going = set(keep), []
     for item in stale:
         live = await target.read(item)
         if live is None:
             status.inventory.remove(item)
         elif is_kept(live):
             staying.add(item.identity)
-            if may_delete(item, live, target):
-                await disown(item, live, leaving, target)
         else:
             going.append((item, live))
+    going = [(item, live) for item, live in going if not holds_any(item, live, staying)]
+    leaving = {
+        live["metadata"]["uid"]
+        for item, live in going
+        if may_delete(item, live, target) and not live["metadata"].get("deletionTimestamp")
+    }
+    if leaving:
+        await disown_kept([i for i in status.inventory if i.identity in staying], leaving, target)
     going.sort(key=lambda pair: stage_of(pair[0]), reverse=True)
     for _, stage in itertools.groupby(going, key=lambda pair: stage_of(pair[0])):
         lingering = []
         for item, live in stage:
-            if holds_any(item, live, staying) or await holds_others_kept(item, live, target):
+            if await holds_others_kept(item, live, target):
                 continue
             if await _remove(item, live, target):
                 status.inventory.remove(item)
