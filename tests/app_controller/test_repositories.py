@@ -163,3 +163,12 @@ async def test_a_packaged_subchart_is_held_to_the_limits(tenant, operate, server
     source = server.offer(tar(chart_files("shop", "1.0.0") | {"charts/db-1.0.0.tgz": large}))
     async with operate(unpacked_bytes=100_000):
         assert "unpacked size" in await tenant.refused("LimitExceeded", source, helmTemplate={})
+
+
+async def test_a_list_of_dependencies_cannot_stall_the_controller(tenant, operate):
+    db = {"name": "db", "version": "1.0.0"}
+    cases = {"256 characters": [db | {"version": "1" * 257}], "200 entries": [db] * 201}
+    async with operate():
+        for limit, dependencies in cases.items():
+            source = files(chart_files("shop", "1.0.0", *dependencies))
+            assert limit in await tenant.refused("FetchFailed", source, helmTemplate={})

@@ -9,7 +9,7 @@ import attrs
 
 import reconcilekit as rk
 
-from ..problems import Problem
+from ..problems import Problem, shorten
 from ..render.manifests import Manifest
 from ..resources import Item
 
@@ -24,7 +24,7 @@ HARMLESS = re.compile(
 # The server can quote a whole pod template, between the field and what is wrong with it.
 _LONG_VALUE = re.compile(r"(?<=Invalid value: )[\w.&]*\{.{200,}?\}(?=: )")
 # The rest of a path is left out: where a line has lost its space or indentation, a value is a key.
-_MISFIT = re.compile(r" \.(\w+)\S*: (field not declared in schema|expected \w+)")
+_MISFIT = re.compile(r" \.(\w++)\S*: (field not declared in schema|expected \w+)")
 
 
 @attrs.define(kw_only=True)
@@ -93,10 +93,11 @@ class Target:
             may_quote_secrets = verb in ("apply", "delete") and (
                 self.is_confidential or item.kind == "Secret"
             )
+            # _LONG_VALUE takes quadratic time, and the tenant chooses how much is quoted.
             message = (
                 _without_values(error)
                 if may_quote_secrets
-                else _LONG_VALUE.sub("{...}", error.message)
+                else _LONG_VALUE.sub("{...}", shorten(error.message, 16384))
             )
             raise Problem(reasons.get(type(error), "DeployFailed"), f"{item}: {message}") from None
 

@@ -33,7 +33,7 @@ async def pull_chart(
         )
         version = chart.version
         if not is_version(version):
-            version = _choose(chart, await registry.versions())
+            version = await ctx.run_blocking(_choose, chart, await registry.versions())
         return await registry.pull(version), version
 
     home = settings.source_hosts.check(chart.repository.url)
@@ -42,7 +42,7 @@ async def pull_chart(
     index = (await get(f"{base}index.yaml?{query}", authorization, settings)).content()
     try:
         listed = await ctx.run_blocking(_versions_in, index, chart.name)
-        version = _choose(chart, list(listed))
+        version = await ctx.run_blocking(_choose, chart, list(listed))
         url = urljoin(base, listed[version].url)
     except (yaml.YAMLError, ValueError):
         raise failed(home, "its index.yaml is not that of a Helm repository") from None

@@ -21,6 +21,8 @@ from .local import read_authorization
 
 _PACKAGED = re.compile(r"((?:charts/[^/]+/)*charts/[^/._][^/]*)\.tgz")
 _MAX_DEPTH = 8
+# Matching ranges to pins takes quadratic time in both, and no timeout can stop it.
+_MAX_LISTED, _MAX_VERSION_LENGTH = 200, 256
 
 
 @attrs.frozen
@@ -87,6 +89,10 @@ def _missing(chart: Files, settings: Settings) -> list[tuple[str, str, str]]:
         entries: object = next(filter(None, (read(path).get("dependencies") for path in paths)), [])
         if not isinstance(entries, list) or not all(isinstance(one, dict) for one in entries):
             raise _unusable("list", "each entry needs a name, version and repository")
+        if len(entries) > _MAX_LISTED:
+            raise _unusable("list", f"it has over {_MAX_LISTED} entries")
+        if any(len(str(one.get("version"))) > _MAX_VERSION_LENGTH for one in entries):
+            raise _unusable("list", f"a version in it has over {_MAX_VERSION_LENGTH} characters")
         return [
             (str(one.get("name")), str(one.get("version") or "*"), str(one.get("repository") or ""))
             for one in entries

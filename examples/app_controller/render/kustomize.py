@@ -53,6 +53,7 @@ class _Checker:
     def __init__(self, files: Files, settings: Settings) -> None:
         self.checked: Files = {}
         self._files = files
+        self._scanned: set[tuple[str, bool]] = set()
         self._reader = YamlReader(settings)
 
     def check_folder(self, root: str) -> None:
@@ -115,9 +116,12 @@ class _Checker:
             if _URL.match(text) or (field.endswith("files") and _URL.match(text.partition("=")[2])):
                 raise _refused(path, "a remote file")
             used = posixpath.normpath(posixpath.join(folder, name))
-            if data := self._files.get(used):
+            is_yaml = not field.endswith(("files", "envs"))
+            # Once, however often it is named: no timeout can stop this thread.
+            if (data := self._files.get(used)) and (used, is_yaml) not in self._scanned:
+                self._scanned.add((used, is_yaml))
                 refuse_sops_text(data, used)
-                if not field.endswith(("files", "envs")):
+                if is_yaml:
                     refuse_ytt(data, used, self._reader.settings)
 
     def _read(self, path: str) -> list[dict[str, Any]]:
