@@ -9,7 +9,8 @@ def run_tests(session: nox.Session, *paths: str, **variables: str) -> None:
     arguments = session.posargs or paths
     # Hundreds of tests start Python. Without bytecode, each would compile the library anew.
     variables["PYTHONDONTWRITEBYTECODE"] = ""
-    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *arguments, env=variables)
+    # Three processes for two cores, because tests spend a third of their time waiting.
+    session.run("pytest", "--numprocesses=3", "--dist=loadfile", *arguments, env=variables)
 
 
 @nox.session(reuse_venv=True)

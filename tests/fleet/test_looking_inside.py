@@ -409,7 +409,7 @@ def test_a_member_that_replicas_share_is_as_bad_as_the_worst_sees_it(capsys):
 
 
 WITHOUT_A_FLEET = """
-import sys, aiohttp, anyio, reconcilekit as rk, reconcilekit.cli.commands, reconcilekit.testing
+import sys, aiohttp, anyio, reconcilekit as rk, reconcilekit.cli.commands
 
 class Idle(rk.Reconciler[rk.Untyped.of("v1", "ConfigMap")]):
     async def reconcile(self, obj, ctx): ...

@@ -189,7 +189,7 @@ async def test_a_member_is_served_once_it_has_the_crd(member, member_plane, name
         assert (seen, problem_of(manager, "far")) == (["far"], "")
 
 
-@pytest.mark.parametrize("fault", [("refuse",), ("stall",), ("answer", 429)], ids=str)
+@pytest.mark.parametrize("fault", ["refuse", "stall", "overload"])
 async def test_an_outage_holds_no_worker_and_loses_no_pass(
     client, member, member_proxy, control_plane, namespace, serve, join, new_manager, fault
 ):
@@ -213,7 +213,10 @@ async def test_an_outage_holds_no_worker_and_loses_no_pass(
     ) as manager:
         await eventually(lambda: is_done(member, names[-1], 1))
         await manager.wait_settled()
-        getattr(member_proxy, fault[0])(*fault[1:])
+        if fault == "overload":
+            member_proxy.answer(429, retry_after=1)
+        else:
+            getattr(member_proxy, fault)()
         reconciler.passes.clear()
         for name in names:
             reconciler.enqueue(rk.Key(namespace, name), cluster="shaky")

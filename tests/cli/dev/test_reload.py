@@ -115,8 +115,9 @@ class Dev:
         return found
 
     async def leaves_nothing(self):
+        # A look at /proc can miss the cleaner, which is forked just before its parent is killed.
+        await eventually(lambda: not list(self._temporary.glob("reconcilekit-*")), every=0.05)
         await eventually(lambda: not self.processes(), every=0.05)
-        assert not list(self._temporary.glob("reconcilekit-*"))
 
 
 @pytest.fixture
