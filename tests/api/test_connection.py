@@ -3,7 +3,10 @@ import time
 import traceback
 
 import aiohttp
+import anyio
 import pytest
+from kubernetes_asyncio.client import CoreV1Api
+from yarl import URL
 
 from reconcilekit.api.client import Client
 from reconcilekit.api.errors import ApiError, Forbidden, Gone, Unauthorized, Unreachable
@@ -139,3 +142,31 @@ async def test_a_login_page_is_not_taken_for_an_answer(proxy, proxied):
     proxy.answer(200, html=True)
     with pytest.raises(Unreachable, match="not that of a Kubernetes API server"):
         await proxied._rest.discovery.resolve("apps/v1", "Deployment")
+
+
+@pytest.mark.parametrize("is_generated", [False, True])
+async def test_a_cancelled_request_closes_its_socket_without_waiting_for_the_server(
+    proxy, proxied, monkeypatch, is_generated
+):
+    """Otherwise the socket outlives an event loop that ends just then."""
+    sockets, connect = [], aiohttp.TCPConnector.connect
+
+    async def noting(*args, **options):
+        made = await connect(*args, **options)
+        if made.transport.get_extra_info("peername")[1] == URL(proxy.url).port:
+            sockets.append(made.transport.get_extra_info("socket"))
+        return made
+
+    monkeypatch.setattr(aiohttp.TCPConnector, "connect", noting)
+    proxy.stall()
+    async with proxied.api_client() as api:
+        with anyio.CancelScope() as scope:
+            async with anyio.create_task_group() as tasks:
+                if is_generated:
+                    tasks.start_soon(CoreV1Api(api).list_namespace)
+                else:
+                    tasks.start_soon(proxied._rest.connection.request, "GET", "/api")
+                await eventually(lambda: proxy.requests)
+                scope.cancel()
+        await asyncio.sleep(0)
+        assert [one.fileno() for one in sockets] == [-1]

@@ -18,11 +18,12 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from reconcilekit.api.config import ClientConfig, proxy_for
+from reconcilekit.api.connector import Connector
 from reconcilekit.api.credentials import Identity, credentials_for
 from reconcilekit.api.errors import ApiError, Overloaded, Throttled, Unauthorized, Unreachable
 from reconcilekit.api.flow_control import FlowControl, is_in_a_pass, is_worth_a_retry
 from reconcilekit.api.responses import LEASES_PATH, WarningLogger, error_for
-from reconcilekit.api.watch_cost import SharedBufferConnector, Starts
+from reconcilekit.api.watch_cost import Starts
 from reconcilekit.concurrency import scope_class
 from reconcilekit.model.errors import SetupError
 from reconcilekit.model.nesting import within_depth
@@ -142,7 +143,7 @@ class Connection:
         self._encoding = "identity" if cluster.disable_compression else "gzip"
         self._session = aiohttp.ClientSession(
             # With a limit, watches and slow writes would make other requests wait.
-            connector=SharedBufferConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=Connector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_headers=_MOST_HEADERS,
             max_field_size=_LONGEST_HEADER,
@@ -265,9 +266,6 @@ class Connection:
             yield read
         finally:
             timer.cancel()
-            # A TLS goodbye waits for the server, which may be gone, and would outlive the loop.
-            if response.connection and (transport := response.connection.transport):
-                transport.abort()
             response.release()
 
     async def _start_watch(

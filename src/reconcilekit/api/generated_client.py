@@ -19,6 +19,7 @@ from kubernetes_asyncio.stream import WsApiClient
 from yarl import URL
 
 from reconcilekit.api.connection import TRANSPORT_ERRORS, Connection, Guard
+from reconcilekit.api.connector import Connector
 from reconcilekit.api.credentials import Identity
 from reconcilekit.model.errors import SetupError
 
@@ -70,6 +71,7 @@ class _Session:
         hooks = aiohttp.TraceConfig()
         hooks.on_request_headers_sent.append(self._guard_write)
         self._session = aiohttp.ClientSession(
+            connector=Connector(),
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=(self._trace, self._send_once),
             read_bufsize=_READ_BUFFER_BYTES,
