@@ -30,7 +30,7 @@ class CostProcess:
     start_seconds: float
     """From before the process began until each object had had a pass."""
     cpu_seconds_at_first_pass: float
-    collector: Collector | None
+    collector: Collector | None = None
 
     async def cpu_seconds_when_quiet(self) -> float:
         """Work that the operator has put off, such as sending spans, belongs to what caused it."""

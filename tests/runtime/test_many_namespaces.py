@@ -259,8 +259,9 @@ async def test_an_outage_does_not_end_a_watch_of_the_cluster_that_has_worked(
     await tenants.add("ab")
     async with tenants.operate() as (manager, _):
         [informer, _] = runtime_of(manager).clusters[""].informers
+        await eventually(lambda: tenants.watches() == "*")
         outage = proxy.answer(500, path=WIDE)
-        proxy.expire_watches(path=WIDE)
+        assert proxy.expire_watches(path=WIDE)
         await eventually(lambda: informer.list_watch.errors > 3)
         outage.release()
         await eventually(lambda: tenants.watches() == "*")
