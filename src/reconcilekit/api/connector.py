@@ -26,7 +26,8 @@ class Connector(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._factory = functools.partial(_AbortingHandler, loop=self._loop)
+        handler: type[ResponseHandler] = _AbortingHandler
+        self._factory = functools.partial(handler, loop=self._loop)
 
     async def connect(self, *args: Any, **options: Any) -> Connection:
         connection = await super().connect(*args, **options)
