@@ -12,6 +12,7 @@ from kubernetes_asyncio.client import V1ConfigMap
 from structlog.testing import capture_logs
 
 import reconcilekit as rk
+from reconcilekit.runtime.fleet.sync_turns import AT_ONCE_AT_AN_ADDRESS
 from reconcilekit.runtime.manager import runtime_of
 from reconcilekit.testing.servers import base64_of
 from tests.support.gadgets import FINALIZER, NO_RETRIES, Fleet, Gadget, config_map, gadget, running
@@ -398,3 +399,29 @@ async def test_a_released_hook_that_hangs_does_not_hold_up_the_shutdown(
         manager.stop()
         await eventually(lambda: runtime_of(manager).has_ended)
     assert outcomes == []
+
+
+@pytest.mark.parametrize("first_lists", ["answered", "failing"])
+async def test_members_at_one_address_list_a_few_at_a_time_and_delay_no_other(
+    member, member_proxy, namespace, serve, join, first_lists
+):
+    await member.create(gadget(namespace))
+    sharing = {f"shared-{number}" for number in range(AT_ONCE_AT_AN_ADDRESS + 2)}
+    for name in sharing:
+        await join(name, server=member_proxy.url)
+    lists = {"path": "/gadgets", "watch": False, "where": lambda one: one.path.endswith("gadgets")}
+    slow = member_proxy.stall(**lists)
+    async with serve(reconciler := InFleet()) as manager:
+        await eventually(lambda: len(member_proxy.seen(**lists)) >= AT_ONCE_AT_AN_ADDRESS)
+        await join("apart")
+        await eventually(lambda: reconciler.clusters() == {"apart"})
+        assert len(member_proxy.seen(**lists)) == AT_ONCE_AT_AN_ADDRESS
+
+        if first_lists == "failing":
+            outage = member_proxy.answer(500, **lists)
+            slow.release()
+            await eventually(lambda: all(problem_of(manager, name) for name in sharing))
+            outage.release()
+        else:
+            slow.release()
+        await eventually(lambda: reconciler.clusters() == {"apart", *sharing})

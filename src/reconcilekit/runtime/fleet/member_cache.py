@@ -178,7 +178,7 @@ class MemberCache(abc.ABC):
         async with background_tasks() as tasks, contextlib.AsyncExitStack() as watching:
             await self._attach(cluster)
             tasks.start_soon(self._follow_watches, cluster)
-            async with self._deps.turns.turn():
+            async with self._deps.turns.turn(self._connection.server, self._until_down):
                 self._catching_up = set(self._slots())
                 await cluster.start()
             self._probe_a_watched_kind(cluster)
@@ -194,6 +194,9 @@ class MemberCache(abc.ABC):
                 await self._changed.until(lambda: self._slots() - self.fresh)
                 self._catching_up = self._slots() - self.fresh
                 await barrier.reach_present()
+
+    async def _until_down(self) -> None:
+        await self._changed.until(lambda: self._prober.error or self._watch_problem())
 
     async def _follow_watches(self, cluster: Cluster) -> None:
         errors = 0
