@@ -29,7 +29,7 @@ from reconcilekit.testing.loopback import wire
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-LINKING_PAGES = [*PAGES, *sorted(ROOT.glob("examples/**/*.md"))]
+LINKING_PAGES = [*PAGES, ROOT / "benchmarks/README.md", *sorted(ROOT.glob("examples/**/*.md"))]
 
 
 def blocks(page, language):
