@@ -21,11 +21,11 @@ def compute():
 
 
 async def in_turns(*tasks):
-    """Runs (group, is_urgent, coroutine) side by side."""
-    shared = Turns()
+    """Runs (group, is_urgent, coroutine) side by side. A group's name may give its lane."""
+    shared, lanes = Turns(), {"changes": rk.Lane.CHANGE, "retries": rk.Lane.CATCH_UP}
 
     async def run(group, is_urgent, coroutine):
-        await stepped(coroutine, shared.of(group, is_urgent, is_change=group == "changes"))
+        await stepped(coroutine, shared.of(group, is_urgent, lanes.get(group, rk.Lane.BACKGROUND)))
 
     await asyncio.gather(*(run(*task) for task in tasks))
     assert shared.share.urgent_passes == 0
@@ -60,14 +60,15 @@ async def test_groups_take_turns_and_the_urgent_do_not_wait():
     assert order[:4] == ["a", "urgent", "a", "b"]
 
 
-async def test_a_burst_of_changes_gets_nine_turns_in_ten():
+@pytest.mark.parametrize("higher", ["changes", "retries"])
+async def test_a_higher_lane_gets_nine_turns_in_ten(higher):
     order = []
 
     async def computing(name):
         compute(), order.append(name[0])
 
-    await in_turns(*[(name, False, computing(name)) for name in ["backlog"] * 4 + ["changes"] * 12])
-    assert "".join(order) == "b" + "c" * 9 + "bcccbb"
+    await in_turns(*[(name, False, computing(name)) for name in ["backlog"] * 4 + [higher] * 12])
+    assert "".join(order) == "b" + higher[0] * 9 + "b" + higher[0] * 3 + "bb"
 
 
 async def test_an_item_that_a_task_has_received_is_not_lost_while_it_waits_for_its_turn():
@@ -85,7 +86,7 @@ async def test_an_item_that_a_task_has_received_is_not_lost_while_it_waits_for_i
         compute()
 
     async def run(coroutine):
-        await stepped(coroutine, shared.of("a", False))
+        await stepped(coroutine, shared.of("a", False, rk.Lane.BACKGROUND))
 
     with send, receive:
         await asyncio.gather(run(reading()), run(computing()))
@@ -104,9 +105,9 @@ async def test_a_task_that_is_cancelled_while_it_waits_for_its_turn_cleans_up():
             cleaned.append(True)
 
     with anyio.move_on_after(0.05):
-        await stepped(computing(), shared.of("a", False))
+        await stepped(computing(), shared.of("a", False, rk.Lane.BACKGROUND))
     assert cleaned
-    await stepped(asyncio.sleep(0), shared.of("a", False))
+    await stepped(asyncio.sleep(0), shared.of("a", False, rk.Lane.BACKGROUND))
 
 
 async def test_a_change_is_done_within_a_few_passes_of_a_computing_backlog(

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reconcilekit.scheduling import loop_share
-from reconcilekit.scheduling.loop_share import LongSteps, LoopShare
+from reconcilekit.scheduling.loop_share import LaneTurns, LongSteps, LoopShare
+from reconcilekit.scheduling.policy import Lane
 
 EMPTY_TURN = 0.00002
 
@@ -91,3 +92,21 @@ def test_only_repeated_long_steps_are_worth_a_warning_and_that_seldom():
     steps = LongSteps()
     assert not any(steps.is_due_a_warning(now) for now in range(0, 1000, 100))
     assert [now for now in range(1000, 2000) if steps.is_due_a_warning(now)] == [1002, 1602]
+
+
+def test_each_lower_lane_gets_one_turn_in_ten():
+    turns = LaneTurns()
+    chosen = [turns.next_of(list(Lane)) for _ in range(1001)]
+    assert [chosen.count(lane) for lane in Lane] == [801, 100, 100]
+
+
+@given(st.lists(st.tuples(st.sets(st.sampled_from(Lane), min_size=1), st.integers(1, 30))))
+def test_no_lane_starves_and_none_overtakes_before_it_is_owed_a_turn(spells):
+    turns, passed_over = LaneTurns(), dict.fromkeys(Lane, 0)
+    for waiting in (sorted(lanes) for lanes, length in spells for _ in range(length)):
+        chosen = turns.next_of(waiting)
+        assert chosen in waiting
+        assert chosen is waiting[0] or passed_over[chosen] >= 9
+        for lane in waiting:
+            passed_over[lane] = 0 if lane is chosen else passed_over[lane] + 1
+        assert max(passed_over.values()) <= 11

@@ -6,8 +6,11 @@ pause once they have had a slice of the loop, until everything else has come to 
 """
 
 import math
+from collections.abc import Sequence
 
 import attrs
+
+from reconcilekit.scheduling.policy import Lane
 
 SLICE_SECONDS = 0.005
 # The loop is at rest after this many short turns in a row. Accepting a connection takes six.
@@ -21,6 +24,8 @@ EXPECTED_SECONDS = 0.05
 IDLE_SHARE = 0.1
 MOST_IDLE_SECONDS = 0.25
 _LOOK_SECONDS = 0.001
+# A lane that has been passed over so many times is owed the next turn.
+MOST_PASSED_OVER = 9
 
 LONG_STEP_SECONDS = 0.1
 _LONG_STEPS_FOR_A_WARNING = 3
@@ -89,6 +94,23 @@ class LoopShare:
             is_expected = self.urgent_passes > 0 and now < urgent.last_ran + EXPECTED_SECONDS
             self._is_idling = rest.is_paused = is_expected and self._idle_allowed > 0
         return _LOOK_SECONDS if self._is_idling and not urgent.is_paused else 0.0
+
+
+@attrs.define
+class LaneTurns:
+    """Says whose step is next: the most urgent lane's, but each lower lane gets one turn in ten."""
+
+    _passed_over: list[int] = attrs.Factory(lambda: [0] * len(Lane))
+
+    def next_of(self, waiting: Sequence[Lane]) -> Lane:
+        """`waiting` has the most urgent first."""
+        chosen = waiting[0]
+        for lane in waiting:
+            self._passed_over[lane] += 1
+            if self._passed_over[lane] > MOST_PASSED_OVER:
+                chosen = lane
+        self._passed_over[chosen] = 0
+        return chosen
 
 
 @attrs.define

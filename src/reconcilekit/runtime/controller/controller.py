@@ -215,7 +215,7 @@ class Controller(abc.ABC):
     def _new_source(self, deps: ControllerDeps, watched: Watched, slots: Slots) -> Source: ...
 
     async def _fan_out(self, source: Source) -> None:
-        turns = self.lifecycle.turns.of(_FAN_OUT_GROUP, is_urgent=False, is_change=True)
+        turns = self.lifecycle.turns.of(_FAN_OUT_GROUP, is_urgent=False, lane=Lane.CHANGE)
         await stepped(source.fan_out.run(), turns)
 
     def _enqueuer(self) -> Enqueue:

@@ -35,7 +35,7 @@ from reconcilekit.runtime.passes.failures import (
 from reconcilekit.runtime.passes.turns import TaskTurns, Turns
 from reconcilekit.scheduling.key_queue import ActiveJob
 from reconcilekit.scheduling.loop_share import LONG_STEP_SECONDS
-from reconcilekit.scheduling.policy import Lane, Outcome, Poll, Requeue, current_lane
+from reconcilekit.scheduling.policy import Outcome, Poll, Requeue, current_lane
 from reconcilekit.scheduling.priority_queue import PriorityQueue
 from reconcilekit.telemetry.logs import Logger
 
@@ -288,7 +288,7 @@ class PassLifecycle:
         job = active.job
         if job.is_urgent and len(self.slots.running) == 1:
             return None
-        return self.turns.of(active.group, job.is_urgent, is_change=job.lane is Lane.CHANGE)
+        return self.turns.of(active.group, job.is_urgent, job.lane)
 
     def _set_results(self, active: ActivePass) -> None:
         outcomes = active.outcomes

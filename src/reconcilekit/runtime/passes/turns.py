@@ -9,34 +9,30 @@ from typing import Any
 import anyio
 import attrs
 
-from reconcilekit.scheduling.loop_share import LoopShare
+from reconcilekit.scheduling.loop_share import LaneTurns, LoopShare
+from reconcilekit.scheduling.policy import Lane
 
 _Line = dict[str, collections.deque["asyncio.Future[None]"]]
-
-# Then the backlog gets one turn.
-_CHANGES_IN_A_ROW = 9
 
 
 class Turns:
     """The tasks that wait for the event loop.
 
-    The urgent go first, then other changes, and then the backlog. In each line, groups take turns.
+    The urgent go first, and then the others by their lane. In each line, groups take turns.
     """
 
     def __init__(self) -> None:
         self.share = LoopShare()
         self._loop = asyncio.get_running_loop()
         self._urgent: _Line = {}
-        self._changes: _Line = {}
-        self._backlog: _Line = {}
-        self._changes_in_a_row = 0
+        self._lines: dict[Lane, _Line] = {lane: {} for lane in Lane}
+        self._lane_turns = LaneTurns()
         self._next_look: asyncio.Handle | None = None
 
-    def of(self, group: str, is_urgent: bool, *, is_change: bool = False) -> "TaskTurns":
+    def of(self, group: str, is_urgent: bool, lane: Lane) -> "TaskTurns":
         """For one task, which calls `end` on it."""
         self.share.urgent_passes += is_urgent
-        line = self._urgent if is_urgent else self._changes if is_change else self._backlog
-        return TaskTurns(self, line, group, is_urgent)
+        return TaskTurns(self, self._urgent if is_urgent else self._lines[lane], group, is_urgent)
 
     def look_soon(self) -> None:
         if self._next_look:
@@ -48,24 +44,18 @@ class Turns:
         share, urgent = self.share, self._urgent
         wait = share.turned(time.monotonic(), urgent_waits=bool(urgent))
         # While urgent ones wait, the rest are paused unless their turn is overdue.
-        if (self._changes or self._backlog) and not share.is_paused(False):
-            _release_next(self._next_of_the_rest())
+        if not share.is_paused(False) and any(self._lines.values()):
+            waiting = [lane for lane, line in self._lines.items() if line]
+            _release_next(self._lines[self._lane_turns.next_of(waiting)])
         elif urgent and not share.is_paused(True):
             _release_next(urgent)
         is_paused = share.is_paused(False) or share.is_paused(True)
         if wait:
             self._next_look = self._loop.call_later(wait, self._look)
-        elif urgent or self._changes or self._backlog or is_paused:
+        elif urgent or is_paused or any(self._lines.values()):
             self._next_look = self._loop.call_soon(self._look)
         else:
             self._next_look = None
-
-    def _next_of_the_rest(self) -> _Line:
-        if self._changes and (self._changes_in_a_row < _CHANGES_IN_A_ROW or not self._backlog):
-            self._changes_in_a_row += 1
-            return self._changes
-        self._changes_in_a_row = 0
-        return self._backlog
 
 
 def _release_next(line: _Line) -> None:
