@@ -7,6 +7,8 @@ import structlog
 from reconcilekit import Client
 from tests.support.proxy import SpyProxy
 
+pytest.register_assert_rewrite("tests.scheduling.helpers")
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("deep", max_examples=2000, deadline=None)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

@@ -1,10 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.scheduling.helpers")
+from tests.scheduling.helpers import FakeClock
 
 
 @pytest.fixture
 def clock():
-    from tests.scheduling.helpers import FakeClock
-
     return FakeClock()
