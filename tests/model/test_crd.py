@@ -1,6 +1,9 @@
 import enum
+import gc
 import json
+import os
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Any, Literal
 
@@ -159,6 +162,25 @@ def test_descriptions_come_from_fields_and_docstrings():
     spec = schema_of(Gizmo)["properties"]["spec"]
     described = [spec, spec["properties"]["size"], spec["properties"]["tier"]]
     assert [s["description"] for s in described] == ["What is wanted.", "How many.", "Who pays."]
+
+
+def test_threads_can_generate_crds_side_by_side():
+    def switch_threads(*_):
+        os.stat(".")  # It releases the GIL, as a finalizer that closes a socket does.
+
+    def generate(depth):
+        return generate(depth - 1) if depth else crd_for(Gizmo)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20, 10**6)
+    gc.callbacks.append(switch_threads)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            crds = list(threads.map(generate, range(16)))
+    finally:
+        gc.callbacks.remove(switch_threads)
+        gc.set_threshold(*thresholds)
+    assert crds == [crd_for(Gizmo)] * 16
 
 
 def test_conditions_are_a_map_by_type():

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import re
 import textwrap
+import threading
 import typing
 from collections.abc import Callable
 from datetime import datetime
@@ -35,6 +36,8 @@ from reconcilekit.model.metadata import ObjectMeta
 from reconcilekit.model.resource import definition_of
 from reconcilekit.model.storable import FREE_FORM, INT_OR_STRING, Shape
 
+# On Python 3.11, `ast.parse` raises SystemError if another thread calls it meanwhile.
+_PARSING = threading.Lock()
 _TEXT_MAP = {"type": "object", "additionalProperties": {"type": "string"}}
 _NUMBER_OR_TEXT = {INT_OR_STRING: True, "anyOf": [{"type": "integer"}, {"type": "string"}]}
 _BYTES_FOR_RULES = {"type": "string", "format": "byte"}
@@ -285,7 +288,8 @@ def _field_docstrings(cls: type) -> dict[str, str]:
     docstrings = {}
     for base in filter(attrs.has, reversed(cls.__mro__)):
         try:
-            statement = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+            with _PARSING:
+                statement = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
         except (OSError, TypeError, SyntaxError):
             continue
         for pair in itertools.pairwise(getattr(statement, "body", ())):
