@@ -96,7 +96,8 @@ def _key_defaults(field: dict[str, Any], definitions: Definitions) -> dict[str, 
         return {}
     reference = field["items"].get("allOf", [field["items"]])[0]["$ref"]
     item = definitions[reference.rpartition("/")[2]]
-    optional = [key for key in keys if key not in item.get("required", ())]
+    # Kubernetes 1.29 names a key that the list's items do not have.
+    optional = [key for key in keys if key in item["properties"].keys() - item.get("required", ())]
     return {key: {"default": item["properties"][key].get("default", "")} for key in optional}
 
 
