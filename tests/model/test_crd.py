@@ -1,10 +1,10 @@
 import enum
 import gc
 import json
-import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 import anyio
@@ -166,7 +166,7 @@ def test_descriptions_come_from_fields_and_docstrings():
 
 def test_threads_can_generate_crds_side_by_side():
     def switch_threads(*_):
-        os.stat(".")  # It releases the GIL, as a finalizer that closes a socket does.
+        Path().stat()  # It releases the GIL, as a finalizer that closes a socket does.
 
     def generate(depth):
         return generate(depth - 1) if depth else crd_for(Gizmo)

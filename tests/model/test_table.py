@@ -31,5 +31,8 @@ def test_a_field_is_a_quantity_by_its_model_and_wire_name():
 
 def test_each_model_that_the_server_constrains_is_in_the_table(control_plane):
     found = schemas_from(definitions_with_defaults(control_plane))
+    # Older servers require a NetworkPolicy's podSelector. The table follows the newest.
+    if found.get("V1NetworkPolicySpec") == {"required": ["podSelector"]}:
+        del found["V1NetworkPolicySpec"]
     assert found.keys() <= model_schemas().keys()
     assert found["V1PodSpec"]["required"] == model_schemas()["V1PodSpec"]["required"]
